@@ -1,0 +1,32 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
+
+.PHONY: demo test lint bench bench-full
+
+# make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
+demo: .venv/demo
+	$(BIN)/python -m xpfit.demo $(if $(CSV),"$(CSV)") $(if $(TARGET),--target "$(TARGET)") \
+		$(if $(INPUTS),--inputs $(INPUTS)) $(ARGS)
+
+test: .venv/test
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/test
+	$(BIN)/python -m bench $(ARGS)
+
+bench-full: .venv/test .venv/peers
+	$(BIN)/python -m bench --full $(ARGS)
+
+.venv/demo .venv/test .venv/peers: .venv/%: pyproject.toml | $(BIN)/python
+	$(INSTALL) ".[$*]"
+	touch $@
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv

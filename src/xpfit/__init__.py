@@ -1,0 +1,35 @@
+"""Linear regression, written once for NumPy, PyTorch and JAX."""
+
+from importlib import import_module
+from types import ModuleType
+
+from xpfit._errors import ConvergenceWarning, DivergenceError
+from xpfit._features.polynomial import Polynomial
+from xpfit._features.simple import Interaction, Sinusoid, Sqrt
+from xpfit._model.fitting import fit
+from xpfit._model.result import Fit
+from xpfit._solvers.descent.batch import BatchGD
+from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "BatchGD",
+    "ConvergenceWarning",
+    "DivergenceError",
+    "Fit",
+    "Interaction",
+    "MiniBatchGD",
+    "Polynomial",
+    "Sinusoid",
+    "Sqrt",
+    "fit",
+]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Load the submodules on first use, as some import heavy packages."""
+    if name in ("plot", "textbook"):
+        return import_module(f"xpfit.{name}")
+    raise AttributeError(f"module 'xpfit' has no attribute {name!r}")

@@ -1,0 +1,95 @@
+"""The only layer that knows one array library from another. It holds no regression maths."""
+
+import functools
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from xpfit._backend.generic import Backend, batch_shape
+from xpfit._backend.numpy import NARROW, NumpyBackend
+from xpfit._backend.trees import is_array, leaves, map_arrays
+from xpfit._types import Array, T
+
+__all__ = [
+    "HOST",
+    "NARROW",
+    "Backend",
+    "adopt",
+    "backend_of",
+    "batch_shape",
+    "installed_libraries",
+    "is_array",
+    "kernel",
+    "leaves",
+    "map_arrays",
+]
+
+HOST = NumpyBackend()
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def backend_of(array: object, *companions: Any) -> Backend:
+    """The backend that holds `array`. Anything that is no array of a library is host data."""
+    if isinstance(array, (np.ndarray, np.generic)):
+        return HOST
+    # A library that is not imported yet cannot have made the array.
+    if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
+        from xpfit._backend.torch import TorchBackend  # noqa: PLC0415
+
+        return TorchBackend(array.device, (array, *companions))
+    if "jax" in sys.modules and isinstance(array, sys.modules["jax"].Array):
+        from xpfit._backend import jax  # noqa: PLC0415
+
+        return jax.backend_of(array)
+    return _conforming(array)
+
+
+def _conforming(array: Any) -> Backend:
+    import array_api_compat  # noqa: PLC0415
+
+    if not array_api_compat.is_array_api_obj(array) or not hasattr(array, "device"):
+        return HOST
+    xp = array_api_compat.array_namespace(array)
+    floats = xp.__array_namespace_info__().dtypes(device=array.device, kind="real floating")
+    name = type(array).__module__.partition(".")[0]
+    wide = floats.get("float64", xp.float32)
+    return Backend(xp, array.device, name, wide, on_cpu=not array_api_compat.is_cupy_array(array))
+
+
+def kernel(function: Function) -> Function:
+    """Mark a function for compiling. Its first argument is a backend, or has one.
+
+    Arrays and floats may change between calls. Any other change compiles it again.
+    """
+
+    @functools.wraps(function)
+    def run(holder: Any, *arguments: Any) -> Any:
+        return holder.backend.call(function, holder, *arguments)
+
+    return cast("Function", run)
+
+
+def installed_libraries() -> dict[str, Callable[[Any], Any]]:
+    """For each of NumPy, PyTorch and JAX that is installed, its conversion from a NumPy array."""
+    modules = {"numpy": "numpy", "torch": "torch", "jax": "jax.numpy"}
+    return {
+        name: importlib.import_module(module).asarray
+        for name, module in modules.items()
+        if importlib.util.find_spec(name)
+    }
+
+
+def adopt(backend: Backend, tree: T, beside: Array) -> T:
+    """Arrays of any library and device, in those of `beside`."""
+
+    def convert(array: Array) -> Array:
+        source = backend_of(array)
+        if source.name == backend.name:
+            return backend.move(array, beside)
+        return backend.place(source.to_host(array))
+
+    return map_arrays(convert, tree)

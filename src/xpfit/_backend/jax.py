@@ -1,0 +1,250 @@
+"""JAX: kernels compiled and cached by shape, and control flow that a trace can hold."""
+
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.extend.core
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xpfit._backend.generic import Backend
+from xpfit._backend.trees import leaves, map_arrays
+from xpfit._types import Array, DType, T
+
+with jax.core.eval_context():
+    _NO_TRACE = jax.extend.core.get_opaque_trace_state()
+
+
+class JaxBackend(Backend):
+    block_elements = 2**19
+    run_rows = 1  # a compiled loop needs no help
+
+    def __init__(self, x64: bool, on_cpu: bool) -> None:
+        # Arrays made without a device follow the ones that they meet.
+        super().__init__(jnp, None, "JAX", jnp.dtype("float64" if x64 else "float32"), on_cpu)
+        self._on_cpu = on_cpu
+
+    @property
+    def traced(self) -> bool:
+        return bool(jax.extend.core.get_opaque_trace_state() != _NO_TRACE)
+
+    def exact(self) -> AbstractContextManager[Any]:
+        return jax.default_matmul_precision("highest")  # type: ignore[no-any-return]
+
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        # A cache cannot tell whether a user's function or stream still gives what it gave.
+        if any(getattr(leaf, "opaque", False) for leaf in leaves(arguments)):
+            return function(*arguments)
+        return _combine(*_compiled(function)(*_partition(arguments)))  # type: ignore[no-any-return]
+
+    def detach(self, tree: T) -> T:
+        return map_arrays(lax.stop_gradient, tree) if self.traced else tree
+
+    def may_differentiate(self, inputs: Any) -> bool:
+        return self.traced  # `grad` may yet be applied to a function that is already compiled
+
+    def with_derivative(self, value: T, model: Callable[[Any, T], T], inputs: Any) -> T:
+        arrays, rest = _partition(inputs)
+
+        # A rule keeps `model` out of programs that take no derivative.
+        @jax.custom_jvp
+        def attached(arrays: Any, value: T) -> T:
+            return value
+
+        @attached.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[T, T]:
+            def live(arrays: Any) -> T:
+                with self.exact():
+                    return model(_combine(arrays, rest), lax.stop_gradient(primals[1]))
+
+            return attached(*primals), jax.jvp(live, primals[:1], tangents[:1])[1]
+
+        return attached(arrays, value)
+
+    def any(self, mask: Array) -> bool:
+        return bool(np.asarray(mask if mask.size < 4096 else mask.any()).any())
+
+    def branch(self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
+        if not self.traced:
+            return super().branch(mask, compute, otherwise)
+        arrays, rest = _partition(_spread(mask, otherwise))
+        chosen = lax.cond(
+            mask.any(),
+            lambda: _partition(self.choose(mask, compute(), otherwise))[0],
+            lambda: arrays,
+        )
+        return _combine(chosen, rest)  # type: ignore[no-any-return]
+
+    def repeat(
+        self, step: Callable[[T], T], state: T, going: Callable[[T], Array], limit: int
+    ) -> T:
+        if not self.traced:
+            return super().repeat(step, state, going, limit)
+        return lax.while_loop(  # type: ignore[no-any-return]
+            lambda carry: (carry[0] < limit) & going(carry[1]).any(),
+            lambda carry: (carry[0] + 1, self.choose(going(carry[1]), step(carry[1]), carry[1])),
+            (0, _spread(going(state), state)),
+        )[1]
+
+    def loop(self, step: Callable[[T, Any], T], state: T, count: int) -> T:
+        if not self.traced or count <= 1:
+            return super().loop(step, state, count)
+        return lax.fori_loop(0, count, lambda index, state: step(state, index), state)  # type: ignore[no-any-return]
+
+    def scan(
+        self, step: Callable[..., tuple[T, Array]], state: T, *stacks: Array
+    ) -> tuple[T, Array]:
+        return lax.scan(lambda state, items: step(state, *items), state, stacks)
+
+    def iterate(
+        self,
+        step: Callable[[T, Array], tuple[T, Array]],
+        state: T,
+        inputs: Iterable[Array],
+        going: Callable[[T], Array],
+    ) -> tuple[T, Array]:
+        if not self.traced:
+            return super().iterate(step, state, inputs, going)
+        items = list(inputs)
+        if items[0] is not None:  # given rates: a loop of fixed length, which has derivatives
+            stack = np.stack if isinstance(items[0], np.ndarray) else jnp.stack
+            state, outputs = lax.scan(step, state, stack(items))
+        else:
+            blank = jax.eval_shape(lambda: step(state, None)[1])
+
+            def advance(carry: tuple[Array, T, Array]) -> tuple[Array, T, Array]:
+                index, state, outputs = carry
+                state, output = step(state, None)
+                return index + 1, state, outputs.at[index].set(output)
+
+            count, state, outputs = lax.while_loop(
+                lambda carry: (carry[0] < len(items)) & going(carry[1]).any(),
+                advance,
+                (jnp.int32(0), state, jnp.full((len(items), *blank.shape), jnp.nan, blank.dtype)),
+            )
+            outputs = outputs[jnp.minimum(jnp.arange(len(items)), count - 1)]
+        return state, lax.collapse(jnp.moveaxis(outputs, 0, -2), outputs.ndim - 2)
+
+    def map_blocks(
+        self, compute: Callable[[Any, int], Array], rows: int, size: int, parallel: bool = False
+    ) -> Array:
+        if not self.traced or rows <= size:
+            return super().map_blocks(compute, rows, size)
+        like = jax.eval_shape(lambda: compute(0, 1))
+        return self.fold_blocks(
+            lambda result, start, count: lax.dynamic_update_slice_in_dim(
+                result, compute(start, count), start, -2
+            ),
+            jnp.zeros((*like.shape[:-2], rows, like.shape[-1]), like.dtype),
+            rows,
+            size,
+        )
+
+    def memory(self) -> int:
+        stats = None if self._on_cpu else jax.local_devices()[0].memory_stats()
+        return int(stats["bytes_limit"]) if stats else super().memory()
+
+    def locate(self, array: Array) -> str | None:
+        if isinstance(array, jax.core.Tracer) or not array.committed:
+            return None
+        return ", ".join(sorted(str(device) for device in array.devices()))
+
+    def is_float(self, dtype: DType) -> bool:
+        return bool(jnp.issubdtype(dtype, jnp.floating))
+
+    def place(self, values: Any, dtype: DType = None) -> Array:
+        host = np.asarray(values, dtype)
+        if host.dtype.kind in "iu" and host.size and np.abs(host).max() >= 2**31:
+            host = host.astype(self.wide)  # without x64 they would wrap
+        return jax.device_put(host.astype(host.dtype.newbyteorder("="), copy=False))
+
+    def move(self, array: Array, beside: Array) -> Array:
+        here, there = self.locate(array), self.locate(beside)
+        return array if not here or not there or here == there else self.place(self.to_host(array))
+
+    def to_host(self, array: Array) -> Any:
+        return np.asarray(array)
+
+    def rows(self, matrix: Array, start: Any, count: int) -> Array:
+        return lax.dynamic_slice_in_dim(matrix, start, count, -2, allow_negative_indices=False)
+
+    def columns(self, matrix: Array, start: Any, count: int) -> Array:
+        return lax.dynamic_slice_in_dim(matrix, start, count, -1, allow_negative_indices=False)
+
+    def take_rows(self, matrix: Array, index: Array) -> Array:
+        return jnp.take(matrix, index, axis=-2, mode="clip")
+
+    def _cross(self, left: Array, right: Array) -> Array:
+        if right.shape[-1] < left.shape[-1]:  # XLA would transpose the larger side
+            return super()._cross(right, left).mT
+        return super()._cross(left, right)
+
+    def _strip_width(self, columns: int) -> int:
+        return max(256, -(-columns // 4))
+
+    def cholesky(self, matrix: Array) -> Array:
+        return lax.linalg.cholesky(matrix, symmetrize_input=False)
+
+    def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
+        return jax.scipy.linalg.solve_triangular(lower, right, trans=int(transposed), lower=True)
+
+    def solve_unit_lower(self, matrix: Array, right: Array) -> Array:
+        return jax.scipy.linalg.solve_triangular(matrix, right, lower=True, unit_diagonal=True)
+
+    def triangle(self, matrix: Array) -> Array:
+        return jnp.linalg.qr(matrix, mode="r")
+
+
+_backend = functools.cache(JaxBackend)
+
+
+def backend_of(array: Array) -> JaxBackend:
+    if isinstance(array, jax.core.Tracer):
+        platform = jax.default_backend()
+    else:
+        platform = next(iter(array.devices())).platform
+    return _backend(bool(jax.config.jax_enable_x64), platform == "cpu")  # type: ignore[attr-defined]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Rest:
+    """A tree without its arrays and floats: the part that a compiled program depends on."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+
+def _partition(tree: Any) -> tuple[list[Any], _Rest]:
+    flat, structure = jax.tree.flatten(tree)
+    dynamic = [isinstance(leaf, (jax.Array, np.ndarray, float)) for leaf in flat]
+    rest = tuple(None if moves else leaf for leaf, moves in zip(flat, dynamic, strict=True))
+    return [leaf for leaf, moves in zip(flat, dynamic, strict=True) if moves], _Rest(
+        structure, rest
+    )
+
+
+def _combine(arrays: list[Any], rest: _Rest) -> Any:
+    remaining = iter(arrays)
+    return rest.structure.unflatten(
+        [next(remaining) if leaf is None else leaf for leaf in rest.leaves]
+    )
+
+
+def _spread(mask: Array, tree: T) -> T:
+    """Give every member its own copy, as a branch or a loop on `mask` will."""
+    return map_arrays(lambda array: jnp.broadcast_arrays(array, mask)[0], tree)
+
+
+@functools.cache
+def _compiled(function: Callable[..., Any]) -> Any:
+    def run(arrays: list[Any], rest: _Rest) -> tuple[list[Any], _Rest]:
+        return _partition(function(*_combine(arrays, rest)))
+
+    run.__name__ = function.__name__
+    return jax.jit(run)

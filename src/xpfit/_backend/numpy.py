@@ -1,0 +1,238 @@
+"""NumPy: LAPACK without its wrappers, and threads where BLAS makes poor use of the cores."""
+
+import contextvars
+import functools
+import math
+import operator
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend.generic import Backend
+from xpfit._backend.trees import map_arrays
+from xpfit._types import Array, DType, T
+
+# OpenBLAS runs a product of up to this many multiplications on the calling thread.
+_SERIAL_PRODUCT = 500_000
+# Past this width, one product on BLAS's own threads beats many small ones on ours.
+NARROW = 256
+# NumPy's loops are slow over rows shorter than this.
+_SHORT_ROW = 128
+_MOST_THREADS = 8
+
+
+class NumpyBackend(Backend):
+    def __init__(self) -> None:
+        # NumPy follows the standard as it is, and skipping the wrappers speeds up small fits.
+        super().__init__(np, "cpu", "NumPy", np.dtype(np.float64))
+
+    def any(self, mask: Array) -> bool:
+        return bool(np.count_nonzero(mask))
+
+    def unstack(self, stack: Array) -> Iterable[Array]:
+        return stack  # type: ignore[no-any-return]
+
+    def stack(self, arrays: list[Array]) -> Array:
+        return np.array(arrays)
+
+    def reduce_blocks(
+        self,
+        measure: Callable[[Any, int], T],
+        rows: int,
+        size: int,
+        combine: Callable[[Array, Array], Array] = operator.add,
+        parallel: bool = False,
+    ) -> T:
+        if rows <= size:
+            return measure(0, rows)
+        parts = _each_block(measure, rows, size, parallel)
+        return functools.reduce(functools.partial(map_arrays, combine), parts)
+
+    def map_blocks(
+        self, compute: Callable[[Any, int], Array], rows: int, size: int, parallel: bool = False
+    ) -> Array:
+        if rows <= size:
+            return compute(0, rows)
+        result = None
+        for index, part in enumerate(_each_block(compute, rows, size, parallel)):
+            if result is None:
+                result = np.empty((*part.shape[:-2], rows, part.shape[-1]), part.dtype)
+            result[..., index * size : (index + 1) * size, :] = part
+        return result
+
+    def locate(self, array: Array) -> str | None:
+        return "cpu"
+
+    def eps(self, dtype: DType) -> float:
+        return _EPS[np.dtype(dtype).char]
+
+    def is_float(self, dtype: DType) -> bool:
+        return bool(dtype.kind == "f")
+
+    def place(self, values: Any, dtype: DType = None) -> Array:
+        return np.asarray(values, dtype)
+
+    def to_host(self, array: Array) -> Any:
+        return array
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.astype(dtype, copy=False)
+
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+        return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
+
+    def total(self, array: Array, axis: int = -2) -> Array:
+        return np.add.reduce(array, axis, keepdims=True)
+
+    def at_least(self, array: Array, floor: float) -> Array:
+        return np.maximum(array, floor)
+
+    def every(self, mask: Array) -> Array:
+        return np.logical_and.reduce(mask, (-2, -1), keepdims=True)
+
+    def power_of_two(self, size: Array) -> Array:
+        return np.ldexp(size.dtype.type(1), np.frexp(size)[1] - 1)
+
+    def diagonal(self, matrix: Array) -> Array:
+        return matrix.diagonal(0, -2, -1)[..., None]
+
+    def take_rows(self, matrix: Array, index: Array) -> Array:
+        # `take` is the faster, but first copies the whole of an array in any other layout.
+        if isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous and matrix.flags.aligned:
+            return matrix.take(index, axis=-2)
+        return matrix[..., index, :]
+
+    def minus_row(self, matrix: Array, row: Array) -> Array:
+        return _with_row(np.subtract, matrix, row)
+
+    def times_row(self, matrix: Array, row: Array) -> Array:
+        return _with_row(np.multiply, matrix, row)
+
+    def column_sums(self, matrix: Array, weights: Array = None) -> Array:
+        if weights is None:
+            weights = _ones(matrix.shape[-2], matrix.dtype)
+        return self.cross(weights, matrix)
+
+    def column_dots(self, left: Array, right: Array) -> Array:
+        if left.shape[-1] == 1 == right.shape[-1]:
+            return self.cross(left, right)
+        return super().column_dots(left, right)
+
+    def _matmul(self, left: Array, right: Array) -> Array:
+        if left.shape[-1] == 1:  # BLAS is slow at outer products
+            return left * right
+        return left @ right
+
+    def _stack_height(self, left: int, right: int) -> int:
+        if max(left, right) > NARROW or left * right * 32 > _SERIAL_PRODUCT:
+            return 2**62
+        return min(512, 1 << int(math.log2(_SERIAL_PRODUCT / (left * right))))
+
+    def _strip_width(self, columns: int) -> int:
+        if columns > NARROW or columns <= 32:
+            return columns
+        return 32 if columns > 128 else 16 * -(-columns // 48)
+
+    def upper_gram(self, matrix: Array, weights: Array = None) -> Array:
+        if weights is not None and matrix.shape[-1] > NARROW:
+            # NumPy does half the work when both sides are one array.
+            return super().upper_gram(np.sqrt(weights) * matrix)
+        return super().upper_gram(matrix, weights)
+
+    def cholesky(self, matrix: Array) -> Array:
+        if matrix.ndim > 2 or matrix.shape[-1] > 96:
+            return super().cholesky(matrix)
+        lower, failed = _routine("potrf", matrix.dtype)(matrix, lower=1)
+        return lower * math.nan if failed else lower
+
+    def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
+        if lower.ndim > 2 and lower.shape[-1] <= 24:  # one call beats a Python loop
+            return super().solve_lower(lower, right, transposed)
+        solve = _routine("trtrs", lower.dtype)
+        return self._per_member(
+            lambda a, b: solve(a.T, b, lower=0, trans=not transposed)[0], lower, right
+        )
+
+    def solve_unit_lower(self, matrix: Array, right: Array) -> Array:
+        if matrix.ndim > 2 or right.ndim > 2:
+            return self._per_member(self.solve_unit_lower, matrix, right)
+        if right.shape[1] == 1:
+            return _routine("trsv", right.dtype)(matrix.T, right, 1, 0, 0, 1, 1)
+        return _routine("trsm", right.dtype)(1.0, matrix.T, right.T, 1, 0, 0, 1).T
+
+    def invert_lower(self, lower: Array) -> Array:
+        size = lower.shape[-1]
+        if size <= 96:
+            if lower.ndim > 2:
+                return super().invert_lower(lower)
+            return _routine("trtri", lower.dtype)(lower, lower=1)[0]
+        # SciPy has its own BLAS, whose threads would fight NumPy's. So halve, and multiply.
+        half = size // 2
+        inverse = np.zeros_like(lower)
+        inverse[..., :half, :half] = first = self.invert_lower(lower[..., :half, :half])
+        inverse[..., half:, half:] = second = self.invert_lower(lower[..., half:, half:])
+        inverse[..., half:, :half] = -(second @ lower[..., half:, :half]) @ first
+        return inverse
+
+    def triangle(self, matrix: Array) -> Array:
+        rows, columns = matrix.shape[-2:]
+        if matrix.ndim > 2 or rows < max(columns, 64):
+            return np.linalg.qr(matrix, mode="r")
+        # The recursive factorisation is some five times as fast on tall matrices.
+        panel = min(columns, 8 if columns <= 64 else 32 if columns <= 512 else 96)
+        return np.triu(_routine("geqrt", matrix.dtype)(panel, matrix)[0][:columns])
+
+
+_EPS = {code: float(np.finfo(code).eps) for code in "efdg"}
+
+
+@functools.cache
+def _routine(name: str, dtype: DType) -> Any:
+    from scipy.linalg import blas, lapack  # noqa: PLC0415 (slow to import)
+
+    name = ("d" if dtype == np.float64 else "s") + name
+    return getattr(blas, name, None) or getattr(lapack, name)
+
+
+@functools.lru_cache(maxsize=8)
+def _ones(rows: int, dtype: DType) -> Array:
+    return np.ones((rows, 1), dtype)
+
+
+def _with_row(operation: np.ufunc, matrix: Array, row: Array) -> Array:
+    """Broadcast `row` over `matrix`, with short rows joined into long ones."""
+    rows, columns = matrix.shape[-2:]
+    if rows < 1024 or rows % 128 or not 1 < columns < _SHORT_ROW or row.size != columns:
+        return operation(matrix, row)
+    if not matrix.flags.c_contiguous:
+        return operation(matrix, row)
+    long_row = row.reshape(1, columns).repeat(128, axis=0).reshape(-1)
+    return operation(matrix.reshape(-1, long_row.size), long_row).reshape(matrix.shape)
+
+
+def _threads() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"))
+    return max(1, min(cores or 1, _MOST_THREADS, *(int(one) for one in limits if one.isdigit())))
+
+
+def _each_block(
+    compute: Callable[[int, int], T], rows: int, size: int, parallel: bool
+) -> Iterator[T]:
+    """Results in row order, so that their sum does not depend on the number of threads."""
+    starts = range(0, rows, size)
+    threads = min(_threads(), len(starts) // 2) if parallel else 1
+    if threads <= 1:
+        yield from (compute(start, min(size, rows - start)) for start in starts)
+        return
+    context = contextvars.copy_context()  # holds the caller's `errstate`
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(
+            lambda start: context.copy().run(compute, start, min(size, rows - start)), starts
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)

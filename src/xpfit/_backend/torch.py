@@ -1,0 +1,158 @@
+"""PyTorch: factorisations that never wait on the device, autograd, `vmap` and `compile`."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from array_api_compat import torch as xp
+from torch._C import _functorch
+
+from xpfit._backend.generic import Backend
+from xpfit._backend.trees import leaves, map_arrays
+from xpfit._types import Array, DType, T
+
+
+class TorchBackend(Backend):
+    block_elements = 2**19
+    run_rows = 128
+
+    def __init__(self, device: torch.device, inputs: tuple[Any, ...]) -> None:
+        wide = torch.float32 if device.type == "mps" else torch.float64
+        super().__init__(xp, device, "PyTorch", wide, on_cpu=device.type == "cpu")
+        self._traced = (
+            torch.compiler.is_compiling()
+            or device.type == "meta"
+            or any(_is_batched(value) for value in leaves(inputs))
+        )
+        self.can_stop = not self._traced
+        if self._traced:  # a tracer would unroll the loop over blocks
+            self.block_elements = 2**40
+
+    @property
+    def traced(self) -> bool:
+        return self._traced
+
+    def exact(self) -> AbstractContextManager[Any]:
+        kind = self.device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            return torch.autocast(kind, enabled=False)
+        return nullcontext()
+
+    def untraced(self, function: Callable[[], T], instead: str) -> T:
+        if torch.compiler.is_compiling():
+            from xpfit._backend.dynamo import run_eagerly  # noqa: PLC0415
+
+            return run_eagerly(function)  # type: ignore[no-any-return]
+        return super().untraced(function, instead)
+
+    def detach(self, tree: T) -> T:
+        return map_arrays(torch.Tensor.detach, tree)
+
+    def may_differentiate(self, inputs: Any) -> bool:
+        return any(_is_live(leaf) for leaf in leaves(inputs))
+
+    def memory(self) -> int:
+        if self.device.type == "cuda" and not self._traced:
+            return int(torch.cuda.get_device_properties(self.device).total_memory)
+        return 2**62 if self._traced else super().memory()
+
+    def is_float(self, dtype: DType) -> bool:
+        return bool(dtype.is_floating_point)
+
+    def eps(self, dtype: DType) -> float:
+        return torch.finfo(dtype).eps
+
+    def working(self, dtype: DType) -> DType:
+        # The switch to TF32 or bfloat16 products is process-wide, and float64 ignores it.
+        if torch.compiler.is_compiling():
+            from xpfit._backend.dynamo import constant  # noqa: PLC0415
+
+            return self.wide if constant(_rounds_products, self.device.type) else dtype
+        return self.wide if _rounds_products(self.device.type) else dtype
+
+    def place(self, values: Any, dtype: DType = None) -> Array:
+        if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():
+            values = np.ascontiguousarray(values, values.dtype.newbyteorder("=")).reshape(
+                values.shape
+            )
+            if dtype is None and values.dtype == float:
+                dtype = self.wide
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def move(self, array: Array, beside: Array) -> Array:
+        return array.to(self.device, self.wide if array.dtype == torch.float64 else array.dtype)
+
+    def to_host(self, array: Array) -> Any:
+        return array.detach().cpu().numpy()
+
+    def cast(self, array: Array, dtype: DType) -> Array:
+        return array.to(dtype)
+
+    def total(self, array: Array, axis: int = -2) -> Array:
+        return array.sum(axis, keepdim=True)
+
+    def at_least(self, array: Array, floor: float) -> Array:
+        return array.clamp(min=floor)
+
+    def take_rows(self, matrix: Array, index: Array) -> Array:
+        return matrix.index_select(-2, index)
+
+    def cholesky(self, matrix: Array) -> Array:
+        lower, failed = torch.linalg.cholesky_ex(matrix)
+        return torch.where(failed[..., None, None] == 0, lower, math.nan)
+
+    def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
+        return torch.linalg.solve_triangular(
+            lower.mT if transposed else lower, right, upper=transposed
+        )
+
+    def solve_unit_lower(self, matrix: Array, right: Array) -> Array:
+        return torch.linalg.solve_triangular(matrix, right, upper=False, unitriangular=True)
+
+    def triangle(self, matrix: Array) -> Array:
+        return self._factorise(torch.linalg.qr, matrix, mode="r")[1]
+
+    def qr(self, matrix: Array) -> tuple[Array, Array]:
+        q, r = self._factorise(torch.linalg.qr, matrix)
+        return q, r
+
+    def _svd(self, matrix: Array) -> Any:
+        driver = "gesvd" if self.device.type == "cuda" else None  # the default is less accurate
+        return self._factorise(torch.linalg.svd, matrix, full_matrices=False, driver=driver)
+
+    def _factorise(self, function: Callable[..., Any], matrix: Array, **options: Any) -> Any:
+        if self.device.type != "mps":
+            return function(matrix, **options)
+        # Apple's GPUs have no SVD, and QR only in recent versions.
+        return [factor.to(self.device) for factor in function(matrix.cpu(), **options)]
+
+
+def _is_batched(value: Any) -> bool:
+    while isinstance(value, torch.Tensor) and _functorch.is_functorch_wrapped_tensor(value):
+        if _functorch.is_batchedtensor(value):
+            return True
+        value = _functorch.get_unwrapped(value)
+    return False
+
+
+def _is_live(value: Any) -> bool:
+    """Whether a derivative may be asked for, in either mode and at any level of nesting."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        return False
+    if torch.compiler.is_compiling():
+        return value.requires_grad or torch._C._are_functorch_transforms_active()
+    while _functorch.is_batchedtensor(value):
+        value = _functorch.get_unwrapped(value)
+    return (
+        (value.requires_grad and torch.is_grad_enabled())
+        or _functorch.is_functorch_wrapped_tensor(value)
+        or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    )
+
+
+def _rounds_products(kind: str) -> bool:
+    library: Any = torch.backends.cuda if kind == "cuda" else torch.backends.mkldnn
+    return library.matmul.fp32_precision not in ("none", "ieee")

@@ -1,0 +1,28 @@
+"""Nested tuples of arrays: the form of every loop state and kernel argument."""
+
+from collections.abc import Callable
+from typing import Any
+
+from xpfit._types import Array, T
+
+
+def map_arrays(function: Callable[..., Array], tree: T, *others: T) -> T:
+    """Apply `function` to matching arrays of the trees, and keep all else from the first."""
+    mapped: Any = tree
+    if isinstance(tree, tuple):
+        items = [map_arrays(function, *group) for group in zip(tree, *others, strict=True)]  # type: ignore[call-overload]
+        mapped = tuple(items) if type(tree) is tuple else type(tree)(*items)
+    elif is_array(tree):
+        mapped = function(tree, *others)
+    return mapped  # type: ignore[no-any-return]
+
+
+def leaves(tree: object) -> list[Any]:
+    if isinstance(tree, tuple):
+        return [leaf for branch in tree for leaf in leaves(branch)]
+    return [tree]
+
+
+def is_array(value: object) -> bool:
+    # NumPy's dtypes have a shape too, and its scalar types an unbound one.
+    return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)

@@ -1,0 +1,22 @@
+"""What a solver reports when it does not reach the minimum."""
+
+import sys
+import warnings
+from types import FrameType
+
+
+class ConvergenceWarning(UserWarning):
+    """A solver that was to stop by itself ended before its stopping rule was met."""
+
+
+class DivergenceError(ValueError):
+    """The learning rate is too large: the cost grows instead of falling."""
+
+
+def warn_unconverged(message: str) -> None:
+    """Warn at the first line of the call stack that lies outside this package."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("xpfit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, ConvergenceWarning, stacklevel=level)

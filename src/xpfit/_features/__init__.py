@@ -1,0 +1,1 @@
+"""The columns of a model: its inputs, and the terms that are built from them."""

@@ -1,0 +1,79 @@
+"""What every feature term does."""
+
+import copy
+import numbers
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from typing import Any, Self
+
+from xpfit._backend import Backend, backend_of
+from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
+from xpfit._types import Array
+
+Column = int | str
+Columns = tuple[Any, ...]
+
+
+class Term(ABC):
+    """Adds columns that are a function of each row's inputs. Subclasses are frozen dataclasses."""
+
+    #: Names or positions of the inputs that it reads, none for all. Positions once it is bound.
+    columns: Columns
+
+    @abstractmethod
+    def width(self) -> int:
+        """How many columns it adds."""
+
+    @abstractmethod
+    def names(self, inputs: Sequence[str]) -> list[str]:
+        """The names of those columns, given the names of the ones that it reads."""
+
+    @abstractmethod
+    def compute(self, backend: Backend, inputs: Array) -> Array:
+        """The added columns from the ones that it reads, both with one column to a row."""
+
+    def build(self, backend: Backend, X: Array) -> Array:
+        """The added columns for a block of rows. They are built transposed, which is faster."""
+        picked = backend.take_rows(X.mT, backend.place(self.columns))
+        return self.compute(backend, picked).mT
+
+    def bind(self, names: Sequence[str] | None, count: int) -> Self:
+        """This term, with the positions of its columns among `count` inputs."""
+        positions = [self._position(column, names, count) for column in self.columns]
+        bound = copy.copy(self)
+        object.__setattr__(bound, "columns", tuple(positions or range(count)))
+        return bound
+
+    def __call__(self, X: Any) -> Any:
+        """The columns that this term adds to X."""
+        backend = backend_of(X)
+        X = as_matrix(read_array(backend, X, "X"))
+        return self.bind(None, X.shape[-1]).build(
+            backend, backend.cast(X, result_dtype(backend, X))
+        )
+
+    def _position(self, column: Column, names: Sequence[str] | None, count: int) -> int:
+        if not isinstance(column, str):
+            if not -count <= column < count:
+                raise ValueError(f"{self} reads column {column}, but X has {count} columns.")
+            return column % count
+        if names is None:
+            raise ValueError(
+                f"{self} reads {column!r}, but X has no column names. Give a position."
+            )
+        if column not in names:
+            raise ValueError(f"{self} reads {column!r}, which is not among {list(names)}.")
+        return names.index(column)
+
+
+def read_columns(term: str, columns: Any) -> Columns:
+    """One column, several, or None for all."""
+    if columns is None:
+        return ()
+    listed = [columns] if isinstance(columns, str) or not isinstance(columns, Iterable) else columns
+    for column in (listed := list(listed)):
+        if isinstance(column, bool) or not isinstance(column, (str, numbers.Integral)):
+            raise TypeError(f"{term} takes columns by name or position, but was given {column!r}.")
+    if not listed:
+        raise ValueError(f"{term} was given no columns. Leave `columns` out to use them all.")
+    return tuple([str(column) if isinstance(column, str) else int(column) for column in listed])

@@ -1,0 +1,1 @@
+"""What users pass, turned into arrays or refused by name."""

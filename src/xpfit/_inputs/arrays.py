@@ -1,0 +1,79 @@
+"""Arguments as arrays of one backend. Nothing is copied that is an array there already."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import HOST, Backend, backend_of
+from xpfit._types import Array, DType
+
+
+def read_array(backend: Backend, value: Any, name: str, beside: Array = None) -> Array:
+    """`value` on `backend`. Host data moves there; arrays of other libraries are refused."""
+    if type(value) is np.ndarray and value.dtype.kind == "f" and backend is HOST:
+        return value
+    source = backend_of(value)
+    if source is HOST:
+        host = read_host(value, name)
+        return host if backend is HOST else backend.place(host)
+    if source.name != backend.name:
+        raise TypeError(
+            f"X is {backend.name} data but {name} is {source.name} data. "
+            "Convert one of them, so that both are in one library."
+        )
+    if beside is not None:
+        here, there = backend.locate(beside), backend.locate(value)
+        if here and there and here != there:
+            raise ValueError(f"X is on {here} but {name} is on {there}. Move both to one device.")
+    if "sparse" in str(getattr(value, "layout", "")):
+        raise _sparse(name, ".to_dense()")
+    if not backend.is_float(value.dtype) and "complex" in str(value.dtype):
+        raise _not_real(name, value.dtype)
+    return value
+
+
+def read_host(value: Any, name: str) -> Array:
+    """A plain NumPy array of real numbers, with NaN for whatever is missing."""
+    if value is None:
+        raise TypeError(f"{name} is None. Pass an array of numbers.")
+    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
+        raise _sparse(name, ".toarray()")
+    try:
+        array = np.asarray(value)
+        if array.dtype == object:
+            array = array.astype(float)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of real numbers, "
+            f"but this {type(value).__name__} is not: {error}"
+        ) from None
+    if array.dtype.kind not in "fiub":
+        raise _not_real(name, array.dtype)
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        return np.where(value.mask, np.nan, array)
+    return array
+
+
+def result_dtype(backend: Backend, *arrays: Array) -> DType:
+    """float32 if no array needs more, or else the widest float that the device has."""
+    for array in arrays:
+        if not backend.is_float(array.dtype) or backend.eps(array.dtype) < 1e-10:
+            return backend.wide
+    return backend.xp.float32
+
+
+def as_matrix(X: Array, name: str = "X") -> Array:
+    """A 1-D array is one column."""
+    if X.ndim == 0:
+        raise ValueError(f"{name} is a single number. It needs one row per sample: (n,) or (n, d).")
+    return X[:, None] if X.ndim == 1 else X
+
+
+def _sparse(name: str, method: str) -> TypeError:
+    return TypeError(f"{name} is sparse, and xpfit takes dense data only. Pass {name}{method}.")
+
+
+def _not_real(name: str, dtype: DType) -> TypeError:
+    kind = {"U": " (text)", "S": " (text)", "M": " (dates)"}.get(getattr(dtype, "kind", ""), "")
+    return TypeError(f"{name} has dtype {dtype}{kind}. Convert it to real numbers first.")

@@ -1,0 +1,102 @@
+"""The penalty terms of the cost."""
+
+import math
+from typing import Any, NamedTuple
+
+from xpfit._backend import Backend
+from xpfit._inputs.arrays import read_array
+from xpfit._inputs.options import check_flag, check_number
+from xpfit._types import Array
+
+
+class Penalty(NamedTuple):
+    """Strengths are (..., d, 1), or (..., d, k) if they differ by target, or None for none."""
+
+    l1: Array = None
+    l2: Array = None
+    positive: bool = False
+    standardize: bool = False
+
+    @property
+    def is_smooth(self) -> bool:
+        return self.l1 is None and not self.positive
+
+    def times(self, factor: Array, for_l2: Array) -> "Penalty":
+        return self._replace(
+            l1=None if self.l1 is None else self.l1 * factor,
+            l2=None if self.l2 is None else self.l2 * for_l2,
+        )
+
+    def cost(self, backend: Backend, coef: Array) -> Any:
+        """The penalty on each target, (..., 1, k)."""
+        cost: Any = 0.0
+        if self.l1 is not None:
+            cost = cost + backend.total(self.l1 * backend.xp.abs(coef))
+        if self.l2 is not None:
+            cost = cost + backend.total(self.l2 * coef * coef) / 2
+        return cost
+
+    def shrink(self, backend: Backend, coef: Array, stride: Array) -> Array:
+        """The proximal step of length `stride` for l1 and `positive`."""
+        reach = 0.0 if self.l1 is None else stride * self.l1
+        up = backend.at_least(coef - reach, 0.0)
+        return up if self.positive else up - backend.at_least(-coef - reach, 0.0)
+
+    def subgradient(self, backend: Backend, coef: Array, gradient: Array) -> Array:
+        """The shortest one, given the gradient of the smooth part. It is zero at the minimum."""
+        xp = backend.xp
+        moving = gradient if self.l1 is None else gradient + self.l1 * xp.sign(coef)
+        return xp.where(coef == 0, -self.shrink(backend, -gradient, 1.0), moving)
+
+
+class Layout(NamedTuple):
+    """The shape of a problem, as far as its coefficients follow it."""
+
+    batch: tuple[int, ...]
+    width: int
+    targets: int
+    #: Whether y came without an axis for its targets.
+    flat: bool
+
+    def describe(self) -> tuple[int, ...]:
+        return (*self.batch, self.width) + (() if self.flat else (self.targets,))
+
+
+def read_penalty(
+    backend: Backend, X: Array, layout: Layout, l1: Any, l2: Any, positive: Any, standardize: Any
+) -> Penalty:
+    return Penalty(
+        _read_strength(backend, X, layout, l1, "l1"),
+        _read_strength(backend, X, layout, l2, "l2"),
+        check_flag("positive", positive),
+        check_flag("standardize", standardize),
+    )
+
+
+def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name: str) -> Array:
+    xp = backend.xp
+    if isinstance(value, (int, float)):
+        if check_number(name, value) == 0:
+            return None
+        return backend.full((layout.width, 1), value, backend.wide)
+    strength = backend.cast(read_array(backend, value, name, X), backend.wide)
+    given = tuple(strength.shape)
+    if strength.ndim < 2:
+        strength = xp.reshape(strength, (-1, 1))
+    elif layout.flat and strength.ndim == len(layout.batch) + 1:  # shaped like coef
+        strength = strength[..., None]
+    *batch, width, targets = strength.shape
+    clash = any(1 != a != b != 1 for a, b in zip(batch[::-1], layout.batch[::-1], strict=False))
+    if clash or width not in (1, layout.width) or targets not in (1, layout.targets):
+        raise ValueError(
+            f"{name} has shape {given}, but coef has shape {layout.describe()}. Give a number, one "
+            f"value per feature ({layout.width},), or values per target (1, {layout.targets})."
+        )
+    bad = ~((strength >= 0) & (strength < math.inf))
+    if backend.traced:
+        strength = xp.where(bad, math.nan, strength)
+    elif backend.any(bad):
+        raise ValueError(f"{name} must be zero or positive and finite, but is {value}.")
+    elif not backend.may_differentiate(strength) and not backend.any(strength != 0):
+        return None
+    return xp.broadcast_to(strength, (*batch, layout.width, targets))

@@ -1,0 +1,1 @@
+"""The call that fits, and the result that it returns."""

@@ -1,0 +1,155 @@
+"""`xpfit.fit`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, TypedDict, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xpfit._backend import Backend, backend_of
+from xpfit._features.term import Term
+from xpfit._inputs.arrays import read_array
+from xpfit._inputs.options import check_flag
+from xpfit._inputs.penalty import Layout, read_penalty
+from xpfit._model.limits import check_memory
+from xpfit._model.polynomials import check_polynomials
+from xpfit._model.result import Fit, assemble
+from xpfit._rows.read import read_data
+from xpfit._rows.residuals import Plane
+from xpfit._solvers import choose_solver
+from xpfit._solvers.pipeline import minimise
+from xpfit._solvers.problem import Solver
+from xpfit._types import A, Array
+
+Feature = Term | Callable[[Any], Any]
+Features = Feature | Sequence[Feature]
+Missing = Literal["raise", "drop"]
+Start = Fit[Any] | tuple[Any, Any]
+
+
+class Options(TypedDict, total=False):
+    solver: str | Solver
+    l1: Any
+    l2: Any
+    positive: bool
+    standardize: bool
+    features: Features
+    sample_weight: Any
+    fit_intercept: bool
+    init: Start | None
+    missing: Missing
+    progress: bool | None
+
+
+@overload
+def fit(X: A, y: Any = None, **options: Unpack[Options]) -> Fit[A]: ...
+@overload
+def fit(X: object, y: Any = None, **options: Unpack[Options]) -> Fit[NDArray[np.floating]]: ...
+def fit(  # type: ignore[misc]
+    X: Any,
+    y: Any = None,
+    *,
+    solver: str | Solver = "normal",
+    l1: Any = 0,
+    l2: Any = 0,
+    positive: bool = False,
+    standardize: bool = False,
+    features: Features = (),
+    sample_weight: Any = None,
+    fit_intercept: bool = True,
+    init: Start | None = None,
+    missing: Missing = "raise",
+    progress: bool | None = None,
+) -> Fit[Any]:
+    """Fit h(x) = intercept + x · coef by minimising
+
+        J = Σ wᵢ (h(xᵢ) − yᵢ)² / (2 Σ wᵢ)  +  ½ Σ l2ⱼ coefⱼ²  +  Σ l1ⱼ |coefⱼ|
+
+    The results are arrays of X's library, on X's device.
+
+    Parameters
+    ----------
+    X
+        (..., n, d), or (n,) for one feature. Leading axes are independent problems.
+    y
+        (..., n), or (..., n, k) for k targets.
+    solver
+        "normal" for the exact minimum; "batch", "sgd" or "minibatch" for a descent that tunes and
+        stops itself; or a `BatchGD`, `SGD` or `MiniBatchGD` with settings.
+    l1, l2
+        A number, one value per feature (d,), or values per target, (1, k) or (d, k).
+    positive
+        Allow no negative coefficient.
+    standardize
+        Penalise the coefficients of unit-variance columns. coef is still in X's units.
+    features
+        Terms that add columns after the inputs: `Polynomial`, `Sinusoid`, `Sqrt`, `Interaction`,
+        or functions of X that treat each row by itself.
+    sample_weight
+        One per row. Their scale has no effect, and a row of weight zero is absent.
+    fit_intercept
+        If False, the intercept is zero.
+    init
+        Where a descent starts: a `Fit`, or `(coef, intercept)`.
+    missing
+        "drop" leaves out the rows with a NaN, null or masked value.
+    progress
+        Whether to show a progress bar. By default one appears in a terminal after two seconds.
+
+    Examples
+    --------
+    >>> line = fit([0.0, 1.0, 2.0], [1.0, 3.0, 5.0])
+    >>> line.coef, line.intercept
+    (array([2.]), array(1.))
+    """
+    method = choose_solver(solver)
+    if progress is not None:
+        check_flag("progress", progress)
+    if isinstance(init, Fit):
+        init = (init.coef, init.intercept)
+
+    def run() -> Fit[Any]:
+        backend = backend_of(X, y, sample_weight, l1, l2, init, method.inputs)
+        with backend.exact():
+            table, design, flat = read_data(
+                backend, X, y, sample_weight, features, fit_intercept, missing
+            )
+            layout = Layout(table.batch, table.width, table.y.shape[-1], flat)
+            check_memory(table, method.needs_square(table))
+            penalty = read_penalty(backend, table.X, layout, l1, l2, positive, standardize)
+            instead = method.stops_on_values(penalty)
+            if instead and not backend.can_stop:
+                return backend.untraced(run, instead)
+            start = (
+                None
+                if init is None
+                else _read_start(backend, table.X, layout, init, table.intercept)
+            )
+            outcome = minimise(table, design, penalty, method, start, progress)
+            outcome = check_polynomials(table, design, method, outcome)
+            return assemble(table, design, flat, outcome)
+
+    return run()
+
+
+def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept: bool) -> Plane:
+    if not isinstance(init, (tuple, list)) or len(init) != 2:
+        raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
+    xp = backend.xp
+    coef, level = [
+        backend.cast(read_array(backend, part, "init", X), backend.wide) for part in init
+    ]
+    shape = layout.describe()
+    expected = (shape, (*layout.batch, *shape[len(layout.batch) + 1 :]))
+    for name, part, full in zip(("coef", "intercept"), (coef, level), expected, strict=True):
+        given = tuple(part.shape)
+        fits = all(size in (1, want) for size, want in zip(given[::-1], full[::-1], strict=False))
+        if name == "coef" and given:  # one number fills it, but a short array is a mistake
+            fits = fits and given[-2 + layout.flat :] == shape[len(layout.batch) :]
+        if not fits or len(given) > len(full):
+            raise ValueError(f"The {name} in init has shape {given}, but the fit's has {full}.")
+        if not backend.traced and backend.any(~xp.isfinite(part)):
+            raise ValueError(f"The {name} in init has a NaN or an infinity. It must be finite.")
+    coef = xp.reshape(xp.broadcast_to(coef, shape), (*layout.batch, layout.width, layout.targets))
+    level = xp.reshape(xp.broadcast_to(level, expected[1]), (*layout.batch, 1, layout.targets))
+    return Plane(coef, level if intercept else 0 * level)

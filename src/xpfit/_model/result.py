@@ -1,0 +1,125 @@
+"""The result of a fit."""
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple
+
+from xpfit._backend import Backend, kernel
+from xpfit._features.design import Design
+from xpfit._inputs.penalty import Penalty
+from xpfit._model import scoring
+from xpfit._model.scoring import Model
+from xpfit._rows.table import Table
+from xpfit._solvers.pipeline import Outcome
+from xpfit._types import A, Array
+
+
+class Extras(NamedTuple):
+    """Arrays that only the methods of a `Fit` need."""
+
+    #: A point near the middle of the training rows, and the prediction there. Measured from it,
+    #: predictions keep their digits even where the intercept is huge.
+    origin: Array
+    level: Array
+    l1: Array
+    l2: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit(Generic[A]):
+    """A fitted linear model. Its arrays are of the library and on the device of the X it was given.
+
+    Attributes
+    ----------
+    coef
+        (..., d), or (..., d, k) for k targets: the inputs first, then the feature terms.
+    intercept
+        (...), or (..., k). Zero if none was fitted.
+    rank
+        How many directions of coef the data and the penalty determine. None for a descent.
+    cost_history
+        (..., epochs): J on all rows after each epoch, summed over the targets.
+    n_iter
+        Epochs taken.
+    converged
+        Whether the solver's stopping rule is met.
+    """
+
+    coef: A
+    intercept: A
+    rank: A | None
+    cost_history: A
+    n_iter: A
+    converged: A
+    _extras: Extras
+    _design: Design
+    #: Whether y came without an axis for its targets.
+    _flat: bool
+
+    @property
+    def feature_names(self) -> list[str]:
+        """One name per coefficient."""
+        return self._design.names
+
+    def predict(self, X: Any) -> Any:
+        """h(x) for each row, shaped like the y that was fitted, in the library of this X."""
+        values = scoring.predict(self._model(), X)
+        return values[..., 0] if self._flat else values
+
+    def cost(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
+        """J on these rows, with the fit's penalties, summed over the targets."""
+        return scoring.cost(self._model(), X, y, sample_weight, missing)
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
+        """R² on these rows, averaged over the targets."""
+        return scoring.score(self._model(), X, y, sample_weight, missing)
+
+    def __repr__(self) -> str:
+        return f"Fit(coef={self.coef!r}, intercept={self.intercept!r})"
+
+    def _model(self) -> Model:
+        coef: Array = self.coef
+        intercept: Array = self.intercept
+        if self._flat:
+            coef, intercept = coef[..., None], intercept[..., None]
+        origin, level, l1, l2 = self._extras
+        return Model(coef, intercept[..., None, :], origin, level, Penalty(l1, l2), self._design)
+
+
+def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[Any]:
+    backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
+    arrays = _public_arrays(backend, solution, table.precision, flat)
+    if not backend.traced and solution.history is None and solution.converged is not None:
+        if backend.any(~backend.xp.isfinite(arrays[0])):
+            raise ValueError(
+                f"The coefficients are beyond the range of {table.precision}. Rescale X or y."
+            )
+    return Fit(
+        *arrays, Extras(outcome.origin, solution.plane.level, penalty.l1, penalty.l2), design, flat
+    )
+
+
+@kernel
+def _public_arrays(
+    backend: Backend, solution: Any, precision: Any, flat: bool
+) -> tuple[Array, ...]:
+    xp, coef = backend.xp, backend.cast(solution.plane.coef, precision)
+    batch, targets = tuple(coef.shape[:-2]), () if flat else (coef.shape[-1],)
+
+    def per_member(value: Array, default: Any, dtype: Any) -> Array:
+        if value is None:
+            return backend.full(batch, default, dtype)
+        value = backend.cast(value, dtype)
+        return xp.broadcast_to(value[..., 0, 0], batch) if batch else value[..., 0, 0]
+
+    history = backend.full((*batch, 0), 0, precision)
+    if solution.history is not None:
+        history = backend.cast(solution.history[..., 0, :], precision)
+    intercept = backend.cast(solution.intercept, precision)
+    return (
+        coef[..., 0] if flat else coef,
+        intercept[..., 0, 0] if flat else intercept[..., 0, :],
+        None if solution.rank is None else per_member(solution.rank, 0, backend.integer),
+        history,
+        per_member(solution.steps, 0, backend.integer),
+        per_member(solution.converged, True, xp.bool),
+    )

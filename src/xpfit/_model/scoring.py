@@ -1,0 +1,163 @@
+"""A fitted model on new rows: predictions, cost and R²."""
+
+from typing import Any, NamedTuple
+
+from xpfit._backend import Backend, adopt, backend_of, batch_shape, kernel
+from xpfit._features.design import Design
+from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
+from xpfit._inputs.penalty import Penalty
+from xpfit._rows.faults import raise_on_bad_value
+from xpfit._rows.moments import guess_means
+from xpfit._rows.read import check_members, read_data, read_design
+from xpfit._rows.residuals import Plane, fitted
+from xpfit._rows.table import Block, Pair, Table
+from xpfit._types import Array
+
+
+class Model(NamedTuple):
+    """A fit with both matrix axes on every array."""
+
+    coef: Array
+    intercept: Array
+    origin: Array
+    level: Array
+    penalty: Penalty
+    design: Design
+
+
+def predict(model: Model, X: Any) -> Array:
+    backend = backend_of(X, model)
+    with backend.exact():
+        X = as_matrix(read_array(backend, X, "X"))
+        model = _beside(backend, model, X)
+        precision = result_dtype(backend, X, model.coef)
+        design = read_design(backend, X, model.design, precision)
+        if X.shape[-2] == 0:
+            return backend.full(
+                (*batch_shape(X, model.coef), 0, model.coef.shape[-1]), 0, precision
+            )
+        dtype = backend.working(precision)
+        table = Table(
+            backend, X, None, design.terms, design.width, precision, dtype, True, X.shape[-2]
+        )
+        table = table._replace(whole=backend.may_differentiate(X))
+        centred = model.origin is not None and (
+            backend.traced or table.is_small or backend.any(_cancels(table, model))
+        )
+        values, total = _predict(table, model, centred)
+        if not backend.traced and backend.any(total):
+            raise_on_bad_value(table, design)
+        return values
+
+
+def cost(model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
+    return _evaluate(_cost, model, X, y, weights, missing)
+
+
+def score(model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
+    return _evaluate(_score, model, X, y, weights, missing)
+
+
+def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
+    backend = backend_of(X, y, weights, model)
+    with backend.exact():
+        table, design, _ = read_data(backend, X, y, weights, model.design, missing=missing)
+        if table.y.shape[-1] != model.coef.shape[-1]:
+            raise ValueError(
+                f"y has {table.y.shape[-1]} targets, but the fit has {model.coef.shape[-1]}."
+            )
+        model = _beside(backend, model, table.X)
+        if result_dtype(backend, model.coef) == backend.wide:
+            table = table.widened()._replace(precision=backend.wide)
+        table = table._replace(whole=backend.may_differentiate(table))
+        value = measure(table, model)
+        if not backend.traced and backend.any(~backend.xp.isfinite(value)):
+            raise_on_bad_value(table, design)
+        return backend.cast(value, table.precision)[..., 0, 0]
+
+
+def _beside(backend: Backend, model: Model, X: Array) -> Model:
+    """The model in the library and on the device of X."""
+    if model.coef.ndim > 2 and X.ndim > 2:
+        check_members(X, model.coef, "X", "the fit")
+    return adopt(backend, model, X)
+
+
+def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
+    backend = table.backend
+    if not centred or model.origin is None:
+        return table, Plane(model.coef, model.intercept)
+    centre = backend.cast(model.origin, table.dtype)
+    shift = backend.cast(centre, backend.wide) - backend.cast(model.origin, backend.wide)
+    level = backend.cast(model.level, backend.wide) + shift @ backend.cast(model.coef, backend.wide)
+    return table._replace(centre=Pair(centre, None)), Plane(model.coef, level)
+
+
+@kernel
+def _cancels(table: Table, model: Model) -> Array:
+    """Whether X·coef + intercept would lose two digits of the predictions' spread."""
+    backend, xp = table.backend, table.backend.xp
+    sample, plane = _plane(table.sample(64), model, centred=True)
+    swing = fitted(sample, sample.block(0, sample.rows), Plane(plane.coef, 0 * plane.level))
+    terms = xp.abs(backend.cast(model.origin, table.dtype)) @ xp.abs(
+        backend.cast(model.coef, table.dtype)
+    )
+    return terms > 64 * (
+        xp.max(xp.abs(swing), axis=-2, keepdims=True)
+        + xp.abs(backend.cast(plane.level, table.dtype))
+    )
+
+
+@kernel
+def _predict(table: Table, model: Model, centred: bool) -> tuple[Array, Array]:
+    """The predictions, and whether any is not finite."""
+    backend = table.backend
+    table, plane = _plane(table, model, centred)
+    if not centred and not table.terms and table.X.dtype == table.dtype:
+        table = table._replace(whole=True)  # nothing is copied, so one product is fastest
+    values = table.map(lambda block: backend.cast(fitted(table, block, plane), table.precision))
+    return values, ~backend.xp.isfinite(backend.xp.sum(values))
+
+
+@kernel
+def _cost(table: Table, model: Model) -> Array:
+    backend = table.backend
+    table, plane = _plane(table, model, centred=True)
+
+    def squares(block: Block) -> Array:
+        residual = fitted(table, block, plane) - block.y
+        return backend.column_dots(block.weighted(residual), residual)
+
+    penalty = model.penalty.cost(backend, backend.cast(model.coef, backend.wide))
+    return backend.total(table.reduce(squares) / (2 * table.present) + penalty, -1)
+
+
+@kernel
+def _score(table: Table, model: Model) -> Array:
+    backend, xp = table.backend, table.backend.xp
+    # A typical target serves as shift and scale, so that no square cancels or overflows.
+    targets = backend.detach(table._replace(X=table.y, terms=(), width=table.y.shape[-1]))
+    middle = guess_means(targets).y
+    unit = backend.power_of_two(
+        targets.reduce(
+            lambda block: xp.max(xp.abs(block.weighted(block.y)), axis=-2, keepdims=True),
+            xp.maximum,
+        )
+    )
+    table, plane = _plane(table, model, centred=True)
+
+    def sums(block: Block) -> tuple[Array, Array, Array]:
+        residual, offset = (fitted(table, block, plane) - block.y) / unit, (block.y - middle) / unit
+        weighted = block.weighted(offset)
+        squares = backend.column_dots(block.weighted(residual), residual)
+        return squares, backend.column_dots(weighted, offset), backend.column_sums(weighted)
+
+    residual, square, mean = [total / table.present for total in table.reduce(sums)]
+    variance = square - mean * mean
+    rounding = (backend.eps(table.precision) * backend.cast(middle / unit, backend.wide)) ** 2
+    constant = variance <= rounding / 16
+    matched = xp.where(
+        xp.isfinite(residual), backend.cast(residual <= 256 * rounding, backend.wide), residual
+    )
+    scores = xp.where(constant, matched, 1 - residual / xp.where(constant, 1.0, variance))
+    return backend.total(scores, -1) / scores.shape[-1]

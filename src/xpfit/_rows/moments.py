@@ -1,0 +1,197 @@
+"""The first pass: means, variances and covariances."""
+
+import math
+from typing import NamedTuple
+
+from xpfit._backend import kernel
+from xpfit._features.design import Design
+from xpfit._rows.faults import raise_on_bad_value
+from xpfit._rows.table import Block, Pair, Table
+from xpfit._types import Array
+
+_PILOT_ROWS = 256
+
+
+class Moments(NamedTuple):
+    """Weighted averages over a table's rows as they are read, in the widest float.
+
+    Without an intercept the means are zero, and the rest is taken about zero.
+    """
+
+    #: What the table's centre leaves of the means: (..., 1, d) and (..., 1, k).
+    mean_x: Array
+    mean_y: Array
+    #: Variances: (..., d, 1) and (..., 1, k).
+    var_x: Array
+    var_y: Array
+    #: Covariances: (..., d, d), if it was asked for, and (..., d, k).
+    xx: Array
+    xy: Array
+    #: The variance that rounding alone could give each feature, (..., d, 1).
+    noise: Array
+    #: Which features vary by more than that, or None if all do.
+    varies: Array = None
+
+
+def survey(table: Table, design: Design, square: bool) -> tuple[Table, Moments]:
+    """Centre the table and take its moments, in units where no square overflows or vanishes."""
+    backend = table.backend
+    if backend.traced:  # there is no second try, and the division costs nothing once compiled
+        table = _in_units(table, _sizes(backend.detach(table).sample(_PILOT_ROWS)))
+    centred, moments, unusual = centre_and_measure(table, square)
+    if not backend.traced:
+        if not backend.any(unusual):
+            return centred, moments
+        if backend.any(_is_out_of_range(centred, moments)):
+            sizes = _sizes(backend.detach(table))
+            if any(backend.any(backend.xp.isinf(size)) for size in sizes):
+                raise_on_bad_value(table, design)
+            low, high = [math.sqrt(limit) for limit in _safe_range(table)]
+            if any(
+                backend.any((size > high / 2) | ((size > 0) & (size < low * 2))) for size in sizes
+            ):
+                centred, moments, _ = centre_and_measure(_in_units(table, sizes), square)
+    return centred, moments._replace(varies=moments.var_x > moments.noise)
+
+
+def z_scores(table: Table, design: Design) -> tuple[Array, Array]:
+    """The mean and the `deviation` of each feature, as rows, in the user's units."""
+    table, moments = survey(table, design, square=False)
+    backend = table.backend
+    assert table.centre is not None
+    unit = 1.0 if table.unit is None else backend.cast(table.unit.x, backend.wide)
+    mean = (backend.cast(table.centre.x, backend.wide) + moments.mean_x) * unit
+    return mean, deviation(table, moments).mT * unit
+
+
+def deviation(table: Table, moments: Moments) -> Array:
+    """The population deviation of each feature, or one of the user's units if it is constant."""
+    backend, xp, varies = table.backend, table.backend.xp, moments.var_x > moments.noise
+    one = 1.0 if table.unit is None else 1 / backend.cast(table.unit.x, backend.wide).mT
+    return xp.where(varies, xp.sqrt(xp.where(varies, moments.var_x, 1.0)), one)
+
+
+def _in_units(table: Table, sizes: Pair) -> Table:
+    return table._replace(unit=Pair(*[table.backend.power_of_two(size) for size in sizes]))
+
+
+@kernel
+def measure(table: Table, square: bool) -> Moments:
+    """The moments of a table that is centred near its means, so that nothing cancels."""
+    backend = table.backend
+
+    def sums(block: Block) -> tuple[Array, ...]:
+        x, y, weights = block
+        weighted_y = block.weighted(y)
+        return (
+            backend.upper_gram(x, weights) if square else backend.column_dots(block.weighted(x), x),
+            backend.cross(x, weighted_y),
+            backend.column_dots(weighted_y, y),
+            *(
+                (backend.column_sums(x, weights), backend.column_sums(y, weights))
+                if table.intercept
+                else ()
+            ),
+        )
+
+    xx, xy, yy, *means = [total / table.present for total in table.reduce(sums, square=square)]
+    if square:
+        xx = backend.mirror(xx)
+    if table.intercept:
+        mean_x, mean_y = means
+        xx = xx - (mean_x.mT if square else mean_x) * mean_x
+        xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
+    else:
+        mean_x, mean_y = [backend.xp.zeros_like(part[..., :1, :]) for part in (xx, yy)]
+    var_x = backend.diagonal(xx) if square else xx.mT
+    size = var_x
+    if table.centre is not None:
+        centre = (backend.cast(table.centre.x, backend.wide) + mean_x).mT
+        size = size + centre * centre
+    return Moments(
+        mean_x, mean_y, var_x, yy, xx if square else None, xy, size * rounding(table) ** 2
+    )
+
+
+def rounding(table: Table) -> float:
+    """The relative error that a stored input may carry."""
+    backend, stored = table.backend, table.X.dtype
+    eps = backend.eps(table.precision)
+    if stored == table.precision or not backend.is_float(stored):
+        return eps
+    # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
+    return max(eps, backend.eps(stored) / (2 if backend.eps(stored) > 1e-4 else 1))
+
+
+def recentre(table: Table, moments: Moments, centre: Pair) -> tuple[Table, Moments]:
+    """The same table and moments about another centre."""
+    backend = table.backend
+    assert table.centre is not None
+    x, y = [
+        mean + (backend.cast(old, backend.wide) - backend.cast(new, backend.wide))
+        for mean, old, new in zip(
+            (moments.mean_x, moments.mean_y), table.centre, centre, strict=True
+        )
+    ]
+    return table._replace(centre=centre), moments._replace(mean_x=x, mean_y=y)
+
+
+@kernel
+def centre_and_measure(table: Table, square: bool) -> tuple[Table, Moments, Array]:
+    backend = table.backend
+    if table.intercept:
+        table = table._replace(centre=guess_means(backend.detach(table)))
+    moments = measure(table, square)
+    low, high = _safe_range(table)
+    var_x, var_y = moments.var_x, moments.var_y
+    usual = backend.every((var_x > moments.noise + low) & (var_x < high))
+    return table, moments, ~(usual & backend.every((var_y > low) & (var_y < high)))
+
+
+def guess_means(table: Table) -> Pair:
+    backend = table.backend
+    if table.weights is None and not table.is_small:  # weights could all lie outside a sample
+        table = table.sample(min(_PILOT_ROWS, table.block_size()))
+
+    def sums(block: Block) -> tuple[Array, Array]:
+        return backend.column_sums(block.x, block.weights), backend.column_sums(
+            block.y, block.weights
+        )
+
+    x, y = table.reduce(sums)
+    return Pair(
+        backend.cast(x / table.present, table.dtype), backend.cast(y / table.present, table.dtype)
+    )
+
+
+def _safe_range(table: Table) -> tuple[float, float]:
+    """Variances whose products and ratios all stay far from the ends of the type's range."""
+    high = 1e18 if table.backend.eps(table.dtype) > 1e-10 else 1e120
+    return 1 / high, high
+
+
+@kernel
+def _is_out_of_range(table: Table, moments: Moments) -> Array:
+    """False where every variance is safe, or small only because its column is constant."""
+    backend, (low, high) = table.backend, _safe_range(table)
+    size_y = moments.var_y + (
+        0 if table.centre is None else backend.cast(table.centre.y, backend.wide) ** 2
+    )
+    sizes = (moments.noise / rounding(table) ** 2, size_y)
+    x, y = [backend.every((size > low) & (size < high)) for size in sizes]
+    return ~(x & y)
+
+
+@kernel
+def _sizes(table: Table) -> Pair:
+    """The largest magnitude in each column."""
+    xp = table.backend.xp
+
+    def largest(values: Array, weights: Array) -> Array:
+        values = xp.abs(values) if weights is None else xp.where(weights != 0, xp.abs(values), 0.0)
+        return xp.max(xp.where(xp.isnan(values), xp.inf, values), axis=-2, keepdims=True)
+
+    return table.reduce(
+        lambda block: Pair(largest(block.x, block.weights), largest(block.y, block.weights)),
+        xp.maximum,
+    )

@@ -1,0 +1,200 @@
+"""The rows of a problem, and the one way to read them."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xpfit._backend import NARROW, Backend, batch_shape, map_arrays
+from xpfit._features.term import Term
+from xpfit._types import Array, DType, T
+
+
+class Pair(NamedTuple):
+    """One number per column, as a row: `x` is (..., 1, d) and `y` is (..., 1, k)."""
+
+    x: Array
+    y: Array
+
+
+class Block(NamedTuple):
+    """Some rows: features (..., m, d), targets (..., m, k), and weights (..., m, 1) or None."""
+
+    x: Array
+    y: Array
+    weights: Array
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else self.weights * values
+
+
+class Table(NamedTuple):
+    """The caller's arrays, untouched, and what is done to each block as it is read."""
+
+    backend: Backend
+    X: Array
+    y: Array
+    terms: tuple[Term, ...]
+    #: Features in all, with the terms.
+    width: int
+    #: The type of the results.
+    precision: DType
+    #: The type of the arithmetic, which may be wider.
+    dtype: DType
+    intercept: bool
+    #: Rows of positive weight. Weights are read so that this is their sum too.
+    present: Any
+    weights: Array = None
+    mean_weight: Array = None
+    #: Whether some weights may be zero.
+    masked: bool = False
+    #: Powers of two that the columns are divided by, and what is then subtracted.
+    unit: Pair | None = None
+    centre: Pair | None = None
+    #: The rows to read, if not all.
+    selection: Array = None
+    #: Whether to read all rows at once. The derivative of each slice is as large as the table.
+    whole: bool = False
+
+    @property
+    def rows(self) -> int:
+        return int(self.X.shape[-2] if self.selection is None else self.selection.shape[0])
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_shape(self.X, self.y, self.weights)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether extra care costs next to nothing."""
+        return self.rows * self._row_elements() <= 2**16
+
+    def widened(self) -> "Table":
+        backend = self.backend
+        centre = map_arrays(lambda row: backend.cast(row, backend.wide), self.centre)
+        return self._replace(dtype=backend.wide, centre=centre)
+
+    def subset(self, index: Array) -> "Table":
+        """The rows at `index`, which must all be present."""
+        if self.selection is not None:
+            index = self.backend.xp.take(self.selection, index)
+        return self._replace(selection=index, present=float(index.shape[0]))
+
+    def sample(self, rows: int) -> "Table":
+        """At most `rows` rows from all over the table."""
+        if self.rows <= rows:
+            return self
+        return self.subset(self.backend.arange(rows) * (self.rows // rows))
+
+    def block(self, start: Any, count: int) -> Block:
+        backend = self.backend
+        if self.selection is not None:
+            return self.take(start + backend.arange(count))
+        if count == self.rows:
+            return self._prepare(self.X, self.y, self.weights)
+        return self._read(lambda array: backend.rows(array, start, count))
+
+    def take(self, index: Array) -> Block:
+        if self.selection is not None:
+            index = self.backend.xp.take(self.selection, index)
+        return self._read(lambda array: self.backend.take_rows(array, index))
+
+    def materialised(self) -> "Table":
+        """The same table with all its features in one array."""
+        if not self.terms and self.selection is None:
+            return self
+        raw = self._replace(unit=None, centre=None, masked=False, mean_weight=1.0)
+        x, y, weights = raw.block(0, self.rows)
+        return self._replace(X=x, y=y, weights=weights, terms=(), selection=None)
+
+    def columns(self, start: Any, count: int) -> Array:
+        """Some features of all rows, of a table without terms."""
+
+        def cut(array: Array) -> Array:
+            return self.backend.columns(array, start, count)
+
+        unit, centre = [pair and Pair(cut(pair.x), None) for pair in (self.unit, self.centre)]
+        return self._replace(unit=unit, centre=centre)._prepare(cut(self.X), None, self.weights).x
+
+    def reduce(
+        self,
+        measure: Callable[[Block], T],
+        combine: Callable[[Array, Array], Array] = operator.add,
+        square: bool = False,
+    ) -> T:
+        """Combine `measure` of every block. `square` says that it builds a d × d matrix."""
+        if self.is_small:
+            return measure(self.block(0, self.rows))
+        parallel = self._is_parallel() and not (square and self.width > NARROW)
+        return self.backend.reduce_blocks(
+            lambda start, count: measure(self.block(start, count)),
+            self.rows,
+            self.block_size(square),
+            combine,
+            parallel,
+        )
+
+    def fold(self, step: Callable[[T, Block], T], state: T) -> T:
+        """Carry a d × d state through the blocks, in order."""
+        return self.backend.fold_blocks(
+            lambda state, start, count: step(state, self.block(start, count)),
+            state,
+            self.rows,
+            self.block_size(square=True),
+        )
+
+    def map(self, compute: Callable[[Block], Array]) -> Array:
+        """A result for each row."""
+        return self.backend.map_blocks(
+            lambda start, count: compute(self.block(start, count)),
+            self.rows,
+            self.block_size(),
+            self._is_parallel(),
+        )
+
+    def block_size(self, square: bool = False) -> int:
+        if self.whole:
+            return self.rows
+        least = 8 if self.X.ndim == 2 else 256
+        if square:  # adding up d × d matrices must cost little beside making them
+            least = min(self.backend.block_rows, max(1024, self.rows // 24))
+        size = max(self.backend.block_elements // self._row_elements(), least)
+        return 1 << (size.bit_length() - 1)
+
+    def _row_elements(self) -> int:
+        if self.X.ndim == 2:
+            return self.width + (0 if self.y is None else int(self.y.shape[-1]))
+        targets = 0 if self.y is None else math.prod(self.batch) * self.y.shape[-1]
+        return int(math.prod(batch_shape(self.X, self.weights)) * self.width + targets)
+
+    def _is_parallel(self) -> bool:
+        return not any(getattr(term, "opaque", False) for term in self.terms)
+
+    def _read(self, read: Callable[[Array], Array]) -> Block:
+        y, weights = [None if array is None else read(array) for array in (self.y, self.weights)]
+        return self._prepare(read(self.X), y, weights)
+
+    def _prepare(self, x: Array, y: Array, weights: Array) -> Block:
+        backend, dtype = self.backend, self.dtype
+        if self.terms:
+            x = backend.cast(x, dtype)
+            x = backend.xp.concat(
+                [x.mT, *[term.build(backend, x).mT for term in self.terms]], axis=-2
+            ).mT
+        if weights is not None:
+            weights = backend.cast(backend.cast(weights, backend.wide) / self.mean_weight, dtype)
+        x = self._adjust(x, weights, 0)
+        return Block(x, None if y is None else self._adjust(y, weights, 1), weights)
+
+    def _adjust(self, values: Array, weights: Array, side: int) -> Array:
+        backend, xp = self.backend, self.backend.xp
+        values = backend.cast(values, self.dtype)
+        if self.unit is not None and self.unit[side] is not None:
+            values = values / backend.cast(self.unit[side], self.dtype)
+        if self.centre is not None and self.centre[side] is not None:
+            values = backend.minus_row(values, self.centre[side])
+        if self.masked:
+            # An absent row may hold anything. Harmless values stay, for the weight's derivative.
+            harmless = xp.abs(values) < 1 / backend.eps(self.dtype)
+            values = xp.where((weights != 0) | harmless, values, 0.0)
+        return values

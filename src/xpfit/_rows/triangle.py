@@ -1,0 +1,65 @@
+"""The rows reduced by orthogonal steps, which lose no accuracy to squaring."""
+
+from typing import NamedTuple
+
+from xpfit._backend import Backend, batch_shape, kernel
+from xpfit._rows.table import Block, Table
+from xpfit._types import Array
+
+
+class Triangle(NamedTuple):
+    """Stands for rows x, y: ‖x·θ − y‖² = ‖r·θ − c‖² + misfit, for every θ and each target."""
+
+    r: Array
+    c: Array
+    misfit: Array
+
+
+def reduce_rows(backend: Backend, x: Array, y: Array) -> Triangle:
+    """The triangle of at least as many rows as columns."""
+    width = x.shape[-1]
+    if x.shape[:-2] == y.shape[:-2] and y.shape[-1] <= 2 * width:
+        joint = backend.triangle(backend.xp.concat([x, y], axis=-1))
+        r, c = joint[..., :width, :width], joint[..., :width, width:]
+        rest = joint[..., width:, width:] if joint.shape[-2] > width else 0 * c
+    else:  # one factorisation of x serves all targets
+        q, r = backend.qr(x)
+        c = backend.cross(q, y)
+        rest = y - backend.matmul(q, c)
+    return Triangle(r, c, backend.total(rest * rest))
+
+
+@kernel
+def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
+    """The triangle of the covariances, by blocked QR, and the means of features and targets."""
+    table = table.widened()
+    backend, xp = table.backend, table.backend.xp
+    lead = int(table.intercept)  # a first column of ones takes the means out of the others
+
+    def absorb(state: Triangle, block: Block) -> Triangle:
+        x, y = block.x, block.y
+        if lead:
+            x = xp.concat([xp.ones_like(x[..., :1]), x], axis=-1)
+        if block.weights is not None:
+            root = xp.sqrt(block.weights)
+            x, y = root * x, root * y
+        new = reduce_rows(backend, backend.join([state.r, x], -2), backend.join([state.c, y], -2))
+        return new._replace(misfit=state.misfit + new.misfit)
+
+    width, targets = table.width + lead, table.y.shape[-1]
+    shapes = (
+        (*batch_shape(table.X, table.weights), width, width),
+        (*table.batch, width, targets),
+        (*table.batch, 1, targets),
+    )
+    r, c, misfit = table.fold(
+        absorb, Triangle(*[backend.full(shape, 0, backend.wide) for shape in shapes])
+    )
+    mean_x, mean_y = [
+        top / r[..., :1, :1] if lead else 0 * top for top in (r[..., :1, lead:], c[..., :1, :])
+    ]
+    scale = table.present**-0.5
+    triangle = Triangle(
+        r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, misfit / table.present
+    )
+    return triangle, mean_x, mean_y

@@ -1,0 +1,373 @@
+"""What all descents share: coordinates, the loop over epochs, when to stop, and failure."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from xpfit._backend import Backend, is_array, kernel
+from xpfit._errors import DivergenceError, warn_unconverged
+from xpfit._inputs.options import check_count, check_flag, check_number
+from xpfit._inputs.penalty import Penalty
+from xpfit._progress import track
+from xpfit._rows.moments import recentre
+from xpfit._rows.residuals import Plane
+from xpfit._rows.table import Pair
+from xpfit._solvers.descent.gap import estimate_gap
+from xpfit._solvers.descent.objective import Objective, Point, as_plane, objective_of, with_level
+from xpfit._solvers.problem import Problem, Solution, Solver
+from xpfit._types import Array
+
+Rate = float | Callable[[int], float] | Any
+
+#: A cost this many times that of the start, or of zero, is no fluctuation.
+_BLOWN_UP = 100
+
+
+class Method(Protocol):
+    """One way to get through an epoch. Methods are named tuples, so that kernels can take them."""
+
+    def begin(self, objective: Objective, point: Point, metric: Array) -> Any:
+        """What it carries from one epoch to the next."""
+
+    def advance(
+        self,
+        objective: Objective,
+        point: Point,
+        memory: Any,
+        metric: Array,
+        epoch: Array,
+        rates: Array,
+    ) -> tuple[Point, Any, Array]:
+        """The next point and memory. If it took several epochs, also θ after each, stacked."""
+
+
+class State(NamedTuple):
+    """Where each member of a descent stands."""
+
+    point: Point
+    memory: Any
+    anchor: Point
+    steps: Array
+    #: A cost that the minimum is known not to exceed.
+    lowest: Array
+    going: Array
+
+
+class Descent(Solver):
+    """Subclasses are frozen dataclasses with at least these fields."""
+
+    learning_rate: Rate | None
+    epochs: int | None
+    tol: float | None
+    precondition: bool
+
+    default_tol: float
+    #: Whether an epoch's gain hints at the gap that is left, as it does for small steps.
+    is_gradual = False
+
+    @abstractmethod
+    def method(self, objective: Objective, metric: Array) -> Method: ...
+
+    @abstractmethod
+    def steps_per_epoch(self, objective: Objective) -> int: ...
+
+    @abstractmethod
+    def stable_rate(self, objective: Objective, metric: Array) -> Array: ...
+
+    def epochs_at_once(self, objective: Objective) -> int:
+        return 1
+
+    def is_unstable(self, objective: Objective, metric: Array, point: Point, history: Array) -> Any:
+        """Where the descent is shown to diverge though its cost has not blown up yet."""
+        return False
+
+    def prepared(self, problem: Problem) -> Problem:
+        return problem
+
+    def __post_init__(self) -> None:
+        rate = self.learning_rate
+        if is_array(rate) and not isinstance(rate, np.generic):
+            if rate.ndim:
+                raise ValueError(f"learning_rate must be one number, but has shape {rate.shape}.")
+        elif rate is not None and not callable(rate):
+            check_number("learning_rate", rate, zero=False)
+        if self.epochs is not None:
+            check_count("epochs", self.epochs)
+        if self.tol is not None:
+            check_number("tol", self.tol)
+        check_flag("precondition", self.precondition)
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self.learning_rate is not None
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        return (self.learning_rate,)
+
+    @property
+    def stops_itself(self) -> bool:
+        return self.learning_rate is None if self.tol is None else self.tol > 0
+
+    @property
+    def epoch_limit(self) -> int:
+        return int(self.epochs or (500 if self.is_unrolled else 2000))
+
+    def stops_on_values(self, penalty: Penalty) -> str | None:
+        return "a learning_rate and epochs, and no tol" if self.stops_itself else None
+
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        backend, given = problem.backend, problem.table.centre
+        objective, metric = _set_out(self.prepared(problem), self.precondition, self.is_unrolled)
+        method = self.method(objective, metric)
+        start = _begin(objective, method, metric, self.is_unrolled)
+        tol = float(self.tol or self.default_tol)
+        stop = _Stop(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
+
+        at_once = 1 if stop else self.epochs_at_once(objective)
+        legs = track(
+            self._rates(objective, at_once),
+            -(-self.epoch_limit // at_once),
+            "epoch",
+            backend,
+            progress,
+        )
+        (state, _), history = backend.iterate(
+            lambda carry, rates: _advance(objective, method, metric, stop, *carry, rates),
+            (start, backend.arange(1)),
+            legs,
+            lambda carry: carry[0].going,
+        )
+
+        objective = objective._replace(anchor=state.anchor)
+        failed, converged = _judge(objective, start, state, history, tol, stop is not None)
+        if self.is_unrolled:
+            failed = failed | (
+                ~converged & self.is_unstable(objective, metric, state.point, history)
+            )
+        if not backend.traced:
+            self._report(objective, metric, failed, converged)
+        plane = _finish(objective, state.point.theta, failed, given)
+        return Solution(plane, history=history, steps=state.steps, converged=converged & ~failed)
+
+    def _rates(self, objective: Objective, at_once: int) -> Iterator[Array]:
+        """The rate of every step of `at_once` epochs at a time. A constant one may come once."""
+        backend, rate, steps = (
+            objective.backend,
+            self.learning_rate,
+            self.steps_per_epoch(objective),
+        )
+        constant = {}
+        for epoch in range(0, self.epoch_limit, at_once):
+            count = min(at_once, self.epoch_limit - epoch)
+            if rate is None:
+                yield None
+            elif callable(rate):
+                yield _schedule(backend, rate, range(epoch * steps, (epoch + count) * steps))
+            else:
+                if count not in constant:
+                    factor = (
+                        backend.cast(rate, backend.wide) if hasattr(rate, "device") else float(rate)
+                    )
+                    constant[count] = backend.full((count,), 1, backend.wide) * factor
+                yield constant[count]
+
+    def _report(self, objective: Objective, metric: Array, failed: Array, converged: Array) -> None:
+        backend = objective.backend
+        if backend.any(failed):
+            stable = float(backend.xp.min(self.stable_rate(*backend.detach((objective, metric)))))
+            digit = 10.0 ** (math.floor(math.log10(stable)) - 1) if 0 < stable < math.inf else 1.0
+            raise DivergenceError(
+                "The descent diverged: its cost grew instead of falling. "
+                f"learning_rate={stable // digit * digit:.2g} would be stable; "
+                "or leave learning_rate out, and one is chosen."
+            )
+        if self.stops_itself and backend.any(~converged):
+            warn_unconverged(
+                f"{type(self).__name__} ran out of epochs ({self.epoch_limit}) before its cost came "
+                f"within tol={self.tol or self.default_tol:g} of the minimum. "
+                'Allow more epochs, or use solver="normal".'
+            )
+
+
+class _Stop(NamedTuple):
+    tol: float
+    gradual: bool
+    #: Whether to go on past the rule for `converged`, which excuses a lot when R² is near one.
+    thorough: bool
+
+
+def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:
+    first = function(steps[0])
+    if backend.traced and hasattr(first, "device") | hasattr(first, "aval"):
+        return backend.cast(backend.xp.stack([function(step) for step in steps]), backend.wide)
+    rates = np.array([float(function(step)) for step in steps])
+    if not backend.traced and not (rates.min() >= 0 and rates.max() < math.inf):
+        at = int(np.argmin((rates >= 0) & (rates < math.inf)))
+        raise ValueError(
+            f"learning_rate({steps[at]}) is {rates[at]}. It must be finite and not negative."
+        )
+    return backend.place(rates, backend.wide)
+
+
+@kernel
+def _set_out(problem: Problem, precondition: bool, textbook: bool) -> tuple[Objective, Array]:
+    """The objective about the origin of the descent's coordinates, and their metric.
+
+    A step of `-rate * metric * gradient` is a plain gradient step in those coordinates.
+    """
+    backend, xp = problem.backend, problem.backend.xp
+    table, moments, start = problem.table, problem.moments, problem.start
+    if table.centre is not None:
+        old = table.widened().centre
+        origin = old.x + moments.mean_x if precondition else 0 * old.x
+        table, moments = recentre(
+            table, moments, Pair(backend.cast(origin, table.dtype), table.centre.y)
+        )
+        if start is not None:
+            start = Plane(
+                start.coef,
+                start.level + (backend.cast(table.centre.x, backend.wide) - old.x) @ start.coef,
+            )
+    problem = problem._replace(table=table, moments=moments, start=start)
+
+    if not precondition:
+        metric = xp.ones_like(moments.var_x)
+        if table.unit is not None:
+            metric = backend.cast(table.unit.x, backend.wide).mT ** 2
+    else:
+        # Left to itself, a descent scales by the penalty's curvature too.
+        spread, moves = (
+            (moments.var_x, moments.varies) if textbook else (problem.curvature, problem.determined)
+        )
+        metric = backend.divide(1.0, spread if moves is None else xp.where(moves, spread, 0.0))
+    return objective_of(problem), with_level(backend, metric, float(table.intercept))
+
+
+@kernel
+def _begin(objective: Objective, method: Method, metric: Array, from_zero: bool) -> State:
+    backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
+    point, centre = objective.anchor, problem.table.centre
+    if problem.start is not None:
+        coef = problem.start.coef
+        if problem.penalty.positive:
+            coef = backend.at_least(coef, 0.0)
+        theta = xp.broadcast_to(backend.join([coef, problem.start.level], -2), point.theta.shape)
+        objective, point = objective.anchored(objective.at(theta))
+    elif from_zero and centre is not None:
+        # Only the level differs from the anchor, so the moments tell the rest.
+        drop = -point.theta[..., -1:, :] - backend.cast(centre.y, backend.wide)
+        point = Point(
+            point.theta + with_level(backend, 0 * problem.moments.mean_x.mT, 1.0) * drop,
+            point.cost + drop * drop / 2,
+            point.gradient + with_level(backend, problem.moments.mean_x.mT, 1.0) * drop,
+        )
+    flags = (*problem.batch, 1, 1)
+    steps = backend.full(flags, 0, backend.integer)
+    memory = method.begin(objective, point, metric)
+    return State(point, memory, objective.anchor, steps, objective.full_cost(point), steps == 0)
+
+
+@kernel
+def _advance(
+    objective: Objective,
+    method: Method,
+    metric: Array,
+    stop: _Stop | None,
+    state: State,
+    epoch: Array,
+    rates: Array,
+) -> tuple[tuple[State, Array], Array]:
+    """The state and the epoch's number after it, and the costs to record."""
+    backend, xp = objective.backend, objective.backend.xp
+    objective = objective._replace(anchor=state.anchor)
+    point, memory, trail = method.advance(
+        objective, state.point, state.memory, metric, epoch, rates
+    )
+    objective, point = objective.anchored(point)
+    cost = objective.full_cost(point)
+    count = 1 if trail is None else trail.shape[0]
+    going = backend.every(xp.isfinite(cost))
+    new = State(point, memory, objective.anchor, state.steps + count, state.lowest, going)
+    if stop is not None:
+        new = _check(*backend.detach((objective, state, new)), stop, new)
+        new = backend.choose(state.going, new, state)
+        cost = objective.full_cost(new.point)
+    if trail is not None:
+        cost = xp.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
+    return (new, epoch + count), _summed(objective, cost).mT
+
+
+def _summed(objective: Objective, costs: Array) -> Array:
+    """The cost of all targets together, in the user's units."""
+    backend, unit = objective.backend, objective.problem.table.unit
+    if unit is not None:
+        costs = costs * backend.cast(unit.y, backend.wide) * backend.cast(unit.y, backend.wide)
+    return backend.total(costs, -1)
+
+
+def _check(objective: Objective, old: State, new: State, stop: _Stop, live: State) -> State:
+    """Stop the members whose gap is within the tolerance."""
+    backend, xp = objective.backend, objective.backend.xp
+    cost = objective.full_cost(new.point)
+    eps = backend.eps(objective.problem.table.precision)
+    allowed = _allowed(objective, cost, stop.tol)
+    if stop.thorough:
+        allowed = stop.tol * xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
+    blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
+    hopeful = cost - old.lowest <= blurred
+    if stop.gradual:
+        hopeful = hopeful & (objective.full_cost(old.point) - cost <= blurred)
+
+    def measure() -> tuple[Array, Array]:
+        gap = estimate_gap(objective, new.point, allowed)
+        return xp.minimum(old.lowest, cost - gap.least), ~backend.every(gap.most <= allowed)
+
+    asking = backend.every(hopeful) & old.going & new.going
+    lowest, going = backend.branch(asking, measure, (old.lowest, new.going))
+    return live._replace(lowest=lowest, going=going)
+
+
+def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
+    backend = objective.backend
+    floor = math.sqrt(backend.eps(objective.problem.table.precision)) * _cost_at_zero(objective)
+    return tol * backend.xp.maximum(cost, floor)
+
+
+def _cost_at_zero(objective: Objective) -> Array:
+    backend, moments, centre = objective.backend, objective.problem.moments, objective.problem.table.centre
+    mean = moments.mean_y + (0.0 if centre is None else backend.cast(centre.y, backend.wide))
+    return (moments.var_y + mean * mean) / 2
+
+
+@kernel
+def _judge(
+    objective: Objective, start: State, end: State, history: Array, tol: float, stopped: bool
+) -> tuple[Array, Array]:
+    """Which members failed, and which converged."""
+    backend, xp = objective.backend, objective.backend.xp
+    objective, start, end, history = backend.detach((objective, start, end, history))
+    cost = objective.full_cost(end.point)
+    failed = ~backend.every(cost <= _BLOWN_UP * xp.maximum(start.lowest, _cost_at_zero(objective)))
+    allowed = _allowed(objective, cost, tol)
+    settled = ~end.going & ~failed & stopped
+    converged = backend.branch(
+        ~settled & ~failed,
+        lambda: backend.every(estimate_gap(objective, end.point, allowed).most <= allowed),
+        settled,
+    )
+    return failed, converged
+
+
+@kernel
+def _finish(objective: Objective, theta: Array, failed: Array, centre: Pair | None) -> Plane:
+    """θ as a plane about `centre`."""
+    backend, own = objective.backend, objective.problem.table.centre
+    plane = as_plane(backend.xp.where(failed, math.nan, theta))
+    if centre is None or own is None:
+        return plane
+    shift = backend.cast(centre.x, backend.wide) - backend.cast(own.x, backend.wide)
+    return Plane(plane.coef, plane.level + shift @ plane.coef)

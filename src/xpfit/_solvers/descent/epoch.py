@@ -1,0 +1,95 @@
+"""One stochastic pass over the rows."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xpfit._solvers.descent.objective import Objective, with_level
+from xpfit._solvers.descent.order import shuffled
+from xpfit._solvers.descent.runs import Steps, take_steps
+from xpfit._types import Array
+
+
+class Sweep(NamedTuple):
+    """How the rows are grouped into steps."""
+
+    batch_size: int
+    #: Steps in one triangular solve.
+    run: int
+    #: An array of the seed's digits, or None to keep the rows in order.
+    seed: Array
+
+    def steps(self, rows: int) -> int:
+        return -(-rows // self.batch_size)
+
+
+def run_epoch(
+    objective: Objective,
+    sweep: Sweep,
+    theta: Array,
+    metric: Array,
+    epoch: Array,
+    rate_at: Callable[[Array], Array],
+    emphasis_at: Callable[[Array], Array] | None,
+) -> tuple[Array, Array, Array]:
+    """θ after the epoch, the emphasised sum of its values on the way, and the sum of the emphasis.
+
+    Both functions take step numbers within the epoch, as a column.
+    """
+    backend, xp, table = objective.backend, objective.backend.xp, objective.problem.table
+    dtype, rows, size = table.dtype, table.rows, sweep.batch_size
+    l2, batch = objective.problem.penalty.l2, objective.problem.batch
+    stiffness = (
+        None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype).mT
+    )
+    metric = backend.cast(metric, dtype).mT
+    row_at = None if sweep.seed is None else shuffled(backend, rows, sweep.seed, epoch)
+
+    # Blocks are all alike. The last is filled up with rows that have no effect.
+    run_rows = sweep.run * size
+    runs = -(-rows // run_rows)
+    per_row = math.prod(batch) * max(table.width + theta.shape[-1], run_rows * (sweep.run > 1) // 2)
+    blocks = (
+        1 if table.whole else -(-runs // max(1, backend.block_elements // (2 * per_row * run_rows)))
+    )
+    runs = -(-runs // blocks)
+    block_steps = runs * sweep.run
+
+    def in_runs(values: Array) -> Array:
+        values = values[(None,) * (len(batch) + 2 - values.ndim) + (...,)]
+        return xp.moveaxis(
+            xp.reshape(values, (*values.shape[:-2], runs, -1, values.shape[-1])), -3, 0
+        )
+
+    def step_block(state: tuple[Array, Array, Array], index: Any) -> tuple[Array, Array, Array]:
+        theta, total, weight = state
+        position = backend.arange(block_steps * size) + index * (block_steps * size)
+        inside = position < rows
+        position = xp.where(inside, position, 0)
+        x, y, weights = table.take(position if row_at is None else row_at(position))
+        present = inside[:, None] if not table.masked else inside[:, None] & (weights != 0)
+        present = shares = backend.cast(present, dtype)
+        if size > 1:
+            by_step = xp.reshape(present, (*present.shape[:-2], block_steps, size))
+            counts = backend.total(by_step, -1)
+            shares = xp.reshape(by_step / backend.at_least(counts, 1.0), present.shape)
+            present = backend.cast(counts > 0, dtype)
+        number = backend.arange(block_steps)[:, None] + index * block_steps
+        emphasis = (
+            None if emphasis_at is None else backend.cast(emphasis_at(number), dtype) * present
+        )
+        steps = Steps(
+            in_runs(backend.with_ones(x)),
+            in_runs(y),
+            in_runs(shares if weights is None else shares * weights),
+            in_runs(backend.cast(rate_at(number), dtype) * present),
+            None if emphasis is None else in_runs(emphasis),
+        )
+        theta, part = take_steps(backend, theta, steps, metric, stiffness)
+        if emphasis is None:
+            return theta, None, None
+        return theta, total + part, weight + backend.column_sums(emphasis)
+
+    sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
+    theta, total, weight = backend.loop(step_block, (backend.cast(theta, dtype), *sums), blocks)
+    return backend.cast(theta, backend.wide), total, weight

@@ -1,0 +1,96 @@
+"""How far the cost is above its minimum, without the d × d matrix.
+
+The gap is ½·gᵀH⁻¹g. Conjugate gradients add it up from below, one positive term per product with
+H, and the residual bounds what is still to come.
+"""
+
+from typing import NamedTuple
+
+from xpfit._backend import kernel
+from xpfit._solvers.descent.objective import Objective, Point
+from xpfit._types import Array
+
+_MOST_PRODUCTS = 40
+
+
+class Gap(NamedTuple):
+    least: Array
+    most: Array
+
+
+class _Sum(NamedTuple):
+    residual: Array
+    direction: Array
+    square: Array
+    total: Array
+    #: The last term, and a sum of the terms that forgets the early ones.
+    last: Array
+    recent: Array
+
+
+def flattest(objective: Objective) -> float:
+    """The least curvature among columns of unit variance that rounding does not hide."""
+    return 4 * objective.backend.eps(objective.problem.table.precision)
+
+
+@kernel
+def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
+    """Bounds on the gap of each target, just tight enough to compare with `allowed`."""
+    backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
+    gradient, free = _steepest(objective, point)
+    scale = backend.divide(free, xp.sqrt(backend.at_least(problem.curvature, 0.0)))
+    mean, floor = problem.moments.mean_x, flattest(objective)
+
+    def to_unit(slope: Array) -> Array:
+        level = slope[..., -1:, :]
+        return backend.join([scale * (slope[..., :-1, :] - mean.mT * level), level], -2)
+
+    def from_unit(step: Array) -> Array:
+        coef = scale * step[..., :-1, :]
+        return backend.join([coef, step[..., -1:, :] - mean @ coef], -2)
+
+    def add_term(state: _Sum) -> _Sum:
+        curved = to_unit(objective.curve(from_unit(state.direction))) + floor * state.direction
+        length = backend.divide(state.square, xp.abs(backend.total(state.direction * curved)))
+        residual = state.residual - length * curved
+        square, term = backend.total(residual * residual), length * state.square / 2
+        direction = residual + backend.divide(square, state.square) * state.direction
+        return _Sum(
+            residual, direction, square, state.total + term, term, 0.85 * state.recent + term
+        )
+
+    def undecided(state: _Sum) -> Array:
+        near = state.total + state.square / (2 * floor) <= allowed
+        # Going on a little past `allowed` tells how long it is pointless to ask again.
+        far = (state.total > 4 * allowed) | (
+            (state.total > allowed) & (state.last < state.total / 10)
+        )
+        return ~backend.every(near | far | xp.isnan(state.square))
+
+    residual = to_unit(gradient)
+    square = backend.total(residual * residual)
+    limit = _MOST_PRODUCTS if backend.can_stop else min(_MOST_PRODUCTS, residual.shape[-2] + 3)
+    first = _Sum(residual, residual, square, 0 * square, 0 * square, 0 * square)
+    end = backend.repeat(add_term, first, undecided, limit)
+    rest = end.square / (2 * floor)
+    # If the products ran out, the recent terms tell what the later ones would add.
+    return Gap(
+        end.total, end.total + xp.where(undecided(end), xp.minimum(rest, 10 * end.recent), rest)
+    )
+
+
+def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:
+    """The shortest subgradient, and one for each coefficient that is free to move."""
+    backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
+    penalty, determined = problem.penalty, problem.determined
+    free = (
+        xp.ones_like(problem.curvature)
+        if determined is None
+        else backend.cast(determined, backend.wide)
+    )
+    if penalty.is_smooth:
+        return point.gradient, free
+    coef = point.theta[..., :-1, :]
+    slope = penalty.subgradient(backend, coef, point.gradient[..., :-1, :])
+    gradient = backend.join([slope, point.gradient[..., -1:, :]], -2)
+    return gradient, xp.where((coef == 0) & (slope == 0), 0.0, free)

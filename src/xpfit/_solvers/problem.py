@@ -1,0 +1,127 @@
+"""What a solver is given and what it returns."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from xpfit._backend import Backend, batch_shape
+from xpfit._inputs.penalty import Penalty
+from xpfit._rows.moments import Moments
+from xpfit._rows.residuals import Misfit, Plane, misfit
+from xpfit._rows.table import Table
+from xpfit._types import Array
+
+
+class Problem(NamedTuple):
+    """A cost to minimise, all in the table's units. The targets share one penalty."""
+
+    table: Table
+    moments: Moments
+    penalty: Penalty
+    start: Plane | None = None
+
+    @property
+    def backend(self) -> Backend:
+        return self.table.backend
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return batch_shape(self.moments.xy, self.penalty.l1, self.penalty.l2, *(self.start or ()))
+
+    @property
+    def curvature(self) -> Array:
+        """The second derivative of the cost in each coefficient, (..., d, 1)."""
+        l2 = self.penalty.l2
+        return self.moments.var_x if l2 is None else self.moments.var_x + l2
+
+    @property
+    def determined(self) -> Array:
+        """Which coefficients the data or the penalty says anything about, or None if all."""
+        varies, l2 = self.moments.varies, self.penalty.l2
+        return varies if varies is None or l2 is None else varies | (l2 > 0)
+
+    def through_means(self, coef: Array) -> Plane:
+        """`coef` with the level that is best for it."""
+        return Plane(coef, self.moments.mean_y - self.moments.mean_x @ coef)
+
+    def gradient(self, coef: Array, found: Misfit) -> Array:
+        """Of the smooth part of the cost, with the level following `coef`."""
+        gradient = found.slope - self.moments.mean_x.mT * found.mean
+        return gradient if self.penalty.l2 is None else gradient + self.penalty.l2 * coef
+
+    def move(self, step: Array, found: Misfit) -> Plane:
+        """The change of a plane with this misfit, when its coefficients change by `step`."""
+        level = -found.mean - self.moments.mean_x @ step
+        return Plane(step, level if self.table.intercept else 0 * level)
+
+    def newton_step(self, plane: Plane, inverse: Callable[[Array], Array]) -> Plane:
+        """A step against the rows, with the signs of the coefficients held."""
+        found = misfit(self.table, plane)
+        gradient = self.gradient(plane.coef, found)
+        if self.penalty.l1 is not None:
+            gradient = gradient + self.penalty.l1 * self.backend.xp.sign(
+                self.backend.detach(plane.coef)
+            )
+        change = self.move(-inverse(gradient), found)
+        return Plane(plane.coef + change.coef, plane.level + change.level)
+
+    def for_target(self, target: int) -> "Problem":
+        table, moments = self.table, self.moments
+
+        def cut(array: Array) -> Array:
+            return self.backend.columns(array, target, 1)
+
+        unit, centre = [
+            pair and pair._replace(y=cut(pair.y)) for pair in (table.unit, table.centre)
+        ]
+        return self._replace(
+            table=table._replace(y=cut(table.y), unit=unit, centre=centre),
+            moments=moments._replace(
+                mean_y=cut(moments.mean_y), var_y=cut(moments.var_y), xy=cut(moments.xy)
+            ),
+        )
+
+
+class Solution(NamedTuple):
+    """Counts and flags are (..., 1, 1). None stands for what a solver has nothing to say on."""
+
+    plane: Plane
+    #: Given if it is more accurate than the one that follows from the plane.
+    intercept: Array = None
+    rank: Array = None
+    #: (..., 1, epochs)
+    history: Array = None
+    steps: Array = None
+    converged: Array = None
+
+
+def intercept_of(table: Table, plane: Plane) -> Array:
+    if table.centre is None:
+        return plane.level
+    backend = table.backend
+    x, y = [backend.cast(centre, backend.wide) for centre in table.centre]
+    return y - x @ plane.coef + plane.level
+
+
+class Solver(ABC):
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether derivatives follow its steps. If not, they are those of the minimum."""
+        return False
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """Settings that may be arrays."""
+        return ()
+
+    @abstractmethod
+    def stops_on_values(self, penalty: Penalty) -> str | None:
+        """Raise if it cannot take `penalty`. If it loops until a test holds, say what does not."""
+
+    @abstractmethod
+    def needs_square(self, table: Table) -> bool:
+        """Whether it works on the d × d covariances."""
+
+    @abstractmethod
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        """Minimise the cost."""

@@ -1,0 +1,119 @@
+"""Fit one table with every solver on every installed backend: `python -m xpfit.demo --help`."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import xpfit
+from xpfit._backend import installed_libraries
+from xpfit._extras import needs
+from xpfit._solvers import SOLVERS
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="python -m xpfit.demo",
+        description="Compare the solvers on scikit-learn's diabetes data, or on a CSV file.",
+    )
+    parser.add_argument("csv", nargs="?", type=Path, help="a UTF-8 file with a header row")
+    parser.add_argument("--target", help="the column to predict")
+    parser.add_argument("--inputs", nargs="+", help="default: all other numeric columns")
+    parser.add_argument("--separator", default=",", help="between columns (default: %(default)s)")
+    parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the plots")
+    options = parser.parse_args(arguments)
+    try:
+        frame = _load(options)
+        _compare(frame, options.output)
+    except (ValueError, OSError, ImportError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+
+def _load(options: argparse.Namespace) -> Any:
+    """The complete rows of the inputs and, last, the target."""
+    with needs("pandas", "The demo"):
+        import pandas  # noqa: PLC0415
+    if options.csv is None:
+        with needs("scikit-learn", "The demo"):
+            from sklearn.datasets import load_diabetes  # noqa: PLC0415
+        frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
+    else:
+        frame, target = pandas.read_csv(options.csv, sep=options.separator), options.target
+    numeric = list(frame.select_dtypes(["number", "bool"]).dropna(axis=1, how="all"))
+    inputs = options.inputs or [name for name in numeric if name != target]
+    for name in (target, *inputs):
+        if name not in frame:
+            asked = "Name the --target" if name is None else f"There is no column {name!r}"
+            raise ValueError(
+                f"{asked}. Split at --separator {options.separator!r}, the first row gives {list(frame)}."
+            )
+        if name not in numeric:
+            text = frame[name][pandas.to_numeric(frame[name], errors="coerce").isna()].dropna()
+            found = f"holds {text.iloc[0]!r}, which is no number" if len(text) else "is empty"
+            raise ValueError(f"Column {name!r} {found}.")
+    if not inputs or target in inputs:
+        raise ValueError(
+            f"The inputs must be numeric columns other than the target, but are {inputs}."
+        )
+    if others := [name for name in frame if name not in numeric and not options.inputs]:
+        print(f"Left out the columns that are not all numbers: {others}")
+    complete = frame[[*inputs, target]].dropna()
+    if len(complete) < len(frame):
+        print(f"Left out {len(frame) - len(complete)} rows with missing values.")
+    if len(complete) < 5:
+        raise ValueError(f"An 80/20 split needs five complete rows, but there are {len(complete)}.")
+    return complete
+
+
+def _compare(frame: Any, output: Path) -> None:
+    *inputs, target = map(str, frame)
+    values = frame.to_numpy(float)
+    test, train = np.split(np.random.default_rng(0).permutation(values), [len(values) // 5])
+    parts = (train[:, :-1], train[:, -1], test[:, :-1], test[:, -1])
+    print(f"{target} from {', '.join(inputs)}: {len(train)} training rows, {len(test)} test rows\n")
+    print(
+        f"{'backend':9}{'dtype':9}{'solver':11}{'epochs':>6}{'cost':>14}{'test R²':>10}{'first ms':>10}{'warm ms':>9}"
+    )
+    for library, convert in installed_libraries().items():
+        X, y, X_test, y_test = map(convert, parts)
+        for solver in SOLVERS:
+            (_, first), (fit, warm) = _timed(X, y, solver), _timed(X, y, solver)
+            print(
+                f"{library:9}{str(X.dtype).removeprefix('torch.'):9}{solver:11}{int(fit.n_iter):6}"
+                f"{float(fit.cost(X, y)):14.7g}{float(fit.score(X_test, y_test)):10.4f}{first:10.1f}{warm:9.2f}"
+            )
+    _draw(parts, inputs, target, output)
+
+
+def _timed(X: Any, y: Any, solver: str) -> tuple[xpfit.Fit[Any], float]:
+    start = time.perf_counter()
+    fit = xpfit.fit(X, y, solver=solver)
+    float(fit.intercept)  # waits for the device
+    return fit, 1000 * (time.perf_counter() - start)
+
+
+def _draw(parts: tuple[Any, ...], inputs: list[str], target: str, output: Path) -> None:
+    from xpfit import plot  # noqa: PLC0415
+
+    X, y, X_test, y_test = parts
+    fits = {solver: xpfit.fit(X, y, solver=solver) for solver in SOLVERS}
+    exact = fits.pop("normal")
+    column = int(np.argmax([xpfit.fit(one, y).score(one, y) for one in X.T]))  # the most telling
+    labels: dict[str, Any] = {"column": column, "xlabel": inputs[column], "ylabel": target}
+    note = "fit" if len(inputs) == 1 else "fit, with the other inputs at their means"
+    pictures = {
+        "data": plot.data(X, y, X_test, y_test, **labels),
+        "line": plot.line(exact, X, y, label=note, **labels),
+        "costs": plot.costs(fits),
+    }
+    output.mkdir(parents=True, exist_ok=True)
+    for name, axes in pictures.items():
+        figure: Any = axes.figure
+        figure.savefig(output / f"{name}.png", dpi=120)
+    print(f"\nSaved {', '.join(str(output / f'{name}.png') for name in pictures)}")
+
+
+if __name__ == "__main__":
+    main()

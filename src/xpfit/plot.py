@@ -1,0 +1,135 @@
+"""Plots on matplotlib. Each takes `ax=`, or makes a new figure, and returns the axes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import backend_of
+from xpfit._extras import needs
+from xpfit._inputs.arrays import as_matrix, read_array
+from xpfit._model.result import Fit
+
+with needs("matplotlib", "xpfit.plot"):
+    from matplotlib import pyplot
+    from matplotlib.axes import Axes
+    from matplotlib.ticker import MaxNLocator
+
+__all__ = ["costs", "data", "line"]
+
+
+def data(
+    X: Any,
+    y: Any,
+    X_test: Any = None,
+    y_test: Any = None,
+    *,
+    column: int = 0,
+    xlabel: str | None = None,
+    ylabel: str = "y",
+    ax: Axes | None = None,
+) -> Axes:
+    """Scatter y against one column of X, for the training rows and any test rows."""
+    ax = _axes(ax)
+    sets = {"train": (X, y)} | ({} if X_test is None else {"test": (X_test, y_test)})
+    for label, (inputs, targets) in sets.items():
+        values = _column(as_matrix(_host(inputs, "X")), column)
+        _scatter(ax, values, _host(targets, "y"), label)
+    return _finish(ax, xlabel or f"x{column}", ylabel)
+
+
+def line(
+    fit: Fit[Any],
+    X: Any,
+    y: Any = None,
+    *,
+    column: int = 0,
+    label: str = "fit",
+    xlabel: str | None = None,
+    ylabel: str = "y",
+    ax: Axes | None = None,
+) -> Axes:
+    """The fitted line or curve over one column of X, with the others held at their means.
+
+    With `y`, the rows are drawn too.
+    """
+    ax, rows = _axes(ax), as_matrix(_host(X, "X"))
+    values = _column(rows, column)
+    if y is not None:
+        _scatter(ax, values, _host(y, "y"), "data")
+    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
+    grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
+    curve = _host(fit.predict(backend_of(fit.coef).place(grid)), "the predictions")
+    ax.plot(grid[:, column], curve, color=f"C{3 + len(ax.lines)}", linewidth=2, label=label)
+    return _finish(ax, xlabel or fit.feature_names[column % rows.shape[1]], ylabel)
+
+
+def costs(
+    fits: Fit[Any] | Mapping[str, Any] | list[Any] | tuple[Any, ...],
+    *,
+    minimum: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The cost after each epoch, of one fit, a list of them or a dict by name.
+
+    A bare `cost_history` serves as a fit. Given the `minimum` cost, the relative gap is drawn.
+    """
+    ax = _axes(ax)
+    if not isinstance(fits, Mapping):
+        listed = fits if isinstance(fits, (list, tuple)) and not np.isscalar(fits[0]) else [fits]
+        fits = {f"fit {number}": one for number, one in enumerate(listed, 1)}
+    for label, one in fits.items():
+        history = _host(getattr(one, "cost_history", one), "cost_history").astype(float)
+        if history.ndim != 1 or not history.size:
+            raise ValueError(
+                f"{label} has a cost_history of shape {history.shape}. Plot single fits by descent; "
+                "the cost of an exact fit can be the `minimum`."
+            )
+        if minimum is not None:
+            history = np.maximum(history / float(minimum) - 1, np.finfo(float).eps)
+        marker = "o" if len(history) <= 40 else None
+        ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
+    drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
+    if drawn.min() > 0 and drawn.max() > 20 * drawn.min():
+        ax.set_yscale("log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return _finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
+
+
+def _host(value: Any, name: str) -> Any:
+    backend = backend_of(value)
+    array = read_array(backend, value, name)
+    return backend.to_host(backend.cast(array, backend.wide))
+
+
+def _column(rows: Any, column: int) -> Any:
+    if rows.ndim != 2 or not -rows.shape[1] <= column < rows.shape[1]:
+        raise ValueError(f"Cannot plot column {column} of an X of shape {rows.shape}.")
+    return rows[:, column]
+
+
+def _axes(ax: Axes | None) -> Axes:
+    return ax or pyplot.subplots(layout="constrained")[1]
+
+
+def _scatter(ax: Axes, x: Any, y: Any, label: str | None) -> None:
+    if y.size != x.size:
+        raise ValueError(f"X has {x.size} rows but y has shape {y.shape}. Plot one target.")
+    crowded = x.size > 2000
+    ax.scatter(
+        x, y, s=4 if crowded else 16, alpha=0.3 if crowded else 0.7, linewidths=0, label=label
+    )
+
+
+def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+    """Users' text stays text: `$` starts no formula, and a leading `_` hides no label."""
+    ax.set_xlabel(xlabel, parse_math=False)
+    ax.set_ylabel(ylabel, parse_math=False)
+    ax.grid(alpha=0.25)
+    artists = [*ax.collections, *ax.lines]
+    named = [one for one in artists if not str(one.get_label()).startswith("_child")]
+    if len(named) > 1:
+        legend = ax.legend(named, ["entry"] * len(named), ncols=1 + len(named) // 12)
+        for text, artist in zip(legend.get_texts(), named, strict=True):
+            text.set(text=artist.get_label(), parse_math=False)
+    return ax

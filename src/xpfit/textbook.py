@@ -1,0 +1,143 @@
+"""Linear regression by gradient descent, as courses teach it, on any backend."""
+
+from typing import Any
+
+from xpfit._backend import adopt, backend_of
+from xpfit._features.polynomial import Polynomial
+from xpfit._features.simple import Sinusoid
+from xpfit._inputs.arrays import as_matrix, read_array
+from xpfit._inputs.options import check_count, check_flag, check_number
+from xpfit._inputs.penalty import Penalty
+from xpfit._model import scoring
+from xpfit._model.fitting import fit
+from xpfit._model.limits import check_memory
+from xpfit._rows.moments import z_scores
+from xpfit._rows.read import read_data, read_design
+from xpfit._solvers.descent.batch import BatchGD
+from xpfit._solvers.descent.stochastic import MiniBatchGD
+
+__all__ = ["LinearRegression"]
+
+
+class LinearRegression:
+    """Gradient descent on J(θ) = Σ (θ·xᵢ − yᵢ)² / 2m, from θ = 0.
+
+    The inputs are z-scored if `normalize_data` is set, and the sinusoid and polynomial terms are
+    then built from them, in that order.
+
+    Attributes
+    ----------
+    theta
+        (features + 1, 1), intercept first, in the normalised coordinates.
+    features_mean, features_deviation
+        One per input, from the training data. Zeros and ones without `normalize_data`.
+
+    Examples
+    --------
+    >>> model = LinearRegression([[1.0], [2.0], [3.0]], [2.0, 4.0, 6.0])
+    >>> theta, cost_history = model.train(alpha=0.1)
+    >>> model.predict([[4.0]]).round(6)
+    array([8.])
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        labels: Any,
+        polynomial_degree: int = 0,
+        sinusoid_degree: int = 0,
+        normalize_data: bool = True,
+    ) -> None:
+        degrees = (
+            (Sinusoid, check_count("sinusoid_degree", sinusoid_degree, least=0)),
+            (Polynomial, check_count("polynomial_degree", polynomial_degree, least=0)),
+        )
+        self._normalize = check_flag("normalize_data", normalize_data)
+        backend = backend_of(data)
+        with backend.exact():
+            table, self._inputs, self._flat = read_data(backend, data, labels)
+            if table.batch:
+                raise ValueError(
+                    f"data must be (n,) or (n, d), but has shape {tuple(table.X.shape)}."
+                )
+            mean, deviation = [
+                backend.cast(row[0, :], table.precision) for row in z_scores(table, self._inputs)
+            ]
+        self.features_mean = mean if self._normalize else 0 * mean
+        self.features_deviation = deviation if self._normalize else 0 * mean + 1
+        terms = [term(degree) for term, degree in degrees if degree]
+        self._design = read_design(backend, table.X, terms, table.precision)
+        check_memory(
+            table._replace(terms=self._design.terms, width=self._design.width), square=False
+        )
+        self._data, self._labels = self._normalized(data), table.y
+        self.theta = backend.full((self._design.width + 1, table.y.shape[1]), 0, table.precision)
+
+    def train(
+        self, alpha: float, num_iterations: int = 500, batch_size: int | None = None
+    ) -> tuple[Any, Any]:
+        """Carry on from `theta`. Returns the new `theta`, and the cost after each iteration.
+
+        With `batch_size`, an iteration is one epoch of mini-batches, in row order.
+        """
+        rate, epochs = (
+            check_number("alpha", alpha, zero=False),
+            check_count("num_iterations", num_iterations),
+        )
+        solver = (
+            BatchGD(rate, epochs, precondition=False)
+            if batch_size is None
+            else MiniBatchGD(batch_size, rate, epochs, shuffle=False, precondition=False)
+        )
+        start = (self.theta[1:, :], self.theta[0, :])
+        result = fit(
+            self._data, self._labels, solver=solver, features=self._design.terms, init=start
+        )
+        self.theta = backend_of(result.coef).xp.concat([result.intercept[None, :], result.coef])
+        return self.theta, result.cost_history
+
+    def gradient_step(self, alpha: float) -> None:
+        """Take one step of batch descent."""
+        self.train(alpha, 1)
+
+    def predict(self, data: Any) -> Any:
+        """The hypothesis for new data, shaped like the labels."""
+        values = scoring.predict(self._model(), self._normalized(data))
+        return values[..., 0] if self._flat else values
+
+    def get_cost(self, data: Any, labels: Any) -> Any:
+        """J on these rows."""
+        return scoring.cost(self._model(), self._normalized(data), labels, None, "raise")
+
+    @staticmethod
+    def hypothesis(data: Any, theta: Any) -> Any:
+        """data · theta, for prepared data. Its first column, of ones, may be left out."""
+        backend = backend_of(data)
+        data, theta = (
+            as_matrix(read_array(backend, data, "data")),
+            read_array(backend, theta, "theta"),
+        )
+        if theta.ndim not in (1, 2) or theta.shape[0] - data.shape[-1] not in (0, 1):
+            raise ValueError(
+                f"data has {data.shape[-1]} columns, but theta has shape {tuple(theta.shape)}."
+            )
+        with backend.exact():
+            if theta.shape[0] == data.shape[-1]:
+                return backend.xp.matmul(data, theta)
+            return backend.xp.matmul(data, theta[1:, ...]) + theta[0, ...]
+
+    def _model(self) -> scoring.Model:
+        return scoring.Model(
+            self.theta[1:, :], self.theta[:1, :], None, None, Penalty(), self._design
+        )
+
+    def _normalized(self, data: Any) -> Any:
+        backend = backend_of(data)
+        data = as_matrix(read_array(backend, data, "data"))
+        read_design(backend, data, self._inputs, None)
+        if not self._normalize:
+            return data
+        mean, deviation = adopt(backend, (self.features_mean, self.features_deviation), data)
+        return (
+            (data if backend.is_float(data.dtype) else backend.cast(data, mean.dtype)) - mean
+        ) / deviation

@@ -1,0 +1,60 @@
+"""Every test that takes `lib` runs on each library, in float64 and float32."""
+
+import contextlib
+import os
+
+import pytest
+
+from tests.libraries import Library
+
+os.environ.setdefault("MPLBACKEND", "agg")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+ALL = [
+    "numpy-float64",
+    "numpy-float32",
+    "torch-float64",
+    "torch-float32",
+    "jax-float64",
+    "jax-float32",  # with x64 off, as JAX starts
+    "strict-float64",  # on a device that is not the default
+    "strict-float32",  # on a device without float64
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="put PyTorch and JAX arrays on the GPU")
+
+
+def pytest_configure(config):
+    if not config.getoption("--gpu"):
+        os.environ["JAX_PLATFORMS"] = "cpu"
+    # Compiling takes most of the suite's time, and optimising takes most of that.
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    if hasattr(config, "workerinput"):  # each worker has a core
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@contextlib.contextmanager
+def _library(request):
+    library = Library(*request.param.split("-"), gpu=request.config.getoption("--gpu"))
+    with library.scope():
+        yield library
+
+
+@pytest.fixture(params=ALL)
+def lib(request):
+    with _library(request) as library:
+        yield library
+
+
+@pytest.fixture(params=[name for name in ALL if name.endswith("64")])
+def lib64(request):
+    with _library(request) as library:
+        yield library
+
+
+@pytest.fixture(params=[name for name in ALL if name.endswith("32")])
+def lib32(request):
+    with _library(request) as library:
+        yield library
