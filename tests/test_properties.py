@@ -57,11 +57,11 @@ def test_weights_are_repetition(table, l2):
 
 
 @settings(quick, max_examples=10)
-@given(st.integers(10, 20), st.sampled_from(["normal", "batch", "minibatch"]))
+@given(st.integers(13, 23), st.sampled_from(["normal", "batch", "minibatch"]))
 def test_block_size(power, solver):
     X, y = oracles.table(20_001, 5)
     expected = xpfit.fit(X, y, solver=solver).coef
-    with mock.patch.object(HOST, "block_elements", 2**power):
+    with mock.patch.object(HOST, "block_bytes", 2**power):
         assert_same(xpfit.fit(X, y, solver=solver).coef, expected)
 
 

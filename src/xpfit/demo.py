@@ -47,7 +47,8 @@ def _load(options: argparse.Namespace) -> Any:
         if name not in frame:
             asked = "Name the --target" if name is None else f"There is no column {name!r}"
             raise ValueError(
-                f"{asked}. Split at --separator {options.separator!r}, the first row gives {list(frame)}."
+                f"{asked}. Split at --separator {options.separator!r}, "
+                f"the first row gives {list(frame)}."
             )
         if name not in numeric:
             text = frame[name][pandas.to_numeric(frame[name], errors="coerce").isna()].dropna()
@@ -73,16 +74,15 @@ def _compare(frame: Any, output: Path) -> None:
     test, train = np.split(np.random.default_rng(0).permutation(values), [len(values) // 5])
     parts = (train[:, :-1], train[:, -1], test[:, :-1], test[:, -1])
     print(f"{target} from {', '.join(inputs)}: {len(train)} training rows, {len(test)} test rows\n")
-    print(
-        f"{'backend':9}{'dtype':9}{'solver':11}{'epochs':>6}{'cost':>14}{'test R²':>10}{'first ms':>10}{'warm ms':>9}"
-    )
+    print("backend  dtype    solver     epochs          cost   test R²  first ms  warm ms")
     for library, convert in installed_libraries().items():
         X, y, X_test, y_test = map(convert, parts)
         for solver in SOLVERS:
             (_, first), (fit, warm) = _timed(X, y, solver), _timed(X, y, solver)
             print(
                 f"{library:9}{str(X.dtype).removeprefix('torch.'):9}{solver:11}{int(fit.n_iter):6}"
-                f"{float(fit.cost(X, y)):14.7g}{float(fit.score(X_test, y_test)):10.4f}{first:10.1f}{warm:9.2f}"
+                f"{float(fit.cost(X, y)):14.7g}{float(fit.score(X_test, y_test)):10.4f}"
+                f"{first:10.1f}{warm:9.2f}"
             )
     _draw(parts, inputs, target, output)
 

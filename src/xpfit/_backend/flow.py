@@ -54,6 +54,9 @@ class Flow:
         """Read a flag from the device."""
         return bool(self.xp.any(mask))
 
+    def all(self, mask: Array) -> bool:
+        return not self.any(~mask)
+
     def choose(self, mask: Array, chosen: T, otherwise: T) -> T:
         """`where` over whole trees."""
         return map_arrays(
@@ -120,7 +123,10 @@ class Flow:
             outputs.append(output)
             if not self.traced and not self.any(going(state)):
                 break
-        return state, self.xp.concat(outputs, axis=-1)
+        return state, self._end_to_end(outputs)
+
+    def _end_to_end(self, outputs: list[Array]) -> Array:
+        return self.xp.concat(outputs, axis=-1)
 
     def fold_blocks(self, step: Callable[[T, Any, int], T], state: T, rows: int, size: int) -> T:
         """Run `step(state, start, count)` over consecutive blocks of `size` rows."""

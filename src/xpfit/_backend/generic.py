@@ -17,12 +17,14 @@ _TYPICAL_MEMORY = 2**34
 class Backend(Flow):
     """One library on one device. Matrices are the last two axes; the others are members."""
 
-    #: Elements in a block of rows: it should stay in the cache.
-    block_elements = 2**18
+    #: The size of a block of rows: it should stay in the cache.
+    block_bytes = 2**22
     #: Fewest rows in a block, so that a wide product still runs at full speed.
     block_rows = 4096
-    #: Rows that stochastic descent takes in one triangular solve.
-    run_rows = 64
+    #: Rows that stochastic descent takes in one triangular solve, at up to 16 features.
+    run_rows = 96
+    #: Whether aᵀ·b is faster with the narrower matrix on the left.
+    narrow_first = True
 
     def __init__(self, xp: Any, device: Any, name: str, wide: DType, on_cpu: bool = True) -> None:
         self.xp = xp
@@ -31,8 +33,9 @@ class Backend(Flow):
         #: The widest float that the device has.
         self.wide = wide
         self.integer = xp.int64 if wide == xp.float64 else xp.int32
+        self.on_cpu = on_cpu
         if not on_cpu:
-            self.block_elements, self.block_rows, self.run_rows = 2**26, 8192, 2048
+            self.block_bytes, self.block_rows, self.run_rows = 2**29, 8192, 2048
 
     @property
     def backend(self) -> "Backend":
@@ -43,6 +46,11 @@ class Backend(Flow):
         if not hasattr(os, "sysconf"):
             return _TYPICAL_MEMORY
         return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+    def run_length(self, width: int) -> int:
+        """Wider rows cost more to couple, so their runs are shorter, unless calls cost more."""
+        share = min(1, math.sqrt(16 / width)) if self.on_cpu else 1
+        return max(1, int(self.run_rows * share) // 8 * 8)
 
     def locate(self, array: Array) -> str | None:
         """The name of the device that `array` is bound to."""
@@ -179,6 +187,10 @@ class Backend(Flow):
         """`matrix` with a last column of ones."""
         return self.xp.concat([matrix, self.xp.ones_like(matrix[..., :1])], axis=-1)
 
+    def transposed(self, matrix: Array) -> Array:
+        """`matrix.mT`, in the layout that is best as the right side of a product."""
+        return matrix.mT
+
     def times_row(self, matrix: Array, row: Array) -> Array:
         return matrix * row
 
@@ -209,17 +221,26 @@ class Backend(Flow):
     def _matmul(self, left: Array, right: Array) -> Array:
         return left @ right
 
+    def small_product(self, like: Array) -> Callable[[Array, Array, Array, int], Array]:
+        """(c, a, b, sign) ↦ c + sign·a·b with the least overhead, where b is like `like`."""
+        return lambda c, a, b, sign: c + a @ b if sign > 0 else c - a @ b
+
     def cross(self, left: Array, right: Array) -> Array:
         """leftᵀ right, in the widest float."""
         return self._cross(left, right) if right.ndim == 2 else self.share(self._cross, left, right)
 
     def _cross(self, left: Array, right: Array) -> Array:
         xp, rows = self.xp, left.shape[-2]
-        height = self._stack_height(left.shape[-1], right.shape[-1])
-        if height >= rows:
+        if right.shape[-1] < left.shape[-1] and self.narrow_first:
+            return self._cross(right, left).mT
+        height = rows if rows <= 256 else self._stack_height(left.shape[-1], right.shape[-1])
+        if height >= rows or (rows % height and rows < 4 * height):
             return self.cast(left.mT @ right, self.wide)
         if rest := rows % height:
-            parts = [(self.rows(left, *cut), self.rows(right, *cut)) for cut in ((0, rows - rest), (rows - rest, rest))]
+            parts = [
+                (self.rows(left, *cut), self.rows(right, *cut))
+                for cut in ((0, rows - rest), (rows - rest, rest))
+            ]
             return self._cross(*parts[0]) + self._cross(*parts[1])
         left, right = [
             xp.reshape(side, (*side.shape[:-2], rows // height, height, side.shape[-1]))
@@ -284,6 +305,10 @@ class Backend(Flow):
 
     def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
         return self.xp.linalg.solve(lower.mT if transposed else lower, right)
+
+    def small_solve(self, like: Array) -> Callable[[Array, Array], Array]:
+        """`solve_unit_lower` with the least overhead, for right sides like `like`."""
+        return self.solve_unit_lower
 
     def solve_unit_lower(self, matrix: Array, right: Array) -> Array:
         """Solve with the part of `matrix` below the diagonal, and ones on it."""

@@ -21,13 +21,11 @@ with jax.core.eval_context():
 
 
 class JaxBackend(Backend):
-    block_elements = 2**19
     run_rows = 1  # a compiled loop needs no help
 
     def __init__(self, x64: bool, on_cpu: bool) -> None:
         # Arrays made without a device follow the ones that they meet.
         super().__init__(jnp, None, "JAX", jnp.dtype("float64" if x64 else "float32"), on_cpu)
-        self._on_cpu = on_cpu
 
     @property
     def traced(self) -> bool:
@@ -69,6 +67,9 @@ class JaxBackend(Backend):
     def any(self, mask: Array) -> bool:
         return bool(np.asarray(mask if mask.size < 4096 else mask.any()).any())
 
+    def all(self, mask: Array) -> bool:
+        return bool(np.asarray(mask if mask.size < 4096 else mask.all()).all())
+
     def branch(self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
         if not self.traced:
             return super().branch(mask, compute, otherwise)
@@ -85,7 +86,7 @@ class JaxBackend(Backend):
     ) -> T:
         if not self.traced:
             return super().repeat(step, state, going, limit)
-        return lax.while_loop(  # type: ignore[no-any-return]
+        return lax.while_loop(
             lambda carry: (carry[0] < limit) & going(carry[1]).any(),
             lambda carry: (carry[0] + 1, self.choose(going(carry[1]), step(carry[1]), carry[1])),
             (0, _spread(going(state), state)),
@@ -130,6 +131,10 @@ class JaxBackend(Backend):
             outputs = outputs[jnp.minimum(jnp.arange(len(items)), count - 1)]
         return state, lax.collapse(jnp.moveaxis(outputs, 0, -2), outputs.ndim - 2)
 
+    def _end_to_end(self, outputs: list[Array]) -> Array:
+        # Joining them on the device would compile a new program for every count.
+        return jax.device_put(np.concatenate(jax.device_get(outputs), -1), _sharding(outputs[0]))
+
     def map_blocks(
         self, compute: Callable[[Any, int], Array], rows: int, size: int, parallel: bool = False
     ) -> Array:
@@ -146,7 +151,7 @@ class JaxBackend(Backend):
         )
 
     def memory(self) -> int:
-        stats = None if self._on_cpu else jax.local_devices()[0].memory_stats()
+        stats = None if self.on_cpu else jax.local_devices()[0].memory_stats()
         return int(stats["bytes_limit"]) if stats else super().memory()
 
     def locate(self, array: Array) -> str | None:
@@ -178,11 +183,6 @@ class JaxBackend(Backend):
 
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return jnp.take(matrix, index, axis=-2, mode="clip")
-
-    def _cross(self, left: Array, right: Array) -> Array:
-        if right.shape[-1] < left.shape[-1]:  # XLA would transpose the larger side
-            return super()._cross(right, left).mT
-        return super()._cross(left, right)
 
     def _strip_width(self, columns: int) -> int:
         return max(256, -(-columns // 4))
@@ -234,6 +234,10 @@ def _combine(arrays: list[Any], rest: _Rest) -> Any:
     return rest.structure.unflatten(
         [next(remaining) if leaf is None else leaf for leaf in rest.leaves]
     )
+
+
+def _sharding(array: Array) -> Any:
+    return array.sharding if array.committed else None
 
 
 def _spread(mask: Array, tree: T) -> T:

@@ -18,13 +18,20 @@ from xpfit._types import Array, DType, T
 # OpenBLAS runs a product of up to this many multiplications on the calling thread.
 _SERIAL_PRODUCT = 500_000
 # Past this width, one product on BLAS's own threads beats many small ones on ours.
-NARROW = 256
+NARROW = 128
 # NumPy's loops are slow over rows shorter than this.
 _SHORT_ROW = 128
-_MOST_THREADS = 8
+# Each thread holds a block, and more of them would only wait for memory.
+_MOST_THREADS = 4
+
+# Once glibc has freed a chunk this large, it keeps the memory of smaller ones for reuse. Otherwise
+# every block's temporaries go back to the system, and paging them in again doubles the time.
+np.empty(2**24, np.uint8)
 
 
 class NumpyBackend(Backend):
+    narrow_first = False
+
     def __init__(self) -> None:
         # NumPy follows the standard as it is, and skipping the wrappers speeds up small fits.
         super().__init__(np, "cpu", "NumPy", np.dtype(np.float64))
@@ -49,6 +56,7 @@ class NumpyBackend(Backend):
         if rows <= size:
             return measure(0, rows)
         parts = _each_block(measure, rows, size, parallel)
+        combine = operator.iadd if combine is operator.add else combine
         return functools.reduce(functools.partial(map_arrays, combine), parts)
 
     def map_blocks(
@@ -126,15 +134,24 @@ class NumpyBackend(Backend):
             return left * right
         return left @ right
 
+    def small_product(self, like: Array) -> Callable[[Array, Array, Array, int], Array]:
+        if like.ndim > 2:
+            return super().small_product(like)
+        return lambda c, a, b, sign: c + a.dot(b) if sign > 0 else c - a.dot(b)
+
+    def transposed(self, matrix: Array) -> Array:
+        return matrix.mT.copy()
+
     def _stack_height(self, left: int, right: int) -> int:
         if max(left, right) > NARROW or left * right * 32 > _SERIAL_PRODUCT:
             return 2**62
         return min(512, 1 << int(math.log2(_SERIAL_PRODUCT / (left * right))))
 
     def _strip_width(self, columns: int) -> int:
-        if columns > NARROW or columns <= 32:
+        if columns > NARROW:
             return columns
-        return 32 if columns > 128 else 16 * -(-columns // 48)
+        # One strip would go to `syrk`, which is slow on narrow matrices.
+        return 32 if columns > 32 else 16 if columns > 16 else max(1, columns - 1)
 
     def upper_gram(self, matrix: Array, weights: Array = None) -> Array:
         if weights is not None and matrix.shape[-1] > NARROW:
@@ -156,12 +173,16 @@ class NumpyBackend(Backend):
             lambda a, b: solve(a.T, b, lower=0, trans=not transposed)[0], lower, right
         )
 
-    def solve_unit_lower(self, matrix: Array, right: Array) -> Array:
-        if matrix.ndim > 2 or right.ndim > 2:
-            return self._per_member(self.solve_unit_lower, matrix, right)
-        if right.shape[1] == 1:
-            return _routine("trsv", right.dtype)(matrix.T, right, 1, 0, 0, 1, 1)
-        return _routine("trsm", right.dtype)(1.0, matrix.T, right.T, 1, 0, 0, 1).T
+    def small_solve(self, like: Array) -> Callable[[Array, Array], Array]:
+        vector, matrix = _routine("trsv", like.dtype), _routine("trsm", like.dtype)
+
+        def solve(lower: Array, right: Array) -> Array:
+            # The transposes are the column-major arrays that BLAS takes.
+            if right.shape[1] == 1:
+                return vector(lower.T, right, 1, 0, 0, 1, 1)
+            return matrix(1.0, lower.T, right.T, 1, 0, 0, 1).T
+
+        return solve if like.ndim == 2 else functools.partial(self._per_member, solve)
 
     def invert_lower(self, lower: Array) -> Array:
         size = lower.shape[-1]
@@ -176,6 +197,13 @@ class NumpyBackend(Backend):
         inverse[..., half:, half:] = second = self.invert_lower(lower[..., half:, half:])
         inverse[..., half:, :half] = -(second @ lower[..., half:, :half]) @ first
         return inverse
+
+    def _svd(self, matrix: Array) -> Any:
+        if matrix.ndim > 2:
+            return super()._svd(matrix)
+        # By the BLAS that `triangle` has just woken.
+        *factors, failed = _routine("gesdd", matrix.dtype)(matrix, full_matrices=0)
+        return _routine("gesvd", matrix.dtype)(matrix, full_matrices=0)[:3] if failed else factors
 
     def triangle(self, matrix: Array) -> Array:
         rows, columns = matrix.shape[-2:]

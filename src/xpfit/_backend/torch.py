@@ -16,8 +16,8 @@ from xpfit._types import Array, DType, T
 
 
 class TorchBackend(Backend):
-    block_elements = 2**19
-    run_rows = 128
+    block_bytes = 2**23
+    run_rows = 224
 
     def __init__(self, device: torch.device, inputs: tuple[Any, ...]) -> None:
         wide = torch.float32 if device.type == "mps" else torch.float64
@@ -29,7 +29,7 @@ class TorchBackend(Backend):
         )
         self.can_stop = not self._traced
         if self._traced:  # a tracer would unroll the loop over blocks
-            self.block_elements = 2**40
+            self.block_bytes = 2**44
 
     @property
     def traced(self) -> bool:
@@ -53,6 +53,19 @@ class TorchBackend(Backend):
 
     def may_differentiate(self, inputs: Any) -> bool:
         return any(_is_live(leaf) for leaf in leaves(inputs))
+
+    def scan(
+        self, step: Callable[..., tuple[T, Array]], state: T, *stacks: Array
+    ) -> tuple[T, Array]:
+        if (
+            self._traced
+            or torch._C._are_functorch_transforms_active()
+            or self.may_differentiate((state, stacks))
+        ):
+            return super().scan(step, state, *stacks)
+        with torch.inference_mode():  # each small operation takes a quarter less
+            result = super().scan(step, state, *stacks)
+        return map_arrays(torch.clone, result)
 
     def memory(self) -> int:
         if self.device.type == "cuda" and not self._traced:
@@ -99,6 +112,11 @@ class TorchBackend(Backend):
 
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return matrix.index_select(-2, index)
+
+    def small_product(self, like: Array) -> Callable[[Array, Array, Array, int], Array]:
+        if like.ndim > 2:
+            return super().small_product(like)
+        return lambda c, a, b, sign: torch.addmm(c, a, b, alpha=sign)
 
     def cholesky(self, matrix: Array) -> Array:
         lower, failed = torch.linalg.cholesky_ex(matrix)

@@ -10,7 +10,7 @@ def map_arrays(function: Callable[..., Array], tree: T, *others: T) -> T:
     """Apply `function` to matching arrays of the trees, and keep all else from the first."""
     mapped: Any = tree
     if isinstance(tree, tuple):
-        items = [map_arrays(function, *group) for group in zip(tree, *others, strict=True)]  # type: ignore[call-overload]
+        items = [map_arrays(function, *group) for group in zip(tree, *others, strict=True)]
         mapped = tuple(items) if type(tree) is tuple else type(tree)(*items)
     elif is_array(tree):
         mapped = function(tree, *others)

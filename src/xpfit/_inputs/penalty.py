@@ -21,10 +21,11 @@ class Penalty(NamedTuple):
     def is_smooth(self) -> bool:
         return self.l1 is None and not self.positive
 
-    def times(self, factor: Array, for_l2: Array) -> "Penalty":
+    def times(self, factor: Array) -> "Penalty":
+        """This penalty, applied to coef times `factor`."""
         return self._replace(
             l1=None if self.l1 is None else self.l1 * factor,
-            l2=None if self.l2 is None else self.l2 * for_l2,
+            l2=None if self.l2 is None else self.l2 * factor * factor,
         )
 
     def cost(self, backend: Backend, coef: Array) -> Any:

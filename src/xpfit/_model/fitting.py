@@ -42,10 +42,10 @@ class Options(TypedDict, total=False):
 
 
 @overload
-def fit(X: A, y: Any = None, **options: Unpack[Options]) -> Fit[A]: ...
+def fit(X: A, y: Any = None, **options: Unpack[Options]) -> Fit[A]: ...  # type: ignore[overload-overlap]
 @overload
 def fit(X: object, y: Any = None, **options: Unpack[Options]) -> Fit[NDArray[np.floating]]: ...
-def fit(  # type: ignore[misc]
+def fit(
     X: Any,
     y: Any = None,
     *,

@@ -87,15 +87,16 @@ class Fit(Generic[A]):
 
 def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[Any]:
     backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
-    arrays = _public_arrays(backend, solution, table.precision, flat)
-    if not backend.traced and solution.history is None and solution.converged is not None:
-        if backend.any(~backend.xp.isfinite(arrays[0])):
-            raise ValueError(
-                f"The coefficients are beyond the range of {table.precision}. Rescale X or y."
-            )
-    return Fit(
-        *arrays, Extras(outcome.origin, solution.plane.level, penalty.l1, penalty.l2), design, flat
+    coef, intercept, rank, history, steps, converged = _public_arrays(
+        backend, solution, table.precision, flat
     )
+    rescaled = not backend.traced and solution.converged is not None
+    if rescaled and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
+        raise ValueError(
+            f"The coefficients are beyond the range of {table.precision}. Rescale X or y."
+        )
+    extras = Extras(outcome.origin, solution.plane.level, penalty.l1, penalty.l2)
+    return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat)
 
 
 @kernel
@@ -103,7 +104,7 @@ def _public_arrays(
     backend: Backend, solution: Any, precision: Any, flat: bool
 ) -> tuple[Array, ...]:
     xp, coef = backend.xp, backend.cast(solution.plane.coef, precision)
-    batch, targets = tuple(coef.shape[:-2]), () if flat else (coef.shape[-1],)
+    batch = tuple(coef.shape[:-2])
 
     def per_member(value: Array, default: Any, dtype: Any) -> Array:
         if value is None:

@@ -44,7 +44,7 @@ def doubled_misfit(table: Table, plane: Plane, grid: Array, square: Array) -> Mi
             backend.column_sums(long),
         )
 
-    squares, slope, slope_tail, mean, mean_tail = table._replace(centre=None).reduce(sums)
+    squares, slope, slope_tail, mean, mean_tail = table._replace(centre=None).reduce(sums, copies=2)
     totals = (squares, (slope + slope_tail) * grid.mT, mean + mean_tail)
     return Misfit(*[total / table.present for total in totals])
 

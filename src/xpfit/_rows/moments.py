@@ -78,13 +78,17 @@ def _in_units(table: Table, sizes: Pair) -> Table:
 @kernel
 def measure(table: Table, square: bool) -> Moments:
     """The moments of a table that is centred near its means, so that nothing cancels."""
-    backend = table.backend
+    backend, in_strips = table.backend, square and not table.is_small
 
     def sums(block: Block) -> tuple[Array, ...]:
         x, y, weights = block
         weighted_y = block.weighted(y)
+        if in_strips:
+            xx = backend.upper_gram(x, weights)
+        else:
+            xx = (backend.cross if square else backend.column_dots)(block.weighted(x), x)
         return (
-            backend.upper_gram(x, weights) if square else backend.column_dots(block.weighted(x), x),
+            xx,
             backend.cross(x, weighted_y),
             backend.column_dots(weighted_y, y),
             *(
@@ -95,7 +99,7 @@ def measure(table: Table, square: bool) -> Moments:
         )
 
     xx, xy, yy, *means = [total / table.present for total in table.reduce(sums, square=square)]
-    if square:
+    if in_strips:
         xx = backend.mirror(xx)
     if table.intercept:
         mean_x, mean_y = means

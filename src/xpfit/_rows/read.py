@@ -142,8 +142,8 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
         block = read(start, count)
         return backend.total(block / top), backend.total(backend.cast(block > 0, backend.wide))
 
-    top, negative = backend.reduce_blocks(extremes, rows, backend.block_elements, xp.maximum)
-    total, present = backend.reduce_blocks(sums, rows, backend.block_elements)
+    top, negative = backend.reduce_blocks(extremes, rows, backend.block_bytes // 16, xp.maximum)
+    total, present = backend.reduce_blocks(sums, rows, backend.block_bytes // 16)
     sound = (negative <= 0) & (total >= 1)
     return xp.where(sound, total / present * top, xp.nan), present, sound
 

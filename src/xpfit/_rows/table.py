@@ -69,6 +69,12 @@ class Table(NamedTuple):
         """Whether extra care costs next to nothing."""
         return self.rows * self._row_elements() <= 2**16
 
+    @property
+    def origin(self) -> Array:
+        """The centre of the features, in the widest float. The table must have one."""
+        assert self.centre is not None
+        return self.backend.cast(self.centre.x, self.backend.wide)
+
     def widened(self) -> "Table":
         backend = self.backend
         centre = map_arrays(lambda row: backend.cast(row, backend.wide), self.centre)
@@ -121,15 +127,16 @@ class Table(NamedTuple):
         measure: Callable[[Block], T],
         combine: Callable[[Array, Array], Array] = operator.add,
         square: bool = False,
+        copies: int = 1,
     ) -> T:
-        """Combine `measure` of every block. `square` says that it builds a d × d matrix."""
+        """Combine `measure` of every block, which may build a d × d matrix or `copies` of it."""
         if self.is_small:
             return measure(self.block(0, self.rows))
         parallel = self._is_parallel() and not (square and self.width > NARROW)
         return self.backend.reduce_blocks(
             lambda start, count: measure(self.block(start, count)),
             self.rows,
-            self.block_size(square),
+            self.block_size(square, copies),
             combine,
             parallel,
         )
@@ -152,20 +159,25 @@ class Table(NamedTuple):
             self._is_parallel(),
         )
 
-    def block_size(self, square: bool = False) -> int:
+    def block_size(self, square: bool = False, copies: int = 1) -> int:
         if self.whole:
             return self.rows
         least = 8 if self.X.ndim == 2 else 256
         if square:  # adding up d × d matrices must cost little beside making them
-            least = min(self.backend.block_rows, max(1024, self.rows // 24))
-        size = max(self.backend.block_elements // self._row_elements(), least)
-        return 1 << (size.bit_length() - 1)
+            least = min(self.backend.block_rows, max(1024, self.rows // 12))
+        itemsize = 8 if self.dtype == self.backend.xp.float64 else 4
+        size = max(self.backend.block_bytes // (itemsize * copies * self._row_elements()), least)
+        if size < 512 or self.rows < 2048:
+            return size
+        # Equal blocks of whole stacks, and a short rest.
+        return max(1, self.rows // -(-self.rows // size) // 512) * 512
 
     def _row_elements(self) -> int:
+        width = 2 * self.width if self.terms else self.width  # their parts are held too
         if self.X.ndim == 2:
-            return self.width + (0 if self.y is None else int(self.y.shape[-1]))
+            return width + (0 if self.y is None else int(self.y.shape[-1]))
         targets = 0 if self.y is None else math.prod(self.batch) * self.y.shape[-1]
-        return int(math.prod(batch_shape(self.X, self.weights)) * self.width + targets)
+        return int(math.prod(batch_shape(self.X, self.weights)) * width + targets)
 
     def _is_parallel(self) -> bool:
         return not any(getattr(term, "opaque", False) for term in self.terms)

@@ -27,10 +27,10 @@ def follow_minimum(fixed: Problem, live: Problem, plane: Plane) -> Plane:
     columns = []
     for target in range(plane.coef.shape[-1]):
         part = Plane(*[backend.columns(array, target, 1) for array in plane])
-        keep = part.coef != 0
-        if not fixed.penalty.positive:
-            keep = keep | (fixed.penalty.l1 == 0)
-        columns.append(_follow(fixed.for_target(target), live.for_target(target), part, keep))
+        one, keep = fixed.for_target(target), part.coef != 0
+        if not one.penalty.positive:
+            keep = keep | (one.penalty.l1 == 0)
+        columns.append(_follow(one, live.for_target(target), part, keep))
     return Plane(*[xp.concat(arrays, axis=-1) for arrays in zip(*columns, strict=True)])
 
 

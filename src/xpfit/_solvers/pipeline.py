@@ -33,9 +33,7 @@ def minimise(
 ) -> Outcome:
     """`start` refers to the origin: its level is the intercept."""
     backend = table.backend
-    if any(
-        strength is not None and strength.shape[-1] > 1 for strength in (penalty.l1, penalty.l2)
-    ):
+    if penalty.l2 is not None and penalty.l2.shape[-1] > 1:
         return _target_by_target(table, design, penalty, solver, start, progress)
     differentiable = backend.may_differentiate((table, penalty, start, solver.inputs))
     if solver.is_unrolled or not differentiable:
@@ -73,17 +71,15 @@ def pose(
     inner = penalty
     if penalty.standardize:
         spread = _deviations(table, moments)
-        inner = penalty.times(spread, spread * spread)._replace(standardize=False)
-        penalty = inner.times(unit_x, 1.0).times(1.0, unit_x).times(1.0, unit_x)
+        inner = penalty.times(spread)._replace(standardize=False)
+        penalty = inner.times(unit_x)
     elif table.unit is not None:
-        inner = penalty.times(1 / unit_x, 1 / unit_x).times(1.0, 1 / unit_x)
+        inner = penalty.times(1 / unit_x)
     if table.unit is not None:
+        inner = inner._replace(l1=None if inner.l1 is None else inner.l1 / unit_y)
         # Past this, a coefficient is zero to all digits either way.
         limit = float(backend.xp.finfo(backend.wide).max) ** 0.5
-        inner = map_arrays(
-            lambda strength: backend.xp.clip(strength, max=limit),
-            inner.times(1 / unit_y[..., :1], 1.0),
-        )
+        inner = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), inner)
     if start is not None:
         coef, level = start.coef * unit_x / unit_y, start.level / unit_y
         start = Plane(coef, level - intercept_of(table, Plane(coef, 0 * level)))

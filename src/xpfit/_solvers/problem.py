@@ -13,7 +13,7 @@ from xpfit._types import Array
 
 
 class Problem(NamedTuple):
-    """A cost to minimise, all in the table's units. The targets share one penalty."""
+    """A cost to minimise, all in the table's units. The targets share one l2, though not one l1."""
 
     table: Table
     moments: Moments
@@ -66,7 +66,7 @@ class Problem(NamedTuple):
         return Plane(plane.coef + change.coef, plane.level + change.level)
 
     def for_target(self, target: int) -> "Problem":
-        table, moments = self.table, self.moments
+        table, moments, penalty = self.table, self.moments, self.penalty
 
         def cut(array: Array) -> Array:
             return self.backend.columns(array, target, 1)
@@ -76,6 +76,9 @@ class Problem(NamedTuple):
         ]
         return self._replace(
             table=table._replace(y=cut(table.y), unit=unit, centre=centre),
+            penalty=penalty
+            if penalty.l1 is None or penalty.l1.shape[-1] == 1
+            else penalty._replace(l1=cut(penalty.l1)),
             moments=moments._replace(
                 mean_y=cut(moments.mean_y), var_y=cut(moments.var_y), xy=cut(moments.xy)
             ),

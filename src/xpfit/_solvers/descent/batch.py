@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import kernel
+from xpfit._backend import Backend, kernel
 from xpfit._inputs.options import check_number
 from xpfit._rows.table import Table
 from xpfit._solvers.descent.conjugate import Directions, minimise_along, no_directions
@@ -71,11 +71,22 @@ class BatchGD(Descent):
     def stable_rate(self, objective: Objective, metric: Array) -> Array:
         return _safe_rate(objective, metric)
 
-    def is_unstable(self, objective: Objective, metric: Array, point: Point, history: Array) -> Any:
+    def failures(
+        self,
+        objective: Objective,
+        metric: Array,
+        point: Point,
+        history: Array,
+        failed: Array,
+        converged: Array,
+    ) -> Array:
         if callable(self.learning_rate) or history.shape[-1] < 2:
-            return False
+            return failed
+        backend = objective.backend
         limit = 2 * (1 + (self.momentum or 0.0)) / self.learning_rate  # type: ignore[operator]
-        return _is_steeper(objective, metric, point, history, limit)
+        objective, metric, point, limit = backend.detach((objective, metric, point, limit))
+        rising = _is_rising(backend, history, failed, converged)
+        return backend.branch(rising, lambda: _is_steeper(objective, metric, point, limit), failed)
 
 
 class _Steps(NamedTuple):
@@ -114,10 +125,11 @@ class _Steps(NamedTuple):
             return objective.at(theta), (velocity, rate), None
 
         hessian, anchor = objective.hessian, objective.anchor
+        add_product = backend.small_product(point.theta)
         origin = anchor.gradient - hessian @ anchor.theta
 
         def step(state: tuple[Array, Array], stride: Array) -> tuple[tuple[Array, Array], Array]:
-            state = move(*state, hessian @ state[0] + origin, stride)
+            state = move(*state, add_product(origin, hessian, state[0], 1), stride)
             return state, state[0]
 
         strides = backend.xp.reshape(rates, (-1,) + (1,) * metric.ndim) * metric
@@ -180,19 +192,13 @@ def _safe_rate(objective: Objective, metric: Array) -> Array:
 
 
 @kernel
-def _is_steeper(
-    objective: Objective, metric: Array, point: Point, history: Array, limit: Any
-) -> Array:
-    """Whether the cost is rising, along a gradient whose curvature is past `limit`."""
-    backend = objective.backend
-    objective, metric, point, history, limit = backend.detach(
-        (objective, metric, point, history, limit)
-    )
-    step = metric * point.gradient
+def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array) -> Array:
+    return (history[..., -1:] > history[..., -2:-1]) & ~failed & ~converged
 
-    def steeper() -> Array:
-        curvature = backend.total(step * objective.curve(step))
-        return ~backend.every(curvature <= limit * backend.total(step * point.gradient))
 
-    rising = history[..., -1:] > history[..., -2:-1]
-    return backend.branch(rising, steeper, rising)
+@kernel
+def _is_steeper(objective: Objective, metric: Array, point: Point, limit: Any) -> Array:
+    """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
+    backend, step = objective.backend, metric * point.gradient
+    curvature = backend.total(step * objective.curve(step))
+    return ~backend.every(curvature <= limit * backend.total(step * point.gradient))

@@ -43,12 +43,17 @@ def minimise_along(
     curvature = backend.total(step * curve)
     sound = curvature > backend.total(damping * direction * direction) / 16
     scale = xp.where(sound, 1 / xp.sqrt(xp.where(sound, curvature, 1.0)), 0.0)
-    both = [xp.concat([old, (scale * new)[None, ...]]) for old, new in zip(past, (step, curve), strict=True)]
+    both = [
+        xp.concat([old, (scale * new)[None, ...]])
+        for old, new in zip(past, (step, curve), strict=True)
+    ]
 
     slopes = backend.total(both[0] * point.gradient)
     step, curve = [xp.sum(slopes * stack, axis=0) for stack in both]
     # This is one, but for rounding, which must not lead uphill.
-    length = backend.divide(backend.total(step * point.gradient), xp.abs(backend.total(step * curve)))
+    length = backend.divide(
+        backend.total(step * point.gradient), xp.abs(backend.total(step * curve))
+    )
     gradient = point.gradient - length * (curve - damping * step)
     gain = length * backend.total(step * (point.gradient + gradient)) / 2
     lowest = Point(point.theta - length * step, point.cost - gain, gradient)

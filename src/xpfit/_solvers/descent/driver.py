@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -15,15 +15,19 @@ from xpfit._progress import track
 from xpfit._rows.moments import recentre
 from xpfit._rows.residuals import Plane
 from xpfit._rows.table import Pair
-from xpfit._solvers.descent.gap import estimate_gap
-from xpfit._solvers.descent.objective import Objective, Point, as_plane, objective_of, with_level
+from xpfit._solvers.descent.objective import (
+    Objective,
+    Point,
+    as_plane,
+    is_near_zero,
+    objective_of,
+    with_level,
+)
+from xpfit._solvers.descent.stopping import Rule, State, check, judge
 from xpfit._solvers.problem import Problem, Solution, Solver
 from xpfit._types import Array
 
 Rate = float | Callable[[int], float] | Any
-
-#: A cost this many times that of the start, or of zero, is no fluctuation.
-_BLOWN_UP = 100
 
 
 class Method(Protocol):
@@ -44,18 +48,6 @@ class Method(Protocol):
         """The next point and memory. If it took several epochs, also θ after each, stacked."""
 
 
-class State(NamedTuple):
-    """Where each member of a descent stands."""
-
-    point: Point
-    memory: Any
-    anchor: Point
-    steps: Array
-    #: A cost that the minimum is known not to exceed.
-    lowest: Array
-    going: Array
-
-
 class Descent(Solver):
     """Subclasses are frozen dataclasses with at least these fields."""
 
@@ -64,9 +56,9 @@ class Descent(Solver):
     tol: float | None
     precondition: bool
 
-    default_tol: float
+    default_tol: ClassVar[float]
     #: Whether an epoch's gain hints at the gap that is left, as it does for small steps.
-    is_gradual = False
+    is_gradual: ClassVar[bool] = False
 
     @abstractmethod
     def method(self, objective: Objective, metric: Array) -> Method: ...
@@ -80,15 +72,23 @@ class Descent(Solver):
     def epochs_at_once(self, objective: Objective) -> int:
         return 1
 
-    def is_unstable(self, objective: Objective, metric: Array, point: Point, history: Array) -> Any:
-        """Where the descent is shown to diverge though its cost has not blown up yet."""
-        return False
+    def failures(
+        self,
+        objective: Objective,
+        metric: Array,
+        point: Point,
+        history: Array,
+        failed: Array,
+        converged: Array,
+    ) -> Array:
+        """`failed`, and the members that are shown to diverge though they have not blown up yet."""
+        return failed
 
     def prepared(self, problem: Problem) -> Problem:
         return problem
 
     def __post_init__(self) -> None:
-        rate = self.learning_rate
+        rate: Any = self.learning_rate
         if is_array(rate) and not isinstance(rate, np.generic):
             if rate.ndim:
                 raise ValueError(f"learning_rate must be one number, but has shape {rate.shape}.")
@@ -122,12 +122,20 @@ class Descent(Solver):
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
         backend, given = problem.backend, problem.table.centre
         objective, metric = _set_out(self.prepared(problem), self.precondition, self.is_unrolled)
+        objective = objective._replace(uncentred=is_near_zero(objective))
         method = self.method(objective, metric)
         start = _begin(objective, method, metric, self.is_unrolled)
         tol = float(self.tol or self.default_tol)
-        stop = _Stop(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
+        rule = Rule(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
 
-        at_once = 1 if stop else self.epochs_at_once(objective)
+        def step(carry: tuple[State, Array], rates: Array) -> tuple[tuple[State, Array], Array]:
+            state, epoch, costs = _advance(objective, method, metric, *carry, rates)
+            return (
+                state if rule is None else check(objective, carry[0], state, rule),
+                epoch,
+            ), costs
+
+        at_once = 1 if rule else self.epochs_at_once(objective)
         legs = track(
             self._rates(objective, at_once),
             -(-self.epoch_limit // at_once),
@@ -136,22 +144,16 @@ class Descent(Solver):
             progress,
         )
         (state, _), history = backend.iterate(
-            lambda carry, rates: _advance(objective, method, metric, stop, *carry, rates),
-            (start, backend.arange(1)),
-            legs,
-            lambda carry: carry[0].going,
+            step, (start, backend.place([0], backend.integer)), legs, lambda carry: carry[0].going
         )
 
-        objective = objective._replace(anchor=state.anchor)
-        failed, converged = _judge(objective, start, state, history, tol, stop is not None)
+        failed, converged = judge(objective, start, state, tol, rule is not None)
         if self.is_unrolled:
-            failed = failed | (
-                ~converged & self.is_unstable(objective, metric, state.point, history)
-            )
+            failed = self.failures(objective, metric, state.point, history, failed, converged)
         if not backend.traced:
             self._report(objective, metric, failed, converged)
         plane = _finish(objective, state.point.theta, failed, given)
-        return Solution(plane, history=history, steps=state.steps, converged=converged & ~failed)
+        return Solution(plane, history=history, steps=state.steps, converged=converged)
 
     def _rates(self, objective: Objective, at_once: int) -> Iterator[Array]:
         """The rate of every step of `at_once` epochs at a time. A constant one may come once."""
@@ -160,7 +162,7 @@ class Descent(Solver):
             self.learning_rate,
             self.steps_per_epoch(objective),
         )
-        constant = {}
+        constant: dict[int, Array] = {}
         for epoch in range(0, self.epoch_limit, at_once):
             count = min(at_once, self.epoch_limit - epoch)
             if rate is None:
@@ -172,7 +174,7 @@ class Descent(Solver):
                     factor = (
                         backend.cast(rate, backend.wide) if hasattr(rate, "device") else float(rate)
                     )
-                    constant[count] = backend.full((count,), 1, backend.wide) * factor
+                    constant[count] = _repeated(backend, factor, count)
                 yield constant[count]
 
     def _report(self, objective: Objective, metric: Array, failed: Array, converged: Array) -> None:
@@ -185,7 +187,7 @@ class Descent(Solver):
                 f"learning_rate={stable // digit * digit:.2g} would be stable; "
                 "or leave learning_rate out, and one is chosen."
             )
-        if self.stops_itself and backend.any(~converged):
+        if self.stops_itself and not backend.all(converged):
             warn_unconverged(
                 f"{type(self).__name__} ran out of epochs ({self.epoch_limit}) before its cost came "
                 f"within tol={self.tol or self.default_tol:g} of the minimum. "
@@ -193,11 +195,9 @@ class Descent(Solver):
             )
 
 
-class _Stop(NamedTuple):
-    tol: float
-    gradual: bool
-    #: Whether to go on past the rule for `converged`, which excuses a lot when R² is near one.
-    thorough: bool
+@kernel
+def _repeated(backend: Backend, rate: Any, count: int) -> Array:
+    return backend.full((count,), 1, backend.wide) * rate
 
 
 def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:
@@ -222,16 +222,11 @@ def _set_out(problem: Problem, precondition: bool, textbook: bool) -> tuple[Obje
     backend, xp = problem.backend, problem.backend.xp
     table, moments, start = problem.table, problem.moments, problem.start
     if table.centre is not None:
-        old = table.widened().centre
-        origin = old.x + moments.mean_x if precondition else 0 * old.x
-        table, moments = recentre(
-            table, moments, Pair(backend.cast(origin, table.dtype), table.centre.y)
-        )
+        old = table.origin
+        origin = backend.cast(old + moments.mean_x if precondition else 0 * old, table.dtype)
+        table, moments = recentre(table, moments, Pair(origin, table.centre.y))
         if start is not None:
-            start = Plane(
-                start.coef,
-                start.level + (backend.cast(table.centre.x, backend.wide) - old.x) @ start.coef,
-            )
+            start = Plane(start.coef, start.level + (table.origin - old) @ start.coef)
     problem = problem._replace(table=table, moments=moments, start=start)
 
     if not precondition:
@@ -273,93 +268,28 @@ def _begin(objective: Objective, method: Method, metric: Array, from_zero: bool)
 
 @kernel
 def _advance(
-    objective: Objective,
-    method: Method,
-    metric: Array,
-    stop: _Stop | None,
-    state: State,
-    epoch: Array,
-    rates: Array,
-) -> tuple[tuple[State, Array], Array]:
-    """The state and the epoch's number after it, and the costs to record."""
+    objective: Objective, method: Method, metric: Array, state: State, epoch: Array, rates: Array
+) -> tuple[State, Array, Array]:
+    """The next state, the next epoch's number, and the costs to record."""
     backend, xp = objective.backend, objective.backend.xp
     objective = objective._replace(anchor=state.anchor)
     point, memory, trail = method.advance(
         objective, state.point, state.memory, metric, epoch, rates
     )
     objective, point = objective.anchored(point)
-    cost = objective.full_cost(point)
     count = 1 if trail is None else trail.shape[0]
-    going = backend.every(xp.isfinite(cost))
+    going = backend.every(xp.isfinite(point.cost))
     new = State(point, memory, objective.anchor, state.steps + count, state.lowest, going)
-    if stop is not None:
-        new = _check(*backend.detach((objective, state, new)), stop, new)
+    if backend.traced or math.prod(going.shape) > 1:  # members that have stopped stay put
         new = backend.choose(state.going, new, state)
-        cost = objective.full_cost(new.point)
-    if trail is not None:
-        cost = xp.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
-    return (new, epoch + count), _summed(objective, cost).mT
-
-
-def _summed(objective: Objective, costs: Array) -> Array:
-    """The cost of all targets together, in the user's units."""
-    backend, unit = objective.backend, objective.problem.table.unit
+    if trail is None:
+        costs = objective.full_cost(new.point)
+    else:
+        costs = xp.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
+    unit = objective.problem.table.unit
     if unit is not None:
         costs = costs * backend.cast(unit.y, backend.wide) * backend.cast(unit.y, backend.wide)
-    return backend.total(costs, -1)
-
-
-def _check(objective: Objective, old: State, new: State, stop: _Stop, live: State) -> State:
-    """Stop the members whose gap is within the tolerance."""
-    backend, xp = objective.backend, objective.backend.xp
-    cost = objective.full_cost(new.point)
-    eps = backend.eps(objective.problem.table.precision)
-    allowed = _allowed(objective, cost, stop.tol)
-    if stop.thorough:
-        allowed = stop.tol * xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
-    blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
-    hopeful = cost - old.lowest <= blurred
-    if stop.gradual:
-        hopeful = hopeful & (objective.full_cost(old.point) - cost <= blurred)
-
-    def measure() -> tuple[Array, Array]:
-        gap = estimate_gap(objective, new.point, allowed)
-        return xp.minimum(old.lowest, cost - gap.least), ~backend.every(gap.most <= allowed)
-
-    asking = backend.every(hopeful) & old.going & new.going
-    lowest, going = backend.branch(asking, measure, (old.lowest, new.going))
-    return live._replace(lowest=lowest, going=going)
-
-
-def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
-    backend = objective.backend
-    floor = math.sqrt(backend.eps(objective.problem.table.precision)) * _cost_at_zero(objective)
-    return tol * backend.xp.maximum(cost, floor)
-
-
-def _cost_at_zero(objective: Objective) -> Array:
-    backend, moments, centre = objective.backend, objective.problem.moments, objective.problem.table.centre
-    mean = moments.mean_y + (0.0 if centre is None else backend.cast(centre.y, backend.wide))
-    return (moments.var_y + mean * mean) / 2
-
-
-@kernel
-def _judge(
-    objective: Objective, start: State, end: State, history: Array, tol: float, stopped: bool
-) -> tuple[Array, Array]:
-    """Which members failed, and which converged."""
-    backend, xp = objective.backend, objective.backend.xp
-    objective, start, end, history = backend.detach((objective, start, end, history))
-    cost = objective.full_cost(end.point)
-    failed = ~backend.every(cost <= _BLOWN_UP * xp.maximum(start.lowest, _cost_at_zero(objective)))
-    allowed = _allowed(objective, cost, tol)
-    settled = ~end.going & ~failed & stopped
-    converged = backend.branch(
-        ~settled & ~failed,
-        lambda: backend.every(estimate_gap(objective, end.point, allowed).most <= allowed),
-        settled,
-    )
-    return failed, converged
+    return new, epoch + count, backend.total(costs, -1).mT
 
 
 @kernel

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from xpfit._backend import Backend
 from xpfit._solvers.descent.objective import Objective, with_level
 from xpfit._solvers.descent.order import shuffled
 from xpfit._solvers.descent.runs import Steps, take_steps
@@ -39,10 +40,8 @@ def run_epoch(
     backend, xp, table = objective.backend, objective.backend.xp, objective.problem.table
     dtype, rows, size = table.dtype, table.rows, sweep.batch_size
     l2, batch = objective.problem.penalty.l2, objective.problem.batch
-    stiffness = (
-        None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype).mT
-    )
-    metric = backend.cast(metric, dtype).mT
+    stiffness = None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype)
+    metric = backend.cast(metric, dtype)
     row_at = None if sweep.seed is None else shuffled(backend, rows, sweep.seed, epoch)
 
     # Blocks are all alike. The last is filled up with rows that have no effect.
@@ -50,30 +49,31 @@ def run_epoch(
     runs = -(-rows // run_rows)
     per_row = math.prod(batch) * max(table.width + theta.shape[-1], run_rows * (sweep.run > 1) // 2)
     blocks = (
-        1 if table.whole else -(-runs // max(1, backend.block_elements // (2 * per_row * run_rows)))
+        1 if table.whole else -(-runs // max(1, backend.block_bytes // (24 * per_row * run_rows)))
     )
     runs = -(-runs // blocks)
     block_steps = runs * sweep.run
 
     def in_runs(values: Array) -> Array:
         values = values[(None,) * (len(batch) + 2 - values.ndim) + (...,)]
-        return xp.moveaxis(
-            xp.reshape(values, (*values.shape[:-2], runs, -1, values.shape[-1])), -3, 0
-        )
+        if values.shape[-2] == 1:
+            return values[None, ...]
+        split = xp.reshape(values, (*values.shape[:-2], runs, -1, values.shape[-1]))
+        return xp.moveaxis(split, -3, 0) if batch else split
 
     def step_block(state: tuple[Array, Array, Array], index: Any) -> tuple[Array, Array, Array]:
         theta, total, weight = state
         position = backend.arange(block_steps * size) + index * (block_steps * size)
-        inside = position < rows
-        position = xp.where(inside, position, 0)
+        inside = None
+        if table.masked or not isinstance(index, int) or (index + 1) * block_steps * size > rows:
+            inside = position < rows
+            position = xp.where(inside, position, 0)
         x, y, weights = table.take(position if row_at is None else row_at(position))
-        present = inside[:, None] if not table.masked else inside[:, None] & (weights != 0)
-        present = shares = backend.cast(present, dtype)
-        if size > 1:
-            by_step = xp.reshape(present, (*present.shape[:-2], block_steps, size))
-            counts = backend.total(by_step, -1)
-            shares = xp.reshape(by_step / backend.at_least(counts, 1.0), present.shape)
-            present = backend.cast(counts > 0, dtype)
+        present = backend.full((1, 1), 1, dtype)
+        shares = present / size
+        if inside is not None:
+            counted = inside[:, None] & (weights != 0) if table.masked else inside[:, None]
+            shares, present = _shares(backend, backend.cast(counted, dtype), size)
         number = backend.arange(block_steps)[:, None] + index * block_steps
         emphasis = (
             None if emphasis_at is None else backend.cast(emphasis_at(number), dtype) * present
@@ -85,7 +85,7 @@ def run_epoch(
             in_runs(backend.cast(rate_at(number), dtype) * present),
             None if emphasis is None else in_runs(emphasis),
         )
-        theta, part = take_steps(backend, theta, steps, metric, stiffness)
+        theta, part = take_steps(backend, theta, steps, size, metric, stiffness)
         if emphasis is None:
             return theta, None, None
         return theta, total + part, weight + backend.column_sums(emphasis)
@@ -93,3 +93,13 @@ def run_epoch(
     sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
     theta, total, weight = backend.loop(step_block, (backend.cast(theta, dtype), *sums), blocks)
     return backend.cast(theta, backend.wide), total, weight
+
+
+def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:
+    """One over its batch's size for each row that counts, and one for each step that has any."""
+    if size == 1:
+        return counted, counted
+    by_step = backend.xp.reshape(counted, (*counted.shape[:-2], -1, size))
+    counts = backend.total(by_step, -1)
+    shares = backend.xp.reshape(by_step / backend.at_least(counts, 1.0), counted.shape)
+    return shares, backend.cast(counts > 0, counted.dtype)

@@ -6,11 +6,11 @@ H, and the residual bounds what is still to come.
 
 from typing import NamedTuple
 
-from xpfit._backend import kernel
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
-_MOST_PRODUCTS = 40
+#: After this many terms, the recent ones are taken as a guide to all that are left.
+_PATIENCE = 40
 
 
 class Gap(NamedTuple):
@@ -26,6 +26,7 @@ class _Sum(NamedTuple):
     #: The last term, and a sum of the terms that forgets the early ones.
     last: Array
     recent: Array
+    count: Array
 
 
 def flattest(objective: Objective) -> float:
@@ -33,7 +34,6 @@ def flattest(objective: Objective) -> float:
     return 4 * objective.backend.eps(objective.problem.table.precision)
 
 
-@kernel
 def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
     """Bounds on the gap of each target, just tight enough to compare with `allowed`."""
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
@@ -55,12 +55,17 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
         residual = state.residual - length * curved
         square, term = backend.total(residual * residual), length * state.square / 2
         direction = residual + backend.divide(square, state.square) * state.direction
-        return _Sum(
-            residual, direction, square, state.total + term, term, 0.85 * state.recent + term
+        recent = 0.9 * state.recent + term
+        return _Sum(residual, direction, square, state.total + term, term, recent, state.count + 1)
+
+    def most(state: _Sum) -> Array:
+        rest = state.square / (2 * floor)
+        return state.total + xp.where(
+            state.count < _PATIENCE, rest, xp.minimum(rest, 300 * state.recent)
         )
 
     def undecided(state: _Sum) -> Array:
-        near = state.total + state.square / (2 * floor) <= allowed
+        near = most(state) <= allowed
         # Going on a little past `allowed` tells how long it is pointless to ask again.
         far = (state.total > 4 * allowed) | (
             (state.total > allowed) & (state.last < state.total / 10)
@@ -69,14 +74,11 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
 
     residual = to_unit(gradient)
     square = backend.total(residual * residual)
-    limit = _MOST_PRODUCTS if backend.can_stop else min(_MOST_PRODUCTS, residual.shape[-2] + 3)
-    first = _Sum(residual, residual, square, 0 * square, 0 * square, 0 * square)
+    width = residual.shape[-2]
+    limit = 4 * min(width, 100) + _PATIENCE if backend.can_stop else min(width + 3, _PATIENCE)
+    first = _Sum(residual, residual, square, *[0 * square] * 4)
     end = backend.repeat(add_term, first, undecided, limit)
-    rest = end.square / (2 * floor)
-    # If the products ran out, the recent terms tell what the later ones would add.
-    return Gap(
-        end.total, end.total + xp.where(undecided(end), xp.minimum(rest, 10 * end.recent), rest)
-    )
+    return Gap(end.total, most(end))
 
 
 def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:

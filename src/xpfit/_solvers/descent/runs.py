@@ -1,8 +1,8 @@
 """Many stochastic steps in one triangular solve.
 
-A step on batch t is θ ← Dₜ·θ − Vₜᵀ·rₜ, where D is the decay from l2, V is the batch's rows times
+A step on batch t is θ ← Dₜ·θ + Vₜᵀ·rₜ, where D is the decay from l2, V is the batch's rows times
 rate, metric and weight, and rₜ is its residuals at that moment. Each residual is linear in the
-earlier ones, so those of a run of batches solve (I + L)·r = U·θ₀ − y, with L the part of U·Vᵀ
+earlier ones, so those of a run of batches solve (I + L)·r = y − U·θ₀, with L the part of U·Vᵀ
 below its diagonal blocks. The steps are exactly the sequential ones.
 """
 
@@ -13,7 +13,7 @@ from xpfit._types import Array
 
 
 class Steps(NamedTuple):
-    """Rows are (runs, ..., rows of a run, columns); rates and emphasis (runs, ..., steps, 1)."""
+    """Arrays are (runs, ..., rows or steps of a run, columns), with size 1 where nothing varies."""
 
     #: The features, with a last column of ones.
     x: Array
@@ -26,60 +26,65 @@ class Steps(NamedTuple):
 
 
 def take_steps(
-    backend: Backend, theta: Array, steps: Steps, metric: Array, stiffness: Array
+    backend: Backend, theta: Array, steps: Steps, size: int, metric: Array, stiffness: Array
 ) -> tuple[Array, Array]:
-    """θ after all runs, and the weighted sum of its values on the way.
+    """θ after all runs of batches of `size` rows, and the weighted sum of its values on the way.
 
-    `metric` and `stiffness`, which is metric times l2 or None, are rows.
+    `metric` and `stiffness`, which is metric times l2 or None, are columns.
     """
-    xp, count = backend.xp, steps.rates.shape[-2]
-    size = steps.x.shape[-2] // count
+    xp, u = backend.xp, steps.x
+    count = u.shape[-2] // size
 
     def per_row(values: Array) -> Array:
-        return values if size == 1 or count == 1 else xp.repeat(values, size, axis=-2)
+        """From one value per step along the last axis."""
+        return values if 1 in (size, values.shape[-1]) else xp.repeat(values, size, axis=-1)
 
-    u = steps.x
-    pushes = backend.times_row(u, metric) * (steps.shares * per_row(steps.rates))
-    v, decay, lag = pushes, None, None
+    # All but u is transposed from here on: one column per row or step.
+    scale, factor = metric, steps.shares.mT * per_row(steps.rates.mT)
+    decay = after = None
     if stiffness is not None:
-        decay = 1 - steps.rates * stiffness
+        decay = 1 - stiffness * steps.rates.mT
         if count > 1:
-            after = xp.cumulative_prod(decay, axis=-2)
-            u, pushes = u * per_row(after / decay), pushes / per_row(after)
-            decay = after[..., -1:, :]
-            v, lag = pushes * decay, decay / after
+            after = xp.cumulative_prod(xp.broadcast_to(decay, (*decay.shape[:-1], count)), axis=-1)
+            u, scale = u * per_row(after / decay).mT, metric / per_row(after)
+            decay = after[..., -1:]
+    v = backend.transposed(steps.x) if count > 1 else steps.x.mT
+    v = v * (scale * factor) if factor.shape[-1] == 1 else v * scale * factor
 
     coupling = None
     if count > 1:
-        coupling = u @ pushes.mT
+        coupling = u @ v
         if size > 1:
             batch = backend.arange(count * size) // size
             coupling = coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
 
     averaging = steps.emphasis is not None
-    solve = backend.solve_unit_lower
+    add_product, solve = backend.small_product(theta), backend.small_solve(theta)
 
     def run(
         theta: Array, u: Array, y: Array, v: Array, coupling: Array, decay: Array
     ) -> tuple[Array, Array]:
-        residual = u @ theta - y
-        if coupling is not None:
+        residual = add_product(y, u, theta, -1)
+        if coupling is None:
+            new = add_product(theta if decay is None else decay * theta, v, residual, 1)
+        else:
             residual = solve(coupling, residual)
-        if decay is not None:
-            theta = decay * theta
-        return theta - v @ residual, (theta, residual) if averaging else None
+            new = add_product(theta, v, residual, 1)
+            new = new if decay is None else decay * new
+        return new, (theta, residual) if averaging else None
 
-    end, seen = backend.scan(
-        run, theta, u, steps.y, v.mT, coupling, None if decay is None else decay.mT
-    )
+    decays = None if decay is None else xp.broadcast_to(decay, (u.shape[0], *decay.shape[1:]))
+    end, seen = backend.scan(run, theta, u, steps.y, v, coupling, decays)
     if not averaging:
         return end, None
 
-    # A push stays in every later result of its run.
+    # A row's push stays in every later result of its run.
     starts, residuals = seen
-    weights = steps.emphasis if lag is None else steps.emphasis / lag
-    later = xp.flip(xp.cumulative_sum(xp.flip(weights, axis=-2), axis=-2), axis=-2)
+    weights = steps.emphasis.mT if after is None else steps.emphasis.mT * after
+    later = xp.flip(xp.cumulative_sum(xp.flip(weights, axis=-1), axis=-1), axis=-1)
     pushed = (
-        v.mT @ (per_row(later) * residuals) if lag is None else (per_row(later) * v).mT @ residuals
+        v @ (per_row(later).mT * residuals) if after is None else (per_row(later) * v) @ residuals
     )
-    return end, xp.sum(backend.cast(later[..., :1, :].mT * starts - pushed, backend.wide), axis=0)
+    if count == 1 and decay is not None:
+        starts = decay * starts
+    return end, xp.sum(backend.cast(later[..., :1] * starts + pushed, backend.wide), axis=0)

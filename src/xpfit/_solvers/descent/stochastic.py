@@ -1,6 +1,7 @@
 """Mini-batch and stochastic gradient descent. Neither builds the d × d matrix."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -86,7 +87,11 @@ class MiniBatchGD(Descent):
     def method(self, objective: Objective, metric: Array) -> Method:
         backend, size = objective.backend, self._size(objective)
         seed = backend.place(seed_digits(int(self.seed))) if self.shuffle else None
-        run = max(1, min(backend.run_rows // size, self.steps_per_epoch(objective)))
+        run = min(
+            backend.run_length(objective.problem.table.width) // size,
+            self.steps_per_epoch(objective),
+        )
+        run = run if run >= 4 else 1  # shorter runs do not repay their products
         if not self.is_unrolled:
             return _Tuned(Sweep(size, run, seed), self.average is not False)
         return _Given(
@@ -105,7 +110,7 @@ class MiniBatchGD(Descent):
     def _longest_run(self, objective: Objective, metric: Array) -> int:
         backend, l2, rate = objective.backend, objective.problem.penalty.l2, self.learning_rate
         if l2 is None or backend.run_rows == 1:
-            return backend.run_rows
+            return sys.maxsize
         if backend.traced:
             return 1
         if callable(rate):

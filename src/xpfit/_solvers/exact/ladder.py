@@ -128,11 +128,19 @@ def _refine_once(problem: Problem, estimate: Estimate) -> Estimate:
 
 @kernel
 def _by_rotations(problem: Problem, keep: Array) -> Estimate:
-    triangle, mean_x, mean_y = triangulate(problem.table)
+    backend, table = problem.backend, problem.table
+    triangle, mean_x, mean_y = triangulate(table)
     factor, coef = by_svd(problem, triangle, keep)
     plane = Plane(coef, mean_y - mean_x @ coef)
-    rough = problem.backend.every(problem.backend.xp.isfinite(coef))
-    return Estimate(plane, intercept_of(problem.table, plane), factor, mean_x, rough)
+    size = backend.total(coef * coef * problem.curvature)
+    error = factor.slack**2 * (size + factor.gain * triangle.misfit)
+    rough = ~backend.every(~(error > _goal(table) ** 2 * size))
+    return Estimate(plane, intercept_of(table, plane), factor, mean_x, rough)
+
+
+def _goal(table: Table) -> float:
+    """The relative error at which the last rungs stop. On small tables, every digit is cheap."""
+    return table.backend.eps(table.precision) / 1000 if table.is_small else tolerance(table) / 4
 
 
 @kernel
@@ -163,6 +171,7 @@ def _refine_precisely(problem: Problem, estimate: Estimate) -> Estimate:
     level = plane.level + change.level - shift @ coef
 
     left = factor.slack**2 * factor.gain * backend.total(whitened * whitened)
-    goal = backend.eps(table.precision) / 1000 if table.is_small else tolerance(table) / 4
-    rough = ~backend.every(~(left > goal**2 * backend.total(coef * coef * problem.curvature)))
+    rough = ~backend.every(
+        ~(left > _goal(table) ** 2 * backend.total(coef * coef * problem.curvature))
+    )
     return estimate._replace(plane=Plane(coef, level), intercept=intercept, rough=rough)

@@ -97,7 +97,9 @@ def _reduce_columns(problem: Problem, reach: Array, measure: Callable[[Array], T
         return measure(columns * backend.rows(scale, start, count))
 
     size = table.width if table.whole else max(1024, min(table.rows, table.width // 32))
-    return backend.reduce_blocks(read, table.width, max(size, backend.block_elements // table.rows))
+    return backend.reduce_blocks(
+        read, table.width, max(size, backend.block_bytes // (8 * table.rows))
+    )
 
 
 def spread(problem: Problem, dual: Dual, alpha: Array) -> Array:
@@ -144,7 +146,9 @@ def _by_cholesky(problem: Problem, dual: Dual) -> tuple[Array, Array, Array]:
         limit=6,
     )
     rank = xp.where(
-        dual.ridge > 0, _determined(problem, dual), table.present - float(table.intercept) + 0 * dual.ridge
+        dual.ridge > 0,
+        _determined(problem, dual),
+        table.present - float(table.intercept) + 0 * dual.ridge,
     )
     return coef, xp.broadcast_to(rank, (*batch, 1, 1)), xp.broadcast_to(~trusted, (*batch, 1, 1))
 

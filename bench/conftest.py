@@ -1,0 +1,173 @@
+"""Options, honest timing, and what is recorded beside the times."""
+
+import importlib.metadata
+import itertools
+import os
+import statistics
+import time
+from pathlib import Path
+
+import pytest
+
+from bench.places import BACKENDS, Place
+
+PACKAGES = ["xpfit", "numpy", "scipy", "torch", "jax", "scikit-learn", "scikit-learn-intelex"]
+PACKAGES += ["optax", "statsmodels", "skglm", "celer", "himalaya", "lineax"]
+PACKAGES += ["pandas", "polars", "dask", "dask-ml"]
+_skipped = set()
+
+
+def add_options(add):
+    add("--backends", default=",".join(BACKENDS), help="of %(default)s")
+    add("--devices", default="cpu,gpu", help="of %(default)s; a GPU is used if one is found")
+    add("--dtypes", default="float64,float32", help="of %(default)s")
+    add("--scale", type=float, default=1.0, help="multiplies the rows of every made-up table")
+    add("--data", type=Path, help="an .npz file with arrays X and y: time the solvers on it alone")
+    add("--full", action="store_true", help="large tables and all peers")
+
+
+def pytest_addoption(parser):
+    add_options(parser.getgroup("xpfit").addoption)
+
+
+def pytest_configure(config):
+    known = {"backends": BACKENDS, "devices": ["cpu", "gpu"], "dtypes": ["float64", "float32"]}
+    for option, choices in known.items():
+        if set(_chosen(config, option)) - set(choices):
+            raise pytest.UsageError(
+                f"--{option} takes {','.join(choices)}, not {config.getoption(option)}"
+            )
+    if file := config.getoption("data"):
+        import numpy as np
+
+        if file.suffix != ".npz" or not file.is_file() or {"X", "y"} - set(np.load(file).files):
+            raise pytest.UsageError(
+                f"--data needs a file from numpy.savez(name, X=X, y=y), and {file} is not one"
+            )
+
+
+def _chosen(config, option):
+    return config.getoption(option).split(",")
+
+
+def pytest_generate_tests(metafunc):
+    """A test that takes `place` runs in each chosen one that its `places` mark allows."""
+    if "place" not in metafunc.fixturenames:
+        return
+    mark = metafunc.definition.get_closest_marker("places")
+    allowed = mark.kwargs if mark else {}
+    choices = [
+        [one for one in _chosen(metafunc.config, option) if one in allowed.get(option, one)]
+        for option in ("backends", "devices", "dtypes")
+    ]
+    places = [
+        Place(*parts) for parts in itertools.product(*choices) if parts[:2] != ("numpy", "gpu")
+    ]
+    metafunc.parametrize("place", places, ids=str, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def wanted(item):
+        if config.getoption("data"):
+            return item.originalname == "test_convergence"
+        return config.getoption("full") or not item.get_closest_marker("full")
+
+    def by_table(item):
+        """Contenders run one after another, on a table that is made once."""
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        place = given.get("place")
+        return first[item.function], str(given.get("case")), str(place and (place.dtype, place))
+
+    first = {item.function: index for index, item in reversed(list(enumerate(items)))}
+    items[:] = sorted([item for item in items if wanted(item) and _has_place(item)], key=by_table)
+
+
+def _has_place(item):
+    return "place" not in item.fixturenames or isinstance(item.callspec.params["place"], Place)
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped:
+        _skipped.add(report.longrepr[2].removeprefix("Skipped: "))
+    elif report.failed:
+        _skipped.add(f"{report.nodeid} failed, and its time does not count")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_json(config, benchmarks, output_json):
+    import threadpoolctl
+
+    installed = {one.name.lower(): one.version for one in importlib.metadata.distributions()}
+    gpus = [Place(backend, "gpu", "float32") for backend in BACKENDS]
+    output_json["xpfit"] = {
+        "versions": {name: installed[name] for name in PACKAGES if name in installed},
+        "cores": len(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else os.cpu_count(),
+        "blas": [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"],
+        "gpus": sorted({place.gpu_name() for place in gpus if not place.absence()}),
+        "skipped": sorted(_skipped),
+    }
+
+
+@pytest.fixture
+def place(request):
+    if reason := request.param.absence():
+        pytest.skip(reason)
+    with request.param.scope():
+        yield request.param
+
+
+@pytest.fixture
+def scaled(request):
+    """Rows as the options scale them. Those of `large` tables are a tenth without --full."""
+
+    def rows(count, large=False, least=50):
+        share = 0.1 if large and not request.config.getoption("full") else 1
+        return max(least, int(count * share * request.config.getoption("scale")))
+
+    return rows
+
+
+def seconds(place, function, rounds=1):
+    """The median time of a call, with the wait for the device, and its last result."""
+    times = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        result = place.wait(function())
+        times.append(time.perf_counter() - start)
+    return statistics.median(times), result
+
+
+@pytest.fixture
+def timed(benchmark, request, place):
+    """Time a first call, check its answer, and only then time warm calls."""
+
+    def run(function, check, **notes):
+        scale = min(1, request.config.getoption("scale"))
+        first, result = seconds(place, function)
+        check(result)
+        time.sleep(0.15 * scale)  # the idle threads of another library spin for a while
+        warm = first if first > 3 and place.backend != "jax" else seconds(place, function)[0]
+        budget = scale * (1.0 if request.config.getoption("full") else 0.1)
+        rounds = min(500, max(1 if warm > 3 * budget else 3, int(budget / warm)))
+        benchmark.extra_info.update(vars(place), first=first, **notes)
+        benchmark.pedantic(lambda: place.wait(function()), rounds=rounds)
+        return result
+
+    return run
+
+
+@pytest.fixture
+def race(timed, benchmark, place):
+    """Time one contender for a job. The report divides its time by that of "xpfit"."""
+
+    def run(job, case, contender, function, check):
+        benchmark.group = f"{job}: {case}, {place}"
+        return timed(function, check, kind="race", job=job, case=case, contender=contender)
+
+    return run
+
+
+def peer(module):
+    return pytest.importorskip(module, reason=f"{module.partition('.')[0]} is not installed")

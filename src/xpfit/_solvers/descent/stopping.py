@@ -1,0 +1,104 @@
+"""When a descent stops, and whether it has then converged or failed."""
+
+import math
+from typing import Any, NamedTuple
+
+from xpfit._backend import kernel
+from xpfit._solvers.descent.gap import estimate_gap
+from xpfit._solvers.descent.objective import Objective, Point
+from xpfit._types import Array
+
+#: A cost this many times that of the start, or of zero, is no fluctuation.
+_BLOWN_UP = 100
+
+
+class State(NamedTuple):
+    """Where each member of a descent stands."""
+
+    point: Point
+    memory: Any
+    anchor: Point
+    steps: Array
+    #: A cost that the minimum is known not to exceed.
+    lowest: Array
+    going: Array
+
+
+class Rule(NamedTuple):
+    tol: float
+    #: Whether an epoch's gain hints at the gap that is left, as it does for single steps.
+    gradual: bool
+    #: Whether to go on past the rule for `converged`, which excuses a lot when R² is near one.
+    thorough: bool
+
+
+def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
+    """`new`, with the members stopped whose gap is within the tolerance."""
+    backend = objective.backend
+    objective, old, fixed = backend.detach((objective, old, new))
+    asking, allowed = _is_hopeful(objective, old, fixed, rule)
+    lowest, going, _ = backend.branch(
+        asking, lambda: _measure(objective, fixed, allowed), (fixed.lowest, fixed.going, asking)
+    )
+    return new._replace(lowest=lowest, going=going)
+
+
+def judge(
+    objective: Objective, start: State, end: State, tol: float, stopped: bool
+) -> tuple[Array, Array]:
+    """Which members failed, and which converged. `stopped` says that they were checked."""
+    backend = objective.backend
+    objective, start, end = backend.detach((objective, start, end))
+    failed, settled, unknown, allowed = _review(objective, start, end, tol, stopped)
+    return failed, backend.branch(unknown, lambda: _measure(objective, end, allowed)[2], settled)
+
+
+@kernel
+def _measure(objective: Objective, state: State, allowed: Array) -> tuple[Array, Array, Array]:
+    """The lowest cost known after a look at the gap, and whether it is above or within `allowed`."""
+    backend, gap = objective.backend, estimate_gap(objective, state.point, allowed)
+    lowest = backend.xp.minimum(state.lowest, objective.full_cost(state.point) - gap.least)
+    near = backend.every(gap.most <= allowed)
+    return lowest, ~near, near
+
+
+@kernel
+def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tuple[Array, Array]:
+    """Whether the gap is worth measuring, and how large it may be."""
+    backend, cost = objective.backend, objective.full_cost(new.point)
+    eps = backend.eps(objective.problem.table.precision)
+    allowed = _allowed(objective, cost, rule.tol)
+    if rule.thorough:
+        allowed = rule.tol * backend.xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
+    blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
+    hopeful = cost - old.lowest <= blurred
+    if rule.gradual:
+        hopeful = hopeful & (objective.full_cost(old.point) - cost <= blurred)
+    return backend.every(hopeful) & new.going, allowed
+
+
+@kernel
+def _review(
+    objective: Objective, start: State, end: State, tol: float, stopped: bool
+) -> tuple[Array, ...]:
+    """Which members failed, converged or are yet to be measured, and the gap they may have."""
+    backend, cost = objective.backend, objective.full_cost(end.point)
+    failed = ~backend.every(
+        cost <= _BLOWN_UP * backend.xp.maximum(start.lowest, _cost_at_zero(objective))
+    )
+    settled = ~end.going & ~failed & stopped
+    return failed, settled, ~settled & ~failed, _allowed(objective, cost, tol)
+
+
+def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
+    backend = objective.backend
+    floor = math.sqrt(backend.eps(objective.problem.table.precision)) * _cost_at_zero(objective)
+    return tol * backend.xp.maximum(cost, floor)
+
+
+def _cost_at_zero(objective: Objective) -> Array:
+    backend, (table, moments, *_) = objective.backend, objective.problem
+    mean = moments.mean_y + (
+        0.0 if table.centre is None else backend.cast(table.centre.y, backend.wide)
+    )
+    return (moments.var_y + mean * mean) / 2
