@@ -60,6 +60,8 @@ def pytest_generate_tests(metafunc):
         [one for one in _chosen(metafunc.config, option) if one in allowed.get(option, one)]
         for option in ("backends", "devices", "dtypes")
     ]
+    if allowed.get("dtypes") == "one":
+        choices[2] = _chosen(metafunc.config, "dtypes")[:1]
     places = [
         Place(*parts) for parts in itertools.product(*choices) if parts[:2] != ("numpy", "gpu")
     ]

@@ -29,7 +29,7 @@ def draw_all(runs, folder):
             figures[setting.replace(" ", "-")] = _panels(chosen, title, _sweep)
     if runs["rows"]:
         figures["rows"] = _panels(
-            runs["rows"], "Default fits of 20 columns, float32", _time_by_rows
+            runs["rows"], f"Default fits of 20 columns, {runs['rows'][0]['dtype']}", _time_by_rows
         )
     for name, figure in figures.items():
         figure.savefig(folder / f"{name}.png", dpi=100)

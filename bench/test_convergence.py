@@ -89,7 +89,7 @@ def test_convergence(benchmark, timed, scaled, request, place, solver, case):
     )
 
 
-@pytest.mark.places(dtypes="float64")
+@pytest.mark.places(dtypes="one")
 @pytest.mark.parametrize("batch_size", [1, 8, 32, 256, 2048])
 def test_minibatch_size(timed, benchmark, scaled, place, batch_size):
     sweep(
@@ -103,7 +103,7 @@ def test_minibatch_size(timed, benchmark, scaled, place, batch_size):
     )
 
 
-@pytest.mark.places(dtypes="float64")
+@pytest.mark.places(dtypes="one")
 @pytest.mark.parametrize("rate", [1e-5, 1e-4, 1e-3, 1e-2])
 def test_sgd_rate(timed, benchmark, scaled, place, rate):
     sweep(timed, benchmark, scaled, place, "learning rate", rate, xpfit.SGD(rate, 5))
@@ -119,7 +119,7 @@ def sweep(timed, benchmark, scaled, place, setting, value, solver):
     benchmark.extra_info["history"] = problem.gap(host(fit.cost_history)).tolist()
 
 
-@pytest.mark.places(dtypes="float32")
+@pytest.mark.places(dtypes="one")
 @pytest.mark.parametrize("case", [10_000, 100_000, 1_000_000])
 @pytest.mark.parametrize("solver", SOLVERS)
 def test_rows(timed, scaled, place, solver, case):

@@ -60,7 +60,11 @@ def line(
     grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
     grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
     curve = _host(fit.predict(backend_of(fit.coef).place(grid)), "the predictions")
-    ax.plot(grid[:, column], curve, color=f"C{3 + len(ax.lines)}", linewidth=2, label=label)
+    drawn = len(ax.lines)  # lines often coincide, so each has its own dashes
+    style = ("-", "--", ":", "-.")[drawn % 4]
+    ax.plot(
+        grid[:, column], curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
+    )
     return _finish(ax, xlabel or fit.feature_names[column % rows.shape[1]], ylabel)
 
 
