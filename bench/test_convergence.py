@@ -12,6 +12,7 @@ from bench import problems
 from bench.conftest import seconds
 from bench.places import host
 from xpfit._backend import HOST
+from xpfit._inputs.penalty import Penalty
 from xpfit._rows.read import read_data
 
 pytestmark = pytest.mark.filterwarnings("ignore::xpfit.ConvergenceWarning")
@@ -85,7 +86,7 @@ def test_convergence(benchmark, timed, scaled, request, place, solver, case):
         },
         memory=place.peak_memory(fit),
         on_moments=solver == "batch"
-        and settings.needs_square(read_data(HOST, problem.X, problem.y).table),
+        and settings.needs_square(read_data(HOST, problem.X, problem.y).table, Penalty()),
     )
 
 

@@ -58,8 +58,7 @@ def test_indicator_columns_round_no_worse(lib32):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("shape", [(200, 5), (100_000, 10), (20_000, 100)])
 def test_ordinary_data_stays_on_the_first_rung(monkeypatch, dtype, shape):
-    monkeypatch.delattr(ladder, "_improve")
-    monkeypatch.setattr(ladder, "_improve", lambda *_: pytest.fail("climbed"), raising=False)
+    monkeypatch.setattr(ladder, "_improve", lambda *_: pytest.fail("climbed"))
     X, y = oracles.table(*shape)
     assert xpfit.fit(X.astype(dtype), y.astype(dtype)).rank == shape[1]
 
@@ -195,3 +194,40 @@ def test_a_descent_says_when_powers_are_too_alike_for_it():
         fit = xpfit.fit(years, np.sin(years / 3), features=Polynomial(4), solver="batch")
     assert "center=2005" in str(caught[-1].message)
     assert not fit.converged
+
+
+def test_wide_ridge_beside_free_dummies(lib):
+    X, y = oracles.table(12, 20)
+    X, l2 = np.column_stack([np.eye(3)[np.arange(12) % 3], X]), np.r_[0, 0, 0, np.ones(20)]
+    coef, _ = oracles.exact(X[:, 1:], y, l2=l2[1:])
+    coef = np.append(0, coef) - np.r_[[coef[:2].sum() / 3] * 3, np.zeros(20)]
+    fit = xpfit.fit(lib(X), lib(y), l2=l2)
+    lib.assert_close(fit.coef, coef)
+    assert int(fit.rank) == 22
+
+
+def test_half_precision_inputs_keep_their_powers():
+    x = np.arange(20, 31, dtype=np.float16)
+    y = (x.astype("f") / 5 - 5) ** 3
+    np.testing.assert_allclose(xpfit.fit(x, y, features=Polynomial(3)).predict(x), y, atol=1e-4)
+
+
+def test_what_float32_cannot_hold_is_an_error(lib32):
+    x = np.linspace(-1, 1, 50)
+    with pytest.raises(ValueError, match="float32"):
+        xpfit.fit(lib32(1e8 * x), lib32(x**6), features=Polynomial(6))
+    with pytest.raises(ValueError, match="beyond the range of float32"):
+        xpfit.fit(lib32(1e-25 * x), lib32(1e25 * x))
+    places = np.random.default_rng(0).normal([40.7, -74], 0.02, (50, 2))
+    with pytest.raises(ValueError, match="Subtract their means"):
+        xpfit.fit(lib32(places), lib32(x), features=xpfit.Interaction(0, 1))
+
+
+@pytest.mark.parametrize("lib", ["jax-float32", "strict-float32"], indirect=True)
+def test_float64_values_on_a_device_without(lib):
+    years = np.arange(1990.0, 2021)
+    with pytest.raises(ValueError, match="no float64"):
+        xpfit.fit(years, (years / 10 - 200.5) ** 3, features=Polynomial(3)).predict(lib(years))
+    lib.assert_close(
+        xpfit.fit(lib(years), lib(years), sample_weight=np.full(31, 1e-60)).coef, [1.0]
+    )

@@ -50,6 +50,7 @@ def results(name, case, X, y=None, sample_weight=None, X_new=None, y_new=None):
         "predictions": lambda: fit().predict(X if X_new is None else X_new),
         "score": lambda: fit().score(X, y),
         "score_new": lambda: fit().score(X_new, y_new),
+        "l1_max": lambda: xpfit.path(X, y, l1_grid="auto", sample_weight=sample_weight).l1[0],
         "features": lambda: np.hstack([host(X), host(options["features"](X))]),
     }
 
@@ -59,8 +60,7 @@ def results(name, case, X, y=None, sample_weight=None, X_new=None, y_new=None):
     [
         name
         for name, case in CASES.items()
-        if "l1" not in case["options"]
-        and name not in ("columns_reordered_at_predict", "hc3_leverage_one")
+        if name not in ("columns_reordered_at_predict", "hc3_leverage_one")
     ],
 )
 def test_case(lib, name):

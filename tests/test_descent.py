@@ -258,3 +258,32 @@ def test_stochastic_solvers_build_no_square_matrix(solver):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 6000**2 * 8 / 10
+
+
+@pytest.mark.parametrize("solver", DESCENTS)
+@pytest.mark.filterwarnings("ignore::xpfit.ConvergenceWarning")
+def test_a_nearly_flat_direction_is_not_overlooked(solver):
+    rng = np.random.default_rng(0)
+    left, right = (
+        np.linalg.qr(rng.normal(size=(600, 41)))[0],
+        np.linalg.qr(rng.normal(size=(40, 40)))[0],
+    )
+    X = left[:, :40] * np.append(np.geomspace(1, 0.01, 39), 2e-7) @ right
+    y = X @ rng.normal(size=40) + 0.3 * left[:, 39] + left[:, 40]
+    fit = xpfit.fit(X, y, solver=solver)
+    assert gap(fit, X, y) < 1e-3 or not fit.converged
+
+
+@pytest.mark.parametrize(
+    "solver", [xpfit.MiniBatchGD(60, 2.01, 50), xpfit.BatchGD(lambda step: 2.01, 50)]
+)
+def test_slow_divergence_of_other_kinds(solver):
+    with pytest.raises(xpfit.DivergenceError):
+        xpfit.fit(*oracles.table(columns=1), solver=solver)
+
+
+def test_a_penalised_constant_column_decays():
+    X, y = oracles.table()
+    X[:, 3] = 5
+    fit = xpfit.fit(X, y, l2=0.1, solver=xpfit.BatchGD(0.1, 3000), init=(np.ones(4), 0))
+    np.testing.assert_allclose(fit.coef, oracles.exact(X, y, l2=0.1)[0], atol=1e-10)

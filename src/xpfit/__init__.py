@@ -8,6 +8,8 @@ from xpfit._features.polynomial import Polynomial
 from xpfit._features.simple import Interaction, Sinusoid, Sqrt
 from xpfit._model.fitting import fit
 from xpfit._model.result import Fit
+from xpfit._selection.path import Path, path
+from xpfit._selection.validation import CrossValidation, cross_validate
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
 
@@ -17,14 +19,18 @@ __all__ = [
     "SGD",
     "BatchGD",
     "ConvergenceWarning",
+    "CrossValidation",
     "DivergenceError",
     "Fit",
     "Interaction",
     "MiniBatchGD",
+    "Path",
     "Polynomial",
     "Sinusoid",
     "Sqrt",
+    "cross_validate",
     "fit",
+    "path",
 ]
 
 

@@ -14,9 +14,13 @@ class DivergenceError(ValueError):
 
 
 def warn_unconverged(message: str) -> None:
+    warn(message, ConvergenceWarning)
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line of the call stack that lies outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("xpfit."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, ConvergenceWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)

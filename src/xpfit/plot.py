@@ -8,14 +8,17 @@ import numpy as np
 from xpfit._backend import backend_of
 from xpfit._extras import needs
 from xpfit._inputs.arrays import as_matrix, read_array
+from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
+from xpfit._selection.path import Path
+from xpfit._selection.validation import CrossValidation
 
 with needs("matplotlib", "xpfit.plot"):
     from matplotlib import pyplot
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
 
-__all__ = ["costs", "data", "line"]
+__all__ = ["costs", "data", "line", "path", "validation"]
 
 
 def data(
@@ -33,8 +36,9 @@ def data(
     ax = _axes(ax)
     sets = {"train": (X, y)} | ({} if X_test is None else {"test": (X_test, y_test)})
     for label, (inputs, targets) in sets.items():
-        values = _column(as_matrix(_host(inputs, "X")), column)
-        _scatter(ax, values, _host(targets, "y"), label)
+        suffix = "_test" * (label == "test")
+        values = _column(as_matrix(_host(inputs, "X" + suffix)), column)
+        _scatter(ax, values, _host(targets, "y" + suffix), label)
     return _finish(ax, xlabel or f"x{column}", ylabel)
 
 
@@ -80,7 +84,11 @@ def costs(
     """
     ax = _axes(ax)
     if not isinstance(fits, Mapping):
-        listed = fits if isinstance(fits, (list, tuple)) and not np.isscalar(fits[0]) else [fits]
+        listed = (
+            fits
+            if isinstance(fits, (list, tuple)) and fits and not np.isscalar(fits[0])
+            else [fits]
+        )
         fits = {f"fit {number}": one for number, one in enumerate(listed, 1)}
     for label, one in fits.items():
         history = _host(getattr(one, "cost_history", one), "cost_history").astype(float)
@@ -90,7 +98,10 @@ def costs(
                 "the cost of an exact fit can be the `minimum`."
             )
         if minimum is not None:
-            history = np.maximum(history / float(minimum) - 1, np.finfo(float).eps)
+            history = np.maximum(
+                history / check_number("minimum", float(minimum), zero=False) - 1,
+                np.finfo(float).eps,
+            )
         marker = "o" if len(history) <= 40 else None
         ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
     drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
@@ -98,6 +109,72 @@ def costs(
         ax.set_yscale("log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return _finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
+
+
+def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """Each coefficient against the penalty. The legend names the ten that grow largest."""
+    ax, coef = _axes(ax), _host(path.coef, "coef")
+    coef = coef if coef.ndim == 2 else coef[..., target]
+    name, strengths, series = _series(path)
+    if len(series) > 1:
+        raise ValueError(
+            "This path crosses l1 with l2. To plot one, give a grid for only one of them."
+        )
+    (points,) = series.values()
+    largest = np.argsort(-np.abs(coef).max(axis=0))
+    moving = [at for at in largest if coef[:, at].any()]
+    if moving[10:]:
+        ax.plot(strengths[points], coef[points][:, moving[10:]], color="0.75", linewidth=0.7)
+    names = path.fits.feature_names
+    for at in moving[:10]:
+        ax.plot(strengths[points], coef[points, at], label=names[at])
+    _log_x(ax, strengths)
+    return _finish(ax, name, "coefficient")
+
+
+def validation(result: CrossValidation[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """The held-out error against the penalty, with one standard error, and the two choices."""
+    ax = _axes(ax)
+    errors, stderr = [_host(array, "errors") for array in (result.errors, result.stderr)]
+    chosen = {"best": result.best_index, "one standard error": result.one_se_index}
+    if errors.ndim == 2:
+        errors, stderr = errors[:, target], stderr[:, target]
+        chosen = {label: index[target] for label, index in chosen.items()}
+    name, strengths, series = _series(result)
+    for label, points in series.items():
+        (curve,) = ax.plot(
+            strengths[points], errors[points], label=label if len(series) <= 10 else None
+        )
+        band = errors[points] - stderr[points], errors[points] + stderr[points]
+        ax.fill_between(
+            strengths[points], *band, color=curve.get_color(), alpha=0.2 / len(series), linewidth=0
+        )
+    for (label, index), marker in zip(chosen.items(), "os", strict=True):
+        ax.plot(
+            strengths[index], errors[index], marker, color="black", fillstyle="none", label=label
+        )
+    _log_x(ax, strengths)
+    return _finish(ax, name, "mean squared error")
+
+
+def _series(grid: Any) -> tuple[str, Any, dict[str, Any]]:
+    """The penalty that varies most, its values, and its points for each value of the other."""
+    axes = {name: _host(getattr(grid, name), name) for name in ("l1", "l2")}
+    axes = {name: values if values.ndim == 1 else values[:, 0] for name, values in axes.items()}
+    other, name = sorted(axes, key=lambda name: len(set(axes[name])))
+    order, levels = np.argsort(axes[name]), np.unique(axes[other])
+    series = {
+        f"{other} = {level:.3g}" if len(levels) > 1 else "mean": order[axes[other][order] == level]
+        for level in levels
+    }
+    return name, axes[name], series
+
+
+def _log_x(ax: Axes, strengths: Any) -> None:
+    if strengths.all():
+        ax.set_xscale("log")
+    elif strengths.any():
+        ax.set_xscale("symlog", linthresh=strengths[strengths > 0].min())
 
 
 def _host(value: Any, name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 from xpfit._backend import adopt, backend_of
 from xpfit._features.polynomial import Polynomial
 from xpfit._features.simple import Sinusoid
-from xpfit._inputs.arrays import as_matrix, read_array
+from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
 from xpfit._inputs.options import check_count, check_flag, check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
@@ -121,6 +121,9 @@ class LinearRegression:
             raise ValueError(
                 f"data has {data.shape[-1]} columns, but theta has shape {tuple(theta.shape)}."
             )
+        data, theta = [
+            backend.cast(one, result_dtype(backend, data, theta)) for one in (data, theta)
+        ]
         with backend.exact():
             if theta.shape[0] == data.shape[-1]:
                 return backend.xp.matmul(data, theta)

@@ -25,6 +25,8 @@ class Backend(Flow):
     run_rows = 96
     #: Whether aᵀ·b is faster with the narrower matrix on the left.
     narrow_first = True
+    #: Whether a slice shares memory.
+    has_views = True
 
     def __init__(self, xp: Any, device: Any, name: str, wide: DType, on_cpu: bool = True) -> None:
         self.xp = xp
@@ -111,6 +113,29 @@ class Backend(Flow):
         zero = bottom == 0
         return self.xp.where(zero, 0.0, top / self.xp.where(zero, 1.0, bottom))
 
+    def length(self, matrix: Array) -> Array:
+        """The Euclidean length of each column, even if its squares are out of range."""
+        largest = self.xp.max(self.xp.abs(matrix), axis=-2, keepdims=True)
+        return largest * self.xp.sqrt(self.total(self.divide(matrix, largest) ** 2))
+
+    def gather(self, array: Array, index: Array, axis: int) -> Array:
+        """`take_along_axis`, with broadcasting."""
+        xp, rank = self.xp, max(array.ndim, index.ndim)
+        axis %= rank
+        array, index = [one[(None,) * (rank - one.ndim) + (...,)] for one in (array, index)]
+        if math.prod(index.shape) == index.shape[axis]:
+            return xp.take(array, xp.reshape(index, (-1,)), axis=axis)
+        shape = [max(pair) for pair in zip(array.shape, index.shape, strict=True)]
+        array, index = [
+            xp.broadcast_to(one, (*shape[:axis], one.shape[axis], *shape[axis + 1 :]))
+            for one in (array, index)
+        ]
+        return xp.take_along_axis(array, index, axis=axis)
+
+    def bucket(self, size: int) -> int:
+        """A size of at least `size`, among few enough that each can be compiled."""
+        return size
+
     def power_of_two(self, size: Array) -> Array:
         """A power of two just under `size`, or near one for zero: dividing by it is exact."""
         xp = self.xp
@@ -173,9 +198,6 @@ class Backend(Flow):
 
     def rows(self, matrix: Array, start: Any, count: int) -> Array:
         return matrix[..., start : start + count, :]
-
-    def columns(self, matrix: Array, start: Any, count: int) -> Array:
-        return matrix[..., start : start + count]
 
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return self.xp.take(matrix, index, axis=-2)
@@ -325,6 +347,14 @@ class Backend(Flow):
     def qr(self, matrix: Array) -> tuple[Array, Array]:
         q, r = self.xp.linalg.qr(matrix, mode="reduced")
         return q, r
+
+    def eigh(self, matrix: Array) -> tuple[Array, Array]:
+        """The eigenvalues as a rising column, and the eigenvectors."""
+        values, vectors = self._eigh(matrix)
+        return values[..., None], vectors
+
+    def _eigh(self, matrix: Array) -> Any:
+        return self.xp.linalg.eigh(matrix)
 
     def svd(self, matrix: Array) -> tuple[Array, Array, Array]:
         """U, the singular values as a column, and V. Non-finite entries count as zero."""

@@ -21,6 +21,7 @@ with jax.core.eval_context():
 
 
 class JaxBackend(Backend):
+    has_views = False
     run_rows = 1  # a compiled loop needs no help
 
     def __init__(self, x64: bool, on_cpu: bool) -> None:
@@ -175,11 +176,11 @@ class JaxBackend(Backend):
     def to_host(self, array: Array) -> Any:
         return np.asarray(array)
 
+    def bucket(self, size: int) -> int:
+        return max(128, 1 << (size - 1).bit_length())
+
     def rows(self, matrix: Array, start: Any, count: int) -> Array:
         return lax.dynamic_slice_in_dim(matrix, start, count, -2, allow_negative_indices=False)
-
-    def columns(self, matrix: Array, start: Any, count: int) -> Array:
-        return lax.dynamic_slice_in_dim(matrix, start, count, -1, allow_negative_indices=False)
 
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return jnp.take(matrix, index, axis=-2, mode="clip")

@@ -107,6 +107,24 @@ class NumpyBackend(Backend):
     def diagonal(self, matrix: Array) -> Array:
         return matrix.diagonal(0, -2, -1)[..., None]
 
+    def add_diagonal(self, matrix: Array, column: Array) -> Array:
+        if np.ndim(column) < 2 or column.shape[:-2] not in ((), matrix.shape[:-2]):
+            return super().add_diagonal(matrix, column)
+        result = matrix.copy()
+        result.reshape(*matrix.shape[:-2], -1)[..., :: matrix.shape[-1] + 1] += column[..., 0]
+        return result
+
+    def gather(self, array: Array, index: Array, axis: int) -> Array:
+        if array.ndim == 2 == index.ndim and index.size == index.shape[axis]:
+            if array.flags.c_contiguous:
+                return array.take(index.ravel(), axis)
+            return array[index.ravel()] if axis in (0, -2) else array[:, index.ravel()]
+        if array.ndim == 3 == index.ndim and len(array) == len(index) <= 16 and axis < 0:
+            return np.array(
+                [self.gather(*member, axis) for member in zip(array, index, strict=True)]
+            )
+        return super().gather(array, index, axis)
+
     def take_rows(self, matrix: Array, index: Array) -> Array:
         # `take` is the faster, but first copies the whole of an array in any other layout.
         if isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous and matrix.flags.aligned:
@@ -127,6 +145,12 @@ class NumpyBackend(Backend):
     def column_dots(self, left: Array, right: Array) -> Array:
         if left.shape[-1] == 1 == right.shape[-1]:
             return self.cross(left, right)
+        if (
+            left.ndim == 2 == right.ndim
+            and left.shape[1] >= 16
+            and (left.dtype == float or len(left) <= 512)
+        ):
+            return np.einsum("ij,ij->j", left, right).astype(float, copy=False)[None, :]
         return super().column_dots(left, right)
 
     def _matmul(self, left: Array, right: Array) -> Array:

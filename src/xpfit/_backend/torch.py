@@ -137,6 +137,9 @@ class TorchBackend(Backend):
         q, r = self._factorise(torch.linalg.qr, matrix)
         return q, r
 
+    def _eigh(self, matrix: Array) -> Any:
+        return self._factorise(torch.linalg.eigh, matrix)
+
     def _svd(self, matrix: Array) -> Any:
         driver = "gesvd" if self.device.type == "cuda" else None  # the default is less accurate
         return self._factorise(torch.linalg.svd, matrix, full_matrices=False, driver=driver)

@@ -21,6 +21,11 @@ class Penalty(NamedTuple):
     def is_smooth(self) -> bool:
         return self.l1 is None and not self.positive
 
+    @property
+    def is_shared(self) -> bool:
+        """Whether one Hessian serves all targets."""
+        return self.is_smooth and (self.l2 is None or self.l2.shape[-1] == 1)
+
     def times(self, factor: Array) -> "Penalty":
         """This penalty, applied to coef times `factor`."""
         return self._replace(

@@ -10,7 +10,7 @@ from xpfit._backend import Backend, backend_of
 from xpfit._features.term import Term
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
-from xpfit._inputs.penalty import Layout, read_penalty
+from xpfit._inputs.penalty import Layout, Penalty, read_penalty
 from xpfit._model.limits import check_memory
 from xpfit._model.polynomials import check_polynomials
 from xpfit._model.result import Fit, assemble
@@ -115,7 +115,7 @@ def fit(
                 backend, X, y, sample_weight, features, fit_intercept, missing
             )
             layout = Layout(table.batch, table.width, table.y.shape[-1], flat)
-            check_memory(table, method.needs_square(table))
+            check_memory(table, method.needs_square(table, Penalty()))
             penalty = read_penalty(backend, table.X, layout, l1, l2, positive, standardize)
             instead = method.stops_on_values(penalty)
             if instead and not backend.can_stop:

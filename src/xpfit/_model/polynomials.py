@@ -6,12 +6,23 @@ from xpfit._backend import kernel, map_arrays
 from xpfit._errors import warn_unconverged
 from xpfit._features.design import Design
 from xpfit._features.polynomial import Polynomial
+from xpfit._features.simple import Interaction
+from xpfit._features.term import Term
 from xpfit._rows.table import Block, Table
-from xpfit._solvers.pipeline import Outcome
-from xpfit._solvers.problem import Solver
+from xpfit._solvers.problem import Outcome, Solver
 from xpfit._types import Array
 
 _SAMPLE_ROWS = 512
+
+
+def check_terms(table: Table, design: Design) -> None:
+    """Raise if the powers of a column are independent, but too alike for the type to tell apart."""
+    _check_interactions(table, design)
+    for term in design.terms:
+        if isinstance(term, Polynomial):
+            lost, _, middle = _examine(table, term, True)
+            if table.backend.any(lost):
+                raise ValueError(_explain(table, design, term, lost, middle, table.precision_name))
 
 
 def check_polynomials(table: Table, design: Design, solver: Solver, outcome: Outcome) -> Outcome:
@@ -19,6 +30,8 @@ def check_polynomials(table: Table, design: Design, solver: Solver, outcome: Out
     if not design.terms or solver.is_unrolled:  # a given recurrence is right as it is
         return outcome
     backend, xp, solution = table.backend, table.backend.xp, outcome.solution
+    if not backend.traced:
+        _check_interactions(backend.detach(table), design)
     for term in design.terms:
         if not isinstance(term, Polynomial):
             continue
@@ -30,7 +43,7 @@ def check_polynomials(table: Table, design: Design, solver: Solver, outcome: Out
         doubtful = lost if solution.history is None else flat
         if not backend.traced:
             if backend.any(lost):
-                raise ValueError(_explain(table, design, term, lost, middle, str(table.precision)))
+                raise ValueError(_explain(table, design, term, lost, middle, table.precision_name))
             if not backend.any(doubtful):
                 continue
             warn_unconverged(_explain(table, design, term, flat, middle, "a descent"))
@@ -41,13 +54,30 @@ def check_polynomials(table: Table, design: Design, solver: Solver, outcome: Out
     return outcome._replace(solution=solution)
 
 
+def _check_interactions(table: Table, design: Design) -> None:
+    for term in design.terms:
+        if isinstance(term, Interaction) and table.backend.any(_is_swamped(table, term)):
+            raise ValueError(
+                f"The columns of {term} vary so little beside their means that {table.precision_name} "
+                "cannot tell their product from a sum of them. Subtract their means first."
+            )
+
+
+@kernel
+def _is_swamped(table: Table, term: Interaction) -> Array:
+    backend, xp = table.backend, table.backend.xp
+    values, present = _sample(table, term, extremes=False)
+    middle = backend.total(values) / backend.at_least(backend.total(present), 1.0)
+    shares = backend.divide(backend.length(present * (values - middle)), backend.length(values))
+    floor = 16 * backend.eps(table.precision)
+    return xp.all(shares > floor, axis=-3) & (xp.prod(shares, axis=-3) < floor)
+
+
 @kernel
 def _examine(table: Table, term: Polynomial, thorough: bool) -> tuple[Array, Array, Array]:
     """For each column: whether a power is lost, whether it is too flat to descend, and its mean."""
     backend, xp = table.backend, table.backend.xp
-    values, present = _sample(
-        table._replace(terms=(), y=None, width=table.X.shape[-1]).widened(), term, thorough
-    )
+    values, present = _sample(table, term, thorough)
     count = backend.at_least(backend.total(present), 1.0)
     middle = backend.total(present * values) / count
 
@@ -86,9 +116,11 @@ def _examine(table: Table, term: Polynomial, thorough: bool) -> tuple[Array, Arr
     return lost, flat, middle[..., 0]
 
 
-def _sample(table: Table, term: Polynomial, extremes: bool) -> tuple[Array, Array]:
+def _sample(table: Table, term: Term, extremes: bool) -> tuple[Array, Array]:
     """Values of each of the term's columns, (..., columns, rows, 1), and which are present."""
     backend, xp = table.backend, table.backend.xp
+
+    table = table._replace(terms=(), y=None, width=table.X.shape[-1]).widened()
 
     def picked(block: Block) -> Array:
         values = backend.take_rows(block.x.mT, backend.place(term.columns))[..., None]

@@ -1,15 +1,16 @@
 """The result of a fit."""
 
+import numbers
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, backend_of, kernel, map_arrays
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
 from xpfit._model.scoring import Model
 from xpfit._rows.table import Table
-from xpfit._solvers.pipeline import Outcome
+from xpfit._solvers.problem import Outcome
 from xpfit._types import A, Array
 
 
@@ -35,11 +36,12 @@ class Fit(Generic[A]):
     intercept
         (...), or (..., k). Zero if none was fitted.
     rank
-        How many directions of coef the data and the penalty determine. None for a descent.
+        How many directions of coef the data and the penalty determine. With l1 or `positive`,
+        how many coefficients are not zero. None for a descent.
     cost_history
         (..., epochs): J on all rows after each epoch, summed over the targets.
     n_iter
-        Epochs taken.
+        Epochs taken, or rounds of the lasso solver.
     converged
         Whether the solver's stopping rule is met.
     """
@@ -73,6 +75,27 @@ class Fit(Generic[A]):
         """R² on these rows, averaged over the targets."""
         return scoring.score(self._model(), X, y, sample_weight, missing)
 
+    def __getitem__(self, index: Any) -> "Fit[A]":
+        """Members of a batched fit, by an index into its first axis."""
+        batch = tuple(self.converged.shape)
+        if not batch:
+            raise TypeError("This Fit is of one problem, so it has no members to index.")
+        xp = backend_of(self.coef).xp
+        if isinstance(index, numbers.Integral):
+            index = range(batch[0])[int(index)]
+
+        def member(array: Array) -> Array:
+            return array[index, ...]
+
+        arrays = map_arrays(
+            member,
+            (self.coef, self.intercept, self.rank, self.cost_history, self.n_iter, self.converged),
+        )
+        extras = map_arrays(
+            lambda array: member(xp.broadcast_to(array, (*batch, *array.shape[-2:]))), self._extras
+        )
+        return Fit(*arrays, extras, self._design, self._flat)
+
     def __repr__(self) -> str:
         return f"Fit(coef={self.coef!r}, intercept={self.intercept!r})"
 
@@ -93,7 +116,7 @@ def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[
     rescaled = not backend.traced and solution.converged is not None
     if rescaled and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
         raise ValueError(
-            f"The coefficients are beyond the range of {table.precision}. Rescale X or y."
+            f"The coefficients are beyond the range of {table.precision_name}. Rescale X or y."
         )
     extras = Extras(outcome.origin, solution.plane.level, penalty.l1, penalty.l2)
     return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat)

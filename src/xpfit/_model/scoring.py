@@ -1,5 +1,6 @@
 """A fitted model on new rows: predictions, cost and R²."""
 
+import math
 from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, adopt, backend_of, batch_shape, kernel
@@ -11,6 +12,7 @@ from xpfit._rows.moments import guess_means
 from xpfit._rows.read import check_members, read_data, read_design
 from xpfit._rows.residuals import Plane, fitted
 from xpfit._rows.table import Block, Pair, Table
+from xpfit._solvers.problem import Outcome
 from xpfit._types import Array
 
 
@@ -25,11 +27,16 @@ class Model(NamedTuple):
     design: Design
 
 
+def model_of(outcome: Outcome, design: Design) -> Model:
+    (plane, intercept, *_), origin, penalty = outcome
+    return Model(plane.coef, intercept, origin, plane.level, penalty, design)
+
+
 def predict(model: Model, X: Any) -> Array:
     backend = backend_of(X, model)
     with backend.exact():
         X = as_matrix(read_array(backend, X, "X"))
-        model = _beside(backend, model, X)
+        given, model = model, _beside(backend, model, X)
         precision = result_dtype(backend, X, model.coef)
         design = read_design(backend, X, model.design, precision)
         if X.shape[-2] == 0:
@@ -41,8 +48,9 @@ def predict(model: Model, X: Any) -> Array:
             backend, X, None, design.terms, design.width, precision, dtype, True, X.shape[-2]
         )
         table = table._replace(whole=backend.may_differentiate(X))
+        _check_narrowing(table, given, model)
         centred = model.origin is not None and (
-            backend.traced or table.is_small or backend.any(_cancels(table, model))
+            backend.traced or table.is_small or backend.any(_cancels(table, model, 64.0))
         )
         values, total = _predict(table, model, centred)
         if not backend.traced and backend.any(total):
@@ -66,7 +74,8 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
             raise ValueError(
                 f"y has {table.y.shape[-1]} targets, but the fit has {model.coef.shape[-1]}."
             )
-        model = _beside(backend, model, table.X)
+        given, model = model, _beside(backend, model, table.X)
+        _check_narrowing(table, given, model)
         if result_dtype(backend, model.coef) == backend.wide:
             table = table.widened()._replace(precision=backend.wide)
         table = table._replace(whole=backend.may_differentiate(table))
@@ -83,6 +92,18 @@ def _beside(backend: Backend, model: Model, X: Array) -> Model:
     return adopt(backend, model, X)
 
 
+def _check_narrowing(table: Table, given: Model, model: Model) -> None:
+    backend = table.backend
+    if not model.design.terms or model.origin is None or backend.traced:
+        return
+    narrowed = backend.eps(model.coef.dtype) > backend_of(given.coef).eps(given.coef.dtype)
+    if narrowed and backend.any(_cancels(table, model, 1e3)):
+        raise ValueError(
+            "This device has no float64, and in float32 the terms of this fit cancel to nothing. "
+            "Predict in float64, or fit again with centred columns or with Polynomial's center=."
+        )
+
+
 def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
     backend = table.backend
     if not centred or model.origin is None:
@@ -94,15 +115,15 @@ def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
 
 
 @kernel
-def _cancels(table: Table, model: Model) -> Array:
-    """Whether X·coef + intercept would lose two digits of the predictions' spread."""
+def _cancels(table: Table, model: Model, factor: float) -> Array:
+    """Whether the terms of X·coef + intercept are `factor` times as large as their sum."""
     backend, xp = table.backend, table.backend.xp
-    sample, plane = _plane(table.sample(64), model, centred=True)
+    sample, plane = _plane(table._replace(y=None).sample(64), model, centred=True)
     swing = fitted(sample, sample.block(0, sample.rows), Plane(plane.coef, 0 * plane.level))
     terms = xp.abs(backend.cast(model.origin, table.dtype)) @ xp.abs(
         backend.cast(model.coef, table.dtype)
     )
-    return terms > 64 * (
+    return terms > factor * (
         xp.max(xp.abs(swing), axis=-2, keepdims=True)
         + xp.abs(backend.cast(plane.level, table.dtype))
     )
@@ -120,7 +141,8 @@ def _predict(table: Table, model: Model, centred: bool) -> tuple[Array, Array]:
 
 
 @kernel
-def _cost(table: Table, model: Model) -> Array:
+def mean_squares(table: Table, model: Model) -> Array:
+    """The weighted mean of the squared errors, (..., 1, k)."""
     backend = table.backend
     table, plane = _plane(table, model, centred=True)
 
@@ -128,8 +150,15 @@ def _cost(table: Table, model: Model) -> Array:
         residual = fitted(table, block, plane) - block.y
         return backend.column_dots(block.weighted(residual), residual)
 
+    copies = 1 + math.prod(model.intercept.shape) // table.width
+    return table.reduce(squares, copies=copies) / table.present
+
+
+@kernel
+def _cost(table: Table, model: Model) -> Array:
+    backend = table.backend
     penalty = model.penalty.cost(backend, backend.cast(model.coef, backend.wide))
-    return backend.total(table.reduce(squares) / (2 * table.present) + penalty, -1)
+    return backend.total(mean_squares(table, model) / 2 + penalty, -1)
 
 
 @kernel

@@ -25,7 +25,11 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
             continue
         *member, row, column = first = _first(backend, bad)
         value = float(backend.detach(xp.broadcast_to(values, bad.shape))[first])
-        row = start + row if table.selection is None else int(table.selection[start + row])
+        row = (
+            table.first_row + start + row
+            if table.selection is None
+            else int(table.selection[start + row])
+        )
         place = f"row {row}{_of(member)}"
         if column >= block.x.shape[-1]:
             target = f", column {column - block.x.shape[-1]}" * (block.y.shape[-1] > 1)
@@ -35,7 +39,7 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
             raise _bad_value("X", value, f"{place}, column {label}", droppable=block.y is not None)
         raise ValueError(
             f"The feature {design.names[column]} is {value} at {place}, though X is finite there. "
-            f"Rescale or shift its inputs, so that it is defined and finite in {table.precision}."
+            f"Rescale or shift its inputs, so that it is defined and finite in {table.precision_name}."
         )
 
 

@@ -121,7 +121,8 @@ def rounding(table: Table) -> float:
     """The relative error that a stored input may carry."""
     backend, stored = table.backend, table.X.dtype
     eps = backend.eps(table.precision)
-    if stored == table.precision or not backend.is_float(stored):
+    # Terms follow their rounded inputs exactly, so that rounding hides nothing among them.
+    if stored == table.precision or table.terms or not backend.is_float(stored):
         return eps
     # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
     return max(eps, backend.eps(stored) / (2 if backend.eps(stored) > 1e-4 else 1))

@@ -2,10 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from xpfit._backend import Backend, kernel
+import numpy as np
+
+from xpfit._backend import HOST, Backend, backend_of, kernel
 from xpfit._features.design import Design, bind_terms
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
+from xpfit._inputs.arrays import as_matrix, read_array, read_host, result_dtype
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._rows.faults import raise_on_bad_value, raise_on_bad_weight
 from xpfit._rows.table import Table
@@ -55,7 +57,7 @@ def read_data(
         float(X.shape[-2]),
     )
     if weights is not None:
-        weights = read_array(backend, weights, "sample_weight", X)
+        weights = _read_weights(backend, weights, X)
         if weights.ndim == 1:
             weights = weights[(None,) * (X.ndim - 2) + (...,)]
         weights = _beside(X, weights, "sample_weight", weights.ndim < X.ndim)
@@ -83,6 +85,15 @@ def read_design(backend: Backend, X: Array, features: Any, dtype: Any) -> Design
             f"A single row needs the shape (1, {features.inputs})."
         )
     return features
+
+
+def _read_weights(backend: Backend, weights: Any, X: Array) -> Array:
+    if backend.wide != backend.xp.float64 and backend_of(weights) is HOST:
+        weights = read_host(weights, "sample_weight")
+        top = np.nanmax(weights, initial=0)
+        if 0 < top < 1e-30 or 1e30 < top < np.inf:  # they would not survive the move
+            weights = weights / top
+    return read_array(backend, weights, "sample_weight", X)
 
 
 def with_weights(table: Table, weights: Array) -> Table:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from xpfit._backend import kernel
+from xpfit._rows.moments import Moments
 from xpfit._rows.table import Block, Table
 from xpfit._types import Array
 
@@ -28,17 +29,46 @@ def fitted(table: Table, block: Block, plane: Plane) -> Array:
     return values + backend.cast(plane.level, table.dtype)
 
 
-def misfit_sums(table: Table, block: Block, residual: Array) -> Misfit:
-    backend, weighted = table.backend, block.weighted(residual)
-    return Misfit(
-        backend.column_dots(weighted, residual) / table.present,
-        backend.cross(block.x, weighted) / table.present,
-        backend.column_sums(weighted) / table.present,
+@kernel
+def misfit(table: Table, plane: Plane) -> Misfit:
+    return misfits(table, (plane, True))[0]
+
+
+def misfits(table: Table, *asked: tuple[Plane, bool]) -> list[Misfit]:
+    """For each plane, with the targets or with zeros in their place, from one read of the rows."""
+    backend, centre = table.backend, None
+    if table.near_zero and table.centre is not None:
+        centre, table = table.origin, table._replace(centre=table.centre._replace(x=None))
+        asked = tuple(
+            [(Plane(coef, level - centre @ coef), aimed) for (coef, level), aimed in asked]
+        )
+
+    def sums(block: Block, plane: Plane, aimed: bool) -> Misfit:
+        residual = fitted(table, block, plane) - block.y if aimed else fitted(table, block, plane)
+        weighted = block.weighted(residual)
+        return Misfit(
+            backend.column_dots(weighted, residual),
+            backend.cross(block.x, weighted),
+            backend.column_sums(weighted),
+        )
+
+    totals = table.reduce(lambda block: tuple([sums(block, *one) for one in asked]))
+    found = [Misfit(*[total / table.present for total in one]) for one in totals]
+    return (
+        found
+        if centre is None
+        else [one._replace(slope=one.slope - centre.mT * one.mean) for one in found]
     )
+
+
+def skip_centring(table: Table, moments: Moments, digits: float | None = None) -> Table:
+    """The table marked `near_zero`, if its offsets cost only `digits`, or a sixth of them all."""
+    if table.backend.traced or table.is_small or table.centre is None:
+        return table
+    limit = table.backend.eps(table.dtype) ** (-1 / 6) if digits is None else 10.0**digits
+    return table._replace(near_zero=not table.backend.any(_is_far(table, moments, limit)))
 
 
 @kernel
-def misfit(table: Table, plane: Plane) -> Misfit:
-    return table.reduce(
-        lambda block: misfit_sums(table, block, fitted(table, block, plane) - block.y)
-    )
+def _is_far(table: Table, moments: Moments, limit: float) -> Array:
+    return (table.origin.mT / limit) ** 2 > moments.var_x

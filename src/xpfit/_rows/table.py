@@ -51,10 +51,17 @@ class Table(NamedTuple):
     #: Powers of two that the columns are divided by, and what is then subtracted.
     unit: Pair | None = None
     centre: Pair | None = None
-    #: The rows to read, if not all.
+    #: The rows and the columns to read, if not all.
     selection: Array = None
+    columns: Array = None
+    #: The number, in the caller's arrays, of the first row of these.
+    first_row: int = 0
     #: Whether to read all rows at once. The derivative of each slice is as large as the table.
     whole: bool = False
+    #: What the stored rows have had subtracted already, in the user's units.
+    offset: Pair | None = None
+    #: Whether the columns are so near zero that residuals need no centred copy of each block.
+    near_zero: bool = False
 
     @property
     def rows(self) -> int:
@@ -68,6 +75,15 @@ class Table(NamedTuple):
     def is_small(self) -> bool:
         """Whether extra care costs next to nothing."""
         return self.rows * self._row_elements() <= 2**16
+
+    @property
+    def precision_name(self) -> str:
+        return "float32" if self.backend.eps(self.precision) > 1e-10 else "float64"
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error to stay under: 2e-13 in float64 and 3e-6 in float32."""
+        return float(self.backend.eps(self.precision) ** (5 / 6) * 2)
 
     @property
     def origin(self) -> Array:
@@ -85,6 +101,32 @@ class Table(NamedTuple):
         if self.selection is not None:
             index = self.backend.xp.take(self.selection, index)
         return self._replace(selection=index, present=float(index.shape[0]))
+
+    def part(self, index: Any) -> "Table":
+        """The present rows at a host `index`, as a problem of their own."""
+        backend, rows = self.backend, len(index)
+        part = self._replace(present=float(rows), masked=False)
+        if (
+            backend.has_views
+            and rows == index[-1] - index[0] + 1
+            and (index[1:] > index[:-1]).all()
+        ):
+            X, y, weights = map_arrays(
+                lambda array: backend.rows(array, int(index[0]), rows),
+                (self.X, self.y, self.weights),
+            )
+            part = part._replace(X=X, y=y, weights=weights, first_row=int(index[0]))
+        else:
+            part = part.subset(backend.place(index))
+        if self.weights is None:
+            return part
+        weights = (
+            part.weights
+            if part.selection is None
+            else backend.take_rows(self.weights, part.selection)
+        )
+        share = backend.total(backend.cast(weights, backend.wide) / self.mean_weight) / rows
+        return part._replace(mean_weight=self.mean_weight * share)
 
     def sample(self, rows: int) -> "Table":
         """At most `rows` rows from all over the table."""
@@ -109,18 +151,19 @@ class Table(NamedTuple):
         """The same table with all its features in one array."""
         if not self.terms and self.selection is None:
             return self
-        raw = self._replace(unit=None, centre=None, masked=False, mean_weight=1.0)
+        raw = self._replace(unit=None, centre=None, offset=None, masked=False, mean_weight=1.0)
         x, y, weights = raw.block(0, self.rows)
         return self._replace(X=x, y=y, weights=weights, terms=(), selection=None)
 
-    def columns(self, start: Any, count: int) -> Array:
-        """Some features of all rows, of a table without terms."""
-
-        def cut(array: Array) -> Array:
-            return self.backend.columns(array, start, count)
-
-        unit, centre = [pair and Pair(cut(pair.x), None) for pair in (self.unit, self.centre)]
-        return self._replace(unit=unit, centre=centre)._prepare(cut(self.X), None, self.weights).x
+    def with_columns(self, index: Array) -> "Table":
+        """The features at `index`, (..., 1, m), of a table without terms."""
+        unit, centre, offset = [
+            pair and pair._replace(x=self.backend.gather(pair.x, index, -1))
+            for pair in (self.unit, self.centre, self.offset)
+        ]
+        return self._replace(
+            columns=index, width=index.shape[-1], unit=unit, centre=centre, offset=offset
+        )
 
     def reduce(
         self,
@@ -174,10 +217,10 @@ class Table(NamedTuple):
 
     def _row_elements(self) -> int:
         width = 2 * self.width if self.terms else self.width  # their parts are held too
-        if self.X.ndim == 2:
+        if self.X.ndim == 2 and self.columns is None:
             return width + (0 if self.y is None else int(self.y.shape[-1]))
         targets = 0 if self.y is None else math.prod(self.batch) * self.y.shape[-1]
-        return int(math.prod(batch_shape(self.X, self.weights)) * width + targets)
+        return int(math.prod(batch_shape(self.X, self.weights, self.columns)) * width + targets)
 
     def _is_parallel(self) -> bool:
         return not any(getattr(term, "opaque", False) for term in self.terms)
@@ -188,6 +231,8 @@ class Table(NamedTuple):
 
     def _prepare(self, x: Array, y: Array, weights: Array) -> Block:
         backend, dtype = self.backend, self.dtype
+        if self.columns is not None:
+            x = backend.gather(x, self.columns, -1)
         if self.terms:
             x = backend.cast(x, dtype)
             x = backend.xp.concat(
@@ -201,10 +246,17 @@ class Table(NamedTuple):
     def _adjust(self, values: Array, weights: Array, side: int) -> Array:
         backend, xp = self.backend, self.backend.xp
         values = backend.cast(values, self.dtype)
-        if self.unit is not None and self.unit[side] is not None:
-            values = values / backend.cast(self.unit[side], self.dtype)
-        if self.centre is not None and self.centre[side] is not None:
-            values = backend.minus_row(values, self.centre[side])
+        unit, centre, offset = [
+            pair and pair[side] for pair in (self.unit, self.centre, self.offset)
+        ]
+        if unit is not None:
+            values = values / backend.cast(unit, self.dtype)
+        if offset is not None:
+            centre = (0.0 if centre is None else centre) - (
+                offset if unit is None else offset / unit
+            )
+        if centre is not None:
+            values = backend.minus_row(values, centre)
         if self.masked:
             # An absent row may hold anything. Harmless values stay, for the weight's derivative.
             harmless = xp.abs(values) < 1 / backend.eps(self.dtype)

@@ -8,11 +8,11 @@ from xpfit._types import Array
 
 
 class Triangle(NamedTuple):
-    """Stands for rows x, y: ‖x·θ − y‖² = ‖r·θ − c‖² + misfit, for every θ and each target."""
+    """Stands for rows x, y: ‖x·θ − y‖² = ‖r·θ − c‖² + rest², for every θ and each target."""
 
     r: Array
     c: Array
-    misfit: Array
+    rest: Array
 
 
 def reduce_rows(backend: Backend, x: Array, y: Array) -> Triangle:
@@ -26,7 +26,7 @@ def reduce_rows(backend: Backend, x: Array, y: Array) -> Triangle:
         q, r = backend.qr(x)
         c = backend.cross(q, y)
         rest = y - backend.matmul(q, c)
-    return Triangle(r, c, backend.total(rest * rest))
+    return Triangle(r, c, backend.length(rest))
 
 
 @kernel
@@ -44,7 +44,7 @@ def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
             root = xp.sqrt(block.weights)
             x, y = root * x, root * y
         new = reduce_rows(backend, backend.join([state.r, x], -2), backend.join([state.c, y], -2))
-        return new._replace(misfit=state.misfit + new.misfit)
+        return new._replace(rest=xp.hypot(state.rest, new.rest))
 
     width, targets = table.width + lead, table.y.shape[-1]
     shapes = (
@@ -52,14 +52,12 @@ def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
         (*table.batch, width, targets),
         (*table.batch, 1, targets),
     )
-    r, c, misfit = table.fold(
+    r, c, rest = table.fold(
         absorb, Triangle(*[backend.full(shape, 0, backend.wide) for shape in shapes])
     )
     mean_x, mean_y = [
         top / r[..., :1, :1] if lead else 0 * top for top in (r[..., :1, lead:], c[..., :1, :])
     ]
     scale = table.present**-0.5
-    triangle = Triangle(
-        r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, misfit / table.present
-    )
+    triangle = Triangle(r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, rest * scale)
     return triangle, mean_x, mean_y

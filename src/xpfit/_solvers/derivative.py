@@ -20,22 +20,10 @@ Inverse = Callable[[Array], Array]
 
 def follow_minimum(fixed: Problem, live: Problem, plane: Plane) -> Plane:
     """`plane`, the minimum of `fixed`, as a function of the arrays of its twin `live`."""
-    backend, xp = fixed.backend, fixed.backend.xp
-    if fixed.penalty.is_smooth:
-        return _follow(fixed, live, plane, None)
-    # Each target has its own zeros, which stay zero.
-    columns = []
-    for target in range(plane.coef.shape[-1]):
-        part = Plane(*[backend.columns(array, target, 1) for array in plane])
-        one, keep = fixed.for_target(target), part.coef != 0
-        if not one.penalty.positive:
-            keep = keep | (one.penalty.l1 == 0)
-        columns.append(_follow(one, live.for_target(target), part, keep))
-    return Plane(*[xp.concat(arrays, axis=-1) for arrays in zip(*columns, strict=True)])
-
-
-def _follow(fixed: Problem, live: Problem, plane: Plane, keep: Array) -> Plane:
-    backend, xp = fixed.backend, fixed.backend.xp
+    backend, xp, penalty = fixed.backend, fixed.backend.xp, fixed.penalty
+    keep = None
+    if not penalty.is_smooth:  # zeros stay zero
+        keep = plane.coef != 0 if penalty.positive else (plane.coef != 0) | (penalty.l1 == 0)
     tall = fixed.table.width <= fixed.table.rows
     inverse, unique = _tall_inverse(fixed, keep) if tall else _wide_inverse(fixed, keep)
     for _ in range(2 if tall else 4):

@@ -1,7 +1,7 @@
 """From a table and a penalty in the user's units to a solution in them, by any solver."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
@@ -10,17 +10,9 @@ from xpfit._rows.moments import Moments, centre_and_measure, deviation, measure,
 from xpfit._rows.residuals import Plane
 from xpfit._rows.table import Table
 from xpfit._solvers.derivative import follow_minimum
-from xpfit._solvers.problem import Problem, Solution, Solver, intercept_of
+from xpfit._solvers.problem import Outcome, Problem, Solution, Solver, intercept_of
+from xpfit._solvers.targets import apart, columns_apart, together
 from xpfit._types import Array
-
-
-class Outcome(NamedTuple):
-    """A solution in the user's units, whose plane refers to `origin`."""
-
-    solution: Solution
-    origin: Array
-    #: On coef as it is, also if it was given for standardised columns.
-    penalty: Penalty
 
 
 def minimise(
@@ -33,17 +25,23 @@ def minimise(
 ) -> Outcome:
     """`start` refers to the origin: its level is the intercept."""
     backend = table.backend
-    if penalty.l2 is not None and penalty.l2.shape[-1] > 1:
-        return _target_by_target(table, design, penalty, solver, start, progress)
+    if table.y.shape[-1] > 1 and not penalty.is_shared:
+        members = minimise(
+            apart(table), design, columns_apart(penalty), solver, columns_apart(start), progress
+        )
+        return together(backend, members)
     differentiable = backend.may_differentiate((table, penalty, start, solver.inputs))
     if solver.is_unrolled or not differentiable:
         table = table._replace(whole=differentiable)
-        problem, penalty = pose(*survey(table, design, solver.needs_square(table)), penalty, start)
-        return Outcome(*_in_users_units(problem, solver.solve(problem, progress)), penalty)
+        problem, penalty = pose(
+            *survey(table, design, solver.needs_square(table, penalty)), penalty, start
+        )
+        return Outcome(*in_users_units(problem, solver.solve(problem, progress)), penalty)
 
     fixed = backend.detach(table)
     problem, _ = pose(
-        *survey(fixed, design, solver.needs_square(table)), *backend.detach((penalty, start))
+        *survey(fixed, design, solver.needs_square(table, penalty)),
+        *backend.detach((penalty, start)),
     )
     solution = solver.solve(problem, progress)
     table = table._replace(unit=problem.table.unit, centre=problem.table.centre, whole=True)
@@ -53,7 +51,7 @@ def minimise(
     )
     plane, intercept = backend.with_derivative((solution.plane, intercept), _follow, live)
     solution = solution._replace(plane=plane, intercept=intercept)
-    return Outcome(*_in_users_units(problem, solution), penalty)
+    return Outcome(*in_users_units(problem, solution), penalty)
 
 
 def _follow(live: Problem, value: tuple[Plane, Array]) -> tuple[Plane, Array]:
@@ -101,7 +99,7 @@ def _deviations(table: Table, moments: Moments) -> Array:
 
 
 @kernel
-def _in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Array]:
+def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Array]:
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
     (coef, level), intercept, origin = solution.plane, solution.intercept, None
     if intercept is None:
@@ -109,15 +107,20 @@ def _in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Arr
     if table.centre is not None:
         origin, level = table.centre.x, level + backend.cast(table.centre.y, backend.wide)
     converged = solution.converged
-    if table.unit is not None:
-        unit_x, unit_y = _wide_units(table)
-        coef, level, intercept = coef * unit_y / unit_x, level * unit_y, intercept * unit_y
-        origin = None if origin is None else origin * table.unit.x
-        # Here nothing was raised on bad values, or the result may be out of range.
+    if table.unit is not None or table.dtype != table.precision:
+        squares = coef * coef * problem.moments.var_x
+        matters = squares > backend.eps(table.precision) ** 2 * backend.total(squares)
+        if table.unit is not None:
+            unit_x, unit_y = _wide_units(table)
+            coef, level, intercept = coef * unit_y / unit_x, level * unit_y, intercept * unit_y
+            origin = None if origin is None else origin * table.unit.x
+        # Under a trace nothing was raised on bad values, and a result may be out of range.
+        results = [backend.cast(part, table.precision) for part in (coef, intercept)]
         sound = _is_finite(
-            backend, problem.moments.var_x, problem.moments.var_y, *problem.penalty[:2]
+            backend, problem.moments.var_x, problem.moments.var_y, *problem.penalty[:2], *results
         )
-        sound = sound & _is_finite(backend, backend.cast(coef, table.precision), intercept)
+        vanished = matters & (xp.abs(results[0]) < xp.finfo(table.precision).smallest_normal)
+        sound = sound & backend.every(~vanished)
         coef, level, intercept = [
             xp.where(sound, part, math.nan) for part in (coef, level, intercept)
         ]
@@ -133,42 +136,3 @@ def _is_finite(backend: Backend, *arrays: Array) -> Array:
         if array is not None:
             finite = backend.every(backend.xp.isfinite(array)) & finite
     return finite
-
-
-def _target_by_target(
-    table: Table,
-    design: Design,
-    penalty: Penalty,
-    solver: Solver,
-    start: Plane | None,
-    progress: bool | None,
-) -> Outcome:
-    """Make each target a member that shares X, since it has a Hessian of its own."""
-    xp = table.backend.xp
-
-    def apart(array: Array) -> Array:
-        return array.mT[..., None]
-
-    def together(array: Array) -> Array:
-        return array[..., 0].mT if array.ndim > 2 else array
-
-    shared = map_arrays(lambda array: array[..., None, :, :] if array.ndim >= 2 else array, table)
-    members = shared._replace(y=apart(table.y))
-    solution, origin, penalty = minimise(
-        members, design, map_arrays(apart, penalty), solver, map_arrays(apart, start), progress
-    )
-
-    def over_targets(reduce: Any, array: Array) -> Array:
-        return None if array is None else reduce(array, axis=-3)
-
-    joined = Solution(
-        map_arrays(together, solution.plane),
-        together(solution.intercept),
-        over_targets(xp.min, solution.rank),
-        over_targets(xp.sum, solution.history),
-        over_targets(xp.max, solution.steps),
-        over_targets(xp.all, solution.converged),
-    )
-    return Outcome(
-        joined, None if origin is None else origin[..., 0, :, :], map_arrays(together, penalty)
-    )

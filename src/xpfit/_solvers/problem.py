@@ -13,7 +13,7 @@ from xpfit._types import Array
 
 
 class Problem(NamedTuple):
-    """A cost to minimise, all in the table's units. The targets share one l2, though not one l1."""
+    """A cost to minimise, all in the table's units. Several targets share one Hessian."""
 
     table: Table
     moments: Moments
@@ -65,25 +65,6 @@ class Problem(NamedTuple):
         change = self.move(-inverse(gradient), found)
         return Plane(plane.coef + change.coef, plane.level + change.level)
 
-    def for_target(self, target: int) -> "Problem":
-        table, moments, penalty = self.table, self.moments, self.penalty
-
-        def cut(array: Array) -> Array:
-            return self.backend.columns(array, target, 1)
-
-        unit, centre = [
-            pair and pair._replace(y=cut(pair.y)) for pair in (table.unit, table.centre)
-        ]
-        return self._replace(
-            table=table._replace(y=cut(table.y), unit=unit, centre=centre),
-            penalty=penalty
-            if penalty.l1 is None or penalty.l1.shape[-1] == 1
-            else penalty._replace(l1=cut(penalty.l1)),
-            moments=moments._replace(
-                mean_y=cut(moments.mean_y), var_y=cut(moments.var_y), xy=cut(moments.xy)
-            ),
-        )
-
 
 class Solution(NamedTuple):
     """Counts and flags are (..., 1, 1). None stands for what a solver has nothing to say on."""
@@ -96,6 +77,15 @@ class Solution(NamedTuple):
     history: Array = None
     steps: Array = None
     converged: Array = None
+
+
+class Outcome(NamedTuple):
+    """A solution in the user's units, whose plane refers to `origin`."""
+
+    solution: Solution
+    origin: Array
+    #: On coef as it is, also if it was given for standardised columns.
+    penalty: Penalty
 
 
 def intercept_of(table: Table, plane: Plane) -> Array:
@@ -122,7 +112,7 @@ class Solver(ABC):
         """Raise if it cannot take `penalty`. If it loops until a test holds, say what does not."""
 
     @abstractmethod
-    def needs_square(self, table: Table) -> bool:
+    def needs_square(self, table: Table, penalty: Penalty) -> bool:
         """Whether it works on the d × d covariances."""
 
     @abstractmethod

@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import kernel
 from xpfit._inputs.options import check_number
+from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
 from xpfit._solvers.descent.conjugate import Directions, minimise_along, no_directions
 from xpfit._solvers.descent.driver import Descent, Method, Rate
@@ -47,7 +48,7 @@ class BatchGD(Descent):
         if self.momentum is not None:
             check_number("momentum", self.momentum, below=1)
 
-    def needs_square(self, table: Table) -> bool:
+    def needs_square(self, table: Table, penalty: Penalty) -> bool:
         """The covariances give the same steps at O(d²) each, if there are enough to repay them."""
         steps = self.epoch_limit if self.is_unrolled else min(self.epoch_limit, 40)
         light = table.width <= 512 or table.width <= table.rows / 80
@@ -71,22 +72,9 @@ class BatchGD(Descent):
     def stable_rate(self, objective: Objective, metric: Array) -> Array:
         return _safe_rate(objective, metric)
 
-    def failures(
-        self,
-        objective: Objective,
-        metric: Array,
-        point: Point,
-        history: Array,
-        failed: Array,
-        converged: Array,
-    ) -> Array:
-        if callable(self.learning_rate) or history.shape[-1] < 2:
-            return failed
-        backend = objective.backend
-        limit = 2 * (1 + (self.momentum or 0.0)) / self.learning_rate  # type: ignore[operator]
-        objective, metric, point, limit = backend.detach((objective, metric, point, limit))
-        rising = _is_rising(backend, history, failed, converged)
-        return backend.branch(rising, lambda: _is_steeper(objective, metric, point, limit), failed)
+    @property
+    def overshoot(self) -> float:
+        return 2 * (1 + (self.momentum or 0.0))
 
 
 class _Steps(NamedTuple):
@@ -189,16 +177,3 @@ def _shrink(objective: Objective, theta: Array, stride: Array) -> Array:
 @kernel
 def _safe_rate(objective: Objective, metric: Array) -> Array:
     return objective.backend.divide(0.9, top_curvature(objective, metric, 20))
-
-
-@kernel
-def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array) -> Array:
-    return (history[..., -1:] > history[..., -2:-1]) & ~failed & ~converged
-
-
-@kernel
-def _is_steeper(objective: Objective, metric: Array, point: Point, limit: Any) -> Array:
-    """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
-    backend, step = objective.backend, metric * point.gradient
-    curvature = backend.total(step * objective.curve(step))
-    return ~backend.every(curvature <= limit * backend.total(step * point.gradient))

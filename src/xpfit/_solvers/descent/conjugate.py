@@ -20,7 +20,7 @@ class Directions(NamedTuple):
 
 
 def no_directions(objective: Objective, theta: Array) -> Directions:
-    count = max(1, min(32, 2**18 // math.prod(theta.shape[-2:])))
+    count = max(1, min(128, theta.shape[-2], 2**18 // math.prod(theta.shape[-2:])))
     blank = objective.backend.full((count, *theta.shape), 0, theta.dtype)
     return Directions(blank, blank)
 

@@ -12,18 +12,17 @@ from xpfit._errors import DivergenceError, warn_unconverged
 from xpfit._inputs.options import check_count, check_flag, check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._progress import track
-from xpfit._rows.moments import recentre
-from xpfit._rows.residuals import Plane
+from xpfit._rows.moments import deviation, recentre
+from xpfit._rows.residuals import Plane, skip_centring
 from xpfit._rows.table import Pair
 from xpfit._solvers.descent.objective import (
     Objective,
     Point,
     as_plane,
-    is_near_zero,
     objective_of,
     with_level,
 )
-from xpfit._solvers.descent.stopping import Rule, State, check, judge
+from xpfit._solvers.descent.stopping import Rule, State, add_unstable, check, judge
 from xpfit._solvers.problem import Problem, Solution, Solver
 from xpfit._types import Array
 
@@ -72,17 +71,10 @@ class Descent(Solver):
     def epochs_at_once(self, objective: Objective) -> int:
         return 1
 
-    def failures(
-        self,
-        objective: Objective,
-        metric: Array,
-        point: Point,
-        history: Array,
-        failed: Array,
-        converged: Array,
-    ) -> Array:
-        """`failed`, and the members that are shown to diverge though they have not blown up yet."""
-        return failed
+    @property
+    def overshoot(self) -> float:
+        """Steps diverge once rate times curvature is above this."""
+        return 2.0
 
     def prepared(self, problem: Problem) -> Problem:
         return problem
@@ -122,7 +114,10 @@ class Descent(Solver):
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
         backend, given = problem.backend, problem.table.centre
         objective, metric = _set_out(self.prepared(problem), self.precondition, self.is_unrolled)
-        objective = objective._replace(uncentred=is_near_zero(objective))
+        posed = objective.problem
+        objective = objective._replace(
+            problem=posed._replace(table=skip_centring(posed.table, posed.moments))
+        )
         method = self.method(objective, metric)
         start = _begin(objective, method, metric, self.is_unrolled)
         tol = float(self.tol or self.default_tol)
@@ -148,8 +143,13 @@ class Descent(Solver):
         )
 
         failed, converged = judge(objective, start, state, tol, rule is not None)
-        if self.is_unrolled:
-            failed = self.failures(objective, metric, state.point, history, failed, converged)
+        if self.is_unrolled and history.shape[-1] > 1:
+            rate: Any = self.learning_rate
+            if callable(rate):
+                rate = rate(history.shape[-1] * self.steps_per_epoch(objective) - 1) + 1e-30
+            failed = add_unstable(
+                objective, metric, state.point, history, (failed, converged), self.overshoot / rate
+            )
         if not backend.traced:
             self._report(objective, metric, failed, converged)
         plane = _finish(objective, state.point.theta, failed, given)
@@ -233,12 +233,13 @@ def _set_out(problem: Problem, precondition: bool, textbook: bool) -> tuple[Obje
         metric = xp.ones_like(moments.var_x)
         if table.unit is not None:
             metric = backend.cast(table.unit.x, backend.wide).mT ** 2
-    else:
-        # Left to itself, a descent scales by the penalty's curvature too.
-        spread, moves = (
-            (moments.var_x, moments.varies) if textbook else (problem.curvature, problem.determined)
+    elif textbook:
+        metric = deviation(table, moments) ** -2
+    else:  # left to itself, a descent scales by the penalty's curvature too
+        moves = problem.determined
+        metric = backend.divide(
+            1.0, problem.curvature if moves is None else xp.where(moves, problem.curvature, 0.0)
         )
-        metric = backend.divide(1.0, spread if moves is None else xp.where(moves, spread, 0.0))
     return objective_of(problem), with_level(backend, metric, float(table.intercept))
 
 

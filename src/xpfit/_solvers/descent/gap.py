@@ -9,9 +9,6 @@ from typing import NamedTuple
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
-#: After this many terms, the recent ones are taken as a guide to all that are left.
-_PATIENCE = 40
-
 
 class Gap(NamedTuple):
     least: Array
@@ -34,8 +31,11 @@ def flattest(objective: Objective) -> float:
     return 4 * objective.backend.eps(objective.problem.table.precision)
 
 
-def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
-    """Bounds on the gap of each target, just tight enough to compare with `allowed`."""
+def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bool) -> Gap:
+    """Bounds on the gap of each target, just tight enough to compare with `allowed`.
+
+    Unless `patient`, it gives up after a few passes over a large table.
+    """
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     gradient, free = _steepest(objective, point)
     scale = backend.divide(free, xp.sqrt(backend.at_least(problem.curvature, 0.0)))
@@ -59,10 +59,7 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
         return _Sum(residual, direction, square, state.total + term, term, recent, state.count + 1)
 
     def most(state: _Sum) -> Array:
-        rest = state.square / (2 * floor)
-        return state.total + xp.where(
-            state.count < _PATIENCE, rest, xp.minimum(rest, 300 * state.recent)
-        )
+        return state.total + state.square / (2 * floor)
 
     def undecided(state: _Sum) -> Array:
         near = most(state) <= allowed
@@ -75,10 +72,18 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array) -> Gap:
     residual = to_unit(gradient)
     square = backend.total(residual * residual)
     width = residual.shape[-2]
-    limit = 4 * min(width, 100) + _PATIENCE if backend.can_stop else min(width + 3, _PATIENCE)
-    first = _Sum(residual, residual, square, *[0 * square] * 4)
-    end = backend.repeat(add_term, first, undecided, limit)
-    return Gap(end.total, most(end))
+    patient = backend.can_stop and (
+        patient or objective.hessian is not None or problem.table.is_small
+    )
+    limit = min(10 * width + 40, 1000) if patient else min(width + 3, 40)
+    end = backend.repeat(
+        add_term, _Sum(residual, residual, square, *[0 * square] * 4), undecided, limit
+    )
+    if not patient:
+        return Gap(end.total, most(end))
+    # After so many terms, the recent ones are a fair guide to all that are left.
+    guess = end.total + 1000 * end.recent
+    return Gap(end.total, xp.where(end.count < limit, most(end), xp.minimum(most(end), guess)))
 
 
 def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:

@@ -3,8 +3,7 @@
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
-from xpfit._rows.residuals import Misfit, Plane, fitted, misfit_sums
-from xpfit._rows.table import Block
+from xpfit._rows.residuals import Misfit, Plane, misfits
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
 
@@ -23,8 +22,6 @@ class Objective(NamedTuple):
     problem: Problem
     hessian: Array
     anchor: Point
-    #: Whether the columns are so near zero that blocks need not be centred, which saves a copy.
-    uncentred: bool = False
 
     @property
     def backend(self) -> Backend:
@@ -77,23 +74,7 @@ class Objective(NamedTuple):
 
     def _passes(self, *asked: tuple[Array, bool]) -> list[Point]:
         """The point at each θ, with the targets or with zeros for them, from one read."""
-        table, planes, centre = self.problem.table, [as_plane(theta) for theta, _ in asked], None
-        if self.uncentred and table.centre is not None:
-            centre = table.origin
-            table = table._replace(centre=table.centre._replace(x=None))
-            planes = [Plane(coef, level - centre @ coef) for coef, level in planes]
-
-        def sums(block: Block) -> tuple[Misfit, ...]:
-            values = [fitted(table, block, plane) for plane in planes]
-            residuals = [
-                one - block.y if aimed else one
-                for one, (_, aimed) in zip(values, asked, strict=True)
-            ]
-            return tuple([misfit_sums(table, block, residual) for residual in residuals])
-
-        found = table.reduce(sums)
-        if centre is not None:
-            found = tuple([one._replace(slope=one.slope - centre.mT * one.mean) for one in found])
+        found = misfits(self.problem.table, *[(as_plane(theta), aimed) for theta, aimed in asked])
         return [self._point(theta, one) for (theta, _), one in zip(asked, found, strict=True)]
 
     def _point(self, theta: Array, found: Misfit) -> Point:
@@ -128,21 +109,6 @@ def objective_of(problem: Problem) -> Objective:
     last = with_level(backend, mean.mT, float(problem.table.intercept))
     hessian = backend.join([backend.join([corner, mean], -2), last], -1)
     return Objective(problem, hessian, anchor)
-
-
-def is_near_zero(objective: Objective) -> bool:
-    """Whether a large table's offsets would cost it only a sixth of its digits."""
-    table = objective.problem.table
-    if table.backend.traced or table.is_small or table.centre is None:
-        return False
-    return not table.backend.any(_is_far(objective))
-
-
-@kernel
-def _is_far(objective: Objective) -> Array:
-    backend, (table, moments, *_) = objective.backend, objective.problem
-    centre = table.origin.mT
-    return centre * centre * backend.eps(table.dtype) ** (1 / 3) > moments.var_x
 
 
 def as_plane(theta: Array) -> Plane:

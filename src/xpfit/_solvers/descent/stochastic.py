@@ -73,7 +73,7 @@ class MiniBatchGD(Descent):
             )
         return super().stops_on_values(penalty)
 
-    def needs_square(self, table: Table) -> bool:
+    def needs_square(self, table: Table, penalty: Penalty) -> bool:
         return False
 
     def prepared(self, problem: Problem) -> Problem:

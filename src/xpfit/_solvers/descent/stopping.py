@@ -3,13 +3,13 @@
 import math
 from typing import Any, NamedTuple
 
-from xpfit._backend import kernel
+from xpfit._backend import Backend, kernel
 from xpfit._solvers.descent.gap import estimate_gap
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
 #: A cost this many times that of the start, or of zero, is no fluctuation.
-_BLOWN_UP = 100
+_BLOWN_UP = 25
 
 
 class State(NamedTuple):
@@ -38,7 +38,9 @@ def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
     objective, old, fixed = backend.detach((objective, old, new))
     asking, allowed = _is_hopeful(objective, old, fixed, rule)
     lowest, going, _ = backend.branch(
-        asking, lambda: _measure(objective, fixed, allowed), (fixed.lowest, fixed.going, asking)
+        asking,
+        lambda: _measure(objective, fixed, allowed, True),
+        (fixed.lowest, fixed.going, asking),
     )
     return new._replace(lowest=lowest, going=going)
 
@@ -50,13 +52,17 @@ def judge(
     backend = objective.backend
     objective, start, end = backend.detach((objective, start, end))
     failed, settled, unknown, allowed = _review(objective, start, end, tol, stopped)
-    return failed, backend.branch(unknown, lambda: _measure(objective, end, allowed)[2], settled)
+    return failed, backend.branch(
+        unknown, lambda: _measure(objective, end, allowed, stopped)[2], settled
+    )
 
 
 @kernel
-def _measure(objective: Objective, state: State, allowed: Array) -> tuple[Array, Array, Array]:
+def _measure(
+    objective: Objective, state: State, allowed: Array, patient: bool
+) -> tuple[Array, Array, Array]:
     """The lowest cost known after a look at the gap, and whether it is above or within `allowed`."""
-    backend, gap = objective.backend, estimate_gap(objective, state.point, allowed)
+    backend, gap = objective.backend, estimate_gap(objective, state.point, allowed, patient)
     lowest = backend.xp.minimum(state.lowest, objective.full_cost(state.point) - gap.least)
     near = backend.every(gap.most <= allowed)
     return lowest, ~near, near
@@ -102,3 +108,31 @@ def _cost_at_zero(objective: Objective) -> Array:
         0.0 if table.centre is None else backend.cast(table.centre.y, backend.wide)
     )
     return (moments.var_y + mean * mean) / 2
+
+
+def add_unstable(
+    objective: Objective,
+    metric: Array,
+    point: Point,
+    history: Array,
+    verdict: tuple[Array, Array],
+    limit: Any,
+) -> Array:
+    """The failed members, and those that are shown to diverge though they have not blown up yet."""
+    backend = objective.backend
+    objective, metric, point, limit = backend.detach((objective, metric, point, limit))
+    rising = _is_rising(backend, history[..., -2:], *verdict)
+    return backend.branch(rising, lambda: _is_steeper(objective, metric, point, limit), verdict[0])
+
+
+@kernel
+def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array) -> Array:
+    return (history[..., -1:] > history[..., -2:-1]) & ~failed & ~converged
+
+
+@kernel
+def _is_steeper(objective: Objective, metric: Array, point: Point, limit: Any) -> Array:
+    """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
+    backend, step = objective.backend, metric * point.gradient
+    curvature = backend.total(step * objective.curve(step))
+    return ~backend.every(curvature <= limit * backend.total(step * point.gradient))

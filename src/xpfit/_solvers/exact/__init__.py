@@ -2,16 +2,20 @@
 
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
-from xpfit._solvers.exact import ladder, wide
+from xpfit._solvers.exact import ladder, lasso, wide
 from xpfit._solvers.problem import Problem, Solution, Solver
 
 
 class NormalEquation(Solver):
     def stops_on_values(self, penalty: Penalty) -> str | None:
-        return None
+        return None if penalty.is_smooth else "solver=BatchGD(learning_rate, epochs)"
 
-    def needs_square(self, table: Table) -> bool:
-        return table.width <= table.rows
+    def needs_square(self, table: Table, penalty: Penalty) -> bool:
+        return (
+            table.width <= table.rows if penalty.is_smooth else lasso.needs_square(table, penalty)
+        )
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        if not problem.penalty.is_smooth:
+            return lasso.solve(problem)
         return wide.solve(problem) if problem.moments.xx is None else ladder.solve(problem)

@@ -52,11 +52,6 @@ def _with_trusted_factor(problem: Problem, keep: Array, estimate: Estimate) -> E
     return problem.backend.redo(unfit, _by_rotations, (problem, keep), estimate)
 
 
-def tolerance(table: Table) -> float:
-    """The relative error to stay under: 2e-13 in float64 and 3e-6 in float32."""
-    return float(table.backend.eps(table.precision) ** (5 / 6) * 2)
-
-
 def _improve(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
     backend = problem.backend
     if not problem.table.is_small and backend.can_stop:
@@ -80,7 +75,7 @@ def _by_moments(problem: Problem, keep: Array) -> Estimate:
     # All is squared: errors, sizes, and how many times the error fits in the tolerance.
     parts = plane.coef * plane.coef * problem.curvature
     size = backend.total(parts)
-    error = (factor.slack / tolerance(table)) ** 2 * (
+    error = (factor.slack / table.tolerance) ** 2 * (
         size + moments.var_y * min(1, 256 / table.rows)
     )
     accurate = error <= size
@@ -114,7 +109,7 @@ def _is_easy(problem: Problem, estimate: Estimate) -> Array:
     # Rounding in the residuals, and in their products with the features, averages out over rows.
     floor = backend.eps(table.dtype) ** 2 * factor.gain * (4 * size + 64 * factor.gain * residual)
     error = factor.slack**4 * (size + residual) + floor / table.rows
-    return estimate.rough & backend.every(error <= tolerance(table) ** 2 * size)
+    return estimate.rough & backend.every(error <= table.tolerance**2 * size)
 
 
 @kernel
@@ -133,14 +128,14 @@ def _by_rotations(problem: Problem, keep: Array) -> Estimate:
     factor, coef = by_svd(problem, triangle, keep)
     plane = Plane(coef, mean_y - mean_x @ coef)
     size = backend.total(coef * coef * problem.curvature)
-    error = factor.slack**2 * (size + factor.gain * triangle.misfit)
+    error = factor.slack**2 * (size + factor.gain * triangle.rest**2)
     rough = ~backend.every(~(error > _goal(table) ** 2 * size))
     return Estimate(plane, intercept_of(table, plane), factor, mean_x, rough)
 
 
 def _goal(table: Table) -> float:
     """The relative error at which the last rungs stop. On small tables, every digit is cheap."""
-    return table.backend.eps(table.precision) / 1000 if table.is_small else tolerance(table) / 4
+    return table.backend.eps(table.precision) / 1000 if table.is_small else table.tolerance / 4
 
 
 @kernel
@@ -149,7 +144,7 @@ def _refine_precisely(problem: Problem, estimate: Estimate) -> Estimate:
     table, moments = problem.table.widened(), problem.moments._replace(mean_x=estimate.mean_x)
     plane, factor = estimate.plane, estimate.factor
     shift = 0 * moments.mean_x  # of the centre, which doubled precision needs on a grid
-    if table.precision != backend.wide:
+    if table.precision != backend.wide or table.offset is not None:
         found = misfit(table, plane)
     else:
         grid = column_grid(table, xp.maximum(moments.var_x, moments.noise).mT)

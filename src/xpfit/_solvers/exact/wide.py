@@ -8,9 +8,7 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import batch_shape, kernel
 from xpfit._rows.residuals import Plane, fitted
-from xpfit._rows.table import Table
 from xpfit._solvers.exact.factor import TRUSTED, direction_noise, inverse_root
-from xpfit._solvers.exact.ladder import tolerance
 from xpfit._solvers.problem import Problem, Solution
 from xpfit._types import Array, T
 
@@ -72,18 +70,26 @@ def factorise(problem: Problem, keep: Array, ridge_floor: float | None = None) -
 
 
 def _metric(problem: Problem, ridge_floor: float | None) -> tuple[Array, Array]:
+    """Infinite where free coefficients stand beside penalised ones, which only the SVD takes."""
     backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
-    var_x, unit = problem.moments.var_x, problem.table.unit
-    plain = xp.ones_like(var_x) if unit is None else backend.cast(unit.x, backend.wide).mT
-    plain = plain / xp.max(plain, axis=-2, keepdims=True)
-    if l2 is None and ridge_floor is None:
-        return plain, backend.full((1, 1), 0, backend.wide)
-    l2 = 0 * var_x if l2 is None else l2
-    # A free coefficient among penalised ones is the limit of a vanishing penalty.
-    least = backend.eps(backend.wide) ** 2 if ridge_floor is None else ridge_floor
-    penalised = ~backend.every(l2 == 0) | (ridge_floor is not None)
-    reach = backend.divide(1.0, xp.sqrt(xp.maximum(l2, least * var_x)))
-    return xp.where(penalised, reach, plain), backend.cast(penalised, backend.wide)
+    if ridge_floor is not None:
+        floor = ridge_floor * problem.moments.var_x
+        reach = backend.divide(1.0, xp.sqrt(floor if l2 is None else xp.maximum(l2, floor)))
+        return reach, backend.full((1, 1), 1, backend.wide)
+    if l2 is None:
+        return _lengths(problem), backend.full((1, 1), 0, backend.wide)
+    penalised = ~backend.every(l2 == 0)
+    return xp.where(penalised, 1 / xp.sqrt(l2), _lengths(problem)), backend.cast(
+        penalised, backend.wide
+    )
+
+
+def _lengths(problem: Problem) -> Array:
+    """The reach that makes lengths those in the user's units."""
+    backend, xp, unit = problem.backend, problem.backend.xp, problem.table.unit
+    if unit is None:
+        return xp.ones_like(problem.moments.var_x)
+    return backend.cast(unit.x / xp.max(unit.x, axis=-1, keepdims=True), backend.wide).mT
 
 
 def _reduce_columns(problem: Problem, reach: Array, measure: Callable[[Array], T]) -> T:
@@ -93,7 +99,8 @@ def _reduce_columns(problem: Problem, reach: Array, measure: Callable[[Array], T
     mean = backend.cast(problem.moments.mean_x, table.dtype).mT
 
     def read(start: Any, count: int) -> T:
-        columns = table.columns(start, count).mT - backend.rows(mean, start, count)
+        part = table._replace(y=None).with_columns((start + backend.arange(count))[None, :])
+        columns = part.block(0, table.rows).x.mT - backend.rows(mean, start, count)
         return measure(columns * backend.rows(scale, start, count))
 
     size = table.width if table.whole else max(1024, min(table.rows, table.width // 32))
@@ -106,7 +113,12 @@ def spread(problem: Problem, dual: Dual, alpha: Array) -> Array:
     """Zᵀ·α, in units of the metric."""
     backend, table = problem.backend, problem.table
     values = dual.share * alpha
-    plain = table._replace(y=values, unit=_x_only(table.unit), centre=_x_only(table.centre))
+    plain = table._replace(
+        y=values,
+        unit=_x_only(table.unit),
+        centre=_x_only(table.centre),
+        offset=_x_only(table.offset),
+    )
     product = plain.reduce(lambda block: backend.cross(block.x, block.y))
     return dual.reach * (product - problem.moments.mean_x.mT * backend.total(values))
 
@@ -142,7 +154,7 @@ def _by_cholesky(problem: Problem, dual: Dual) -> tuple[Array, Array, Array]:
             backend.full((*batch, table.rows, targets), 0, backend.wide),
             backend.full((*batch, 1, 1), 1, backend.wide),
         ),
-        lambda state: trusted & (state[2] > tolerance(table)),
+        lambda state: trusted & (state[2] > table.tolerance),
         limit=6,
     )
     rank = xp.where(
@@ -160,36 +172,49 @@ def _determined(problem: Problem, dual: Dual) -> Array:
 
 @kernel
 def _by_svd(problem: Problem, dual: Dual) -> tuple[Array, Array]:
-    """Find the rank among columns of unit length, and only then bring in the metric."""
-    backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
-    table: Table = problem.table.widened()
+    backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
+    table = problem.table.widened()
     x, y, _ = table.block(0, table.rows)
     if table.intercept:
         x, y = [side - (dual.share * dual.share).mT @ side for side in (x, y)]
-    length = xp.sqrt(backend.at_least(moments.var_x, 0.0))
-    scale = backend.divide(
-        1.0, length if moments.varies is None else xp.where(moments.varies, length, 0.0)
+    x, y, lengths = dual.share * x, dual.share * y, _lengths(problem)
+    free, span, rank = _operator(
+        problem, x, lengths if l2 is None else xp.where(l2 == 0, lengths, 0.0), 0.0
     )
-    u, values, v = backend.svd(dual.share * x * scale.mT)
-    present = values > direction_noise(table, moments.noise * scale * scale, v)
+    if l2 is None:
+        return free(y), rank
+    # The penalised coefficients explain what the free ones cannot.
+    rest = x - span @ (span.mT @ x)
+    penalised, _, _ = _operator(problem, rest, backend.divide(1.0, xp.sqrt(l2)), 1.0)
+    coef = penalised(y - span @ (span.mT @ y))
+    return coef + free(y - x @ coef), rank + backend.total(backend.cast(l2 > 0, backend.wide))
+
+
+def _operator(
+    problem: Problem, x: Array, reach: Array, ridge: float
+) -> tuple[Callable[[Array], Array], Array, Array]:
+    """The map from targets to the coefficients that `reach` lets move, their span, and its rank.
+
+    The rank is found among columns of unit length. Only then does the metric come in.
+    """
+    backend, xp, moments, rows = problem.backend, problem.backend.xp, problem.moments, x.shape[-2]
+    moving = reach > 0 if moments.varies is None else (reach > 0) & moments.varies
+    length = xp.where(moving, xp.sqrt(backend.at_least(moments.var_x, 0.0)), 0.0)
+    scale = backend.divide(1.0, length)
+    u, values, v = backend.svd(x * scale.mT)
+    present = values > direction_noise(problem.table, moments.noise * scale * scale, v)
+    span = xp.where(present.mT, u, 0.0)
 
     # Householder's QR is accurate in every row if the rows come in order of size.
-    basis = xp.where(present.mT & (scale > 0), v, 0.0) * (length * dual.reach)
+    basis = xp.where(present.mT, v, 0.0) * (length * reach)
     order = xp.argsort(-xp.max(xp.abs(basis), axis=-1, keepdims=True), axis=-2)
     first = xp.argsort(backend.cast(~present, basis.dtype), axis=-2, stable=True)
-    q, _ = backend.qr(_sorted(xp, _sorted(xp, basis.mT, first).mT, order))
-    kept = _sorted(xp, present, first)
-    q = xp.where(kept.mT, _sorted(xp, q, xp.argsort(order, axis=-2)), 0.0)
+    q, _ = backend.qr(backend.gather(backend.gather(basis, first.mT, -1), order, -2))
+    kept = backend.gather(present, first, -2)
+    q = xp.where(kept.mT & moving, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
 
     # In that basis the problem is square.
-    damping = backend.eye(table.rows, q.dtype) * xp.where(kept, dual.ridge, 1.0)
+    damping = backend.eye(rows, q.dtype) * backend.cast(~kept | (ridge > 0), q.dtype)
     left, right = backend.qr(backend.join([values * (basis.mT @ q), damping], -2))
-    target = left[..., : table.rows, :].mT @ (xp.where(present, u.mT @ (dual.share * y), 0.0))
-    coef = dual.reach * (q @ (backend.invert_lower(right.mT).mT @ target))
-    rank = backend.total(backend.cast(present, q.dtype))
-    return coef, xp.where(dual.ridge > 0, _determined(problem, dual), rank)
-
-
-def _sorted(xp: Any, matrix: Array, order: Array) -> Array:
-    matrix, order = xp.broadcast_arrays(matrix, order)
-    return xp.take_along_axis(matrix, order, axis=-2)
+    inner = backend.invert_lower(right.mT).mT @ left[..., :rows, :].mT @ span.mT
+    return lambda y: reach * (q @ (inner @ y)), span, backend.total(backend.cast(present, q.dtype))

@@ -1,0 +1,39 @@
+"""One label per row: folds, groups and clusters."""
+
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import backend_of
+
+
+def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
+    """The sorted labels of the `present` rows, and each row's position among them, on the host."""
+    labels = np.asarray(backend_of(value).to_host(value))
+    if labels.shape not in ((rows,), (rows, 1)):
+        raise ValueError(
+            f"{name} needs one label for each of {rows} rows, but has shape {labels.shape}."
+        )
+    labels = labels.ravel()
+    present = np.ones(rows, bool) if present is None else present
+    if (gaps := missing_labels(labels) & present).any():
+        raise ValueError(f"{name} has a missing value (NaN or null) at row {gaps.argmax()}.")
+    try:
+        levels, codes = np.unique(labels[present], return_inverse=True)
+    except TypeError as error:
+        raise TypeError(f"The labels in {name} cannot be sorted: {error}") from None
+    positions = np.zeros(rows, np.intp)
+    positions[present] = codes
+    return levels, positions
+
+
+def missing_labels(labels: Any) -> Any:
+    if labels.dtype != object:
+        return labels != labels
+    # pandas' NA is neither equal nor unequal to itself.
+    return np.array(
+        [
+            label is None or ((label == label) is not True and (label == label) is not np.True_)
+            for label in labels
+        ]
+    )

@@ -1,0 +1,153 @@
+"""Rows reduced to a size that does not depend on their number, and that merges."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._features.design import Design
+from xpfit._rows.moments import Moments, measure, survey
+from xpfit._rows.residuals import Plane, misfit, skip_centring
+from xpfit._rows.table import Pair, Table
+from xpfit._rows.triangle import Triangle, reduce_rows, triangulate
+from xpfit._types import Array, DType
+
+
+class Summary(NamedTuple):
+    """In the user's units and the widest float."""
+
+    #: The sum of the weights as they were given, (1, 1).
+    weight: Array
+    #: The means, as a rounded part and the rest.
+    centre: Pair
+    mean: Pair
+    #: Of the covariances.
+    triangle: Triangle
+
+
+def summarise(table: Table, design: Design) -> Summary:
+    """By Cholesky where that is accurate for these rows, and by QR where it is not."""
+    backend = table.backend
+    table, moments = survey(table._replace(intercept=True), design, square=table.rows > table.width)
+    triangle, means = None, (moments.mean_x, moments.mean_y)
+    if moments.xx is not None:
+        triangle = _from_moments(table, moments)
+        if triangle is None and table.dtype != backend.wide:
+            table = table.widened()
+            moments = measure(table, True)._replace(varies=moments.varies)
+            triangle, means = _from_moments(table, moments), (moments.mean_x, moments.mean_y)
+    if triangle is None:
+        triangle, *means = triangulate(table)  # type: ignore[assignment]
+    return _in_users_units(table, Pair(*means), triangle)
+
+
+def _from_moments(table: Table, moments: Moments) -> Triangle | None:
+    backend = table.backend
+    triangle, plane, trusted, blurred = _by_cholesky(table, moments)
+    if not backend.all(trusted):
+        return None
+    if backend.any(blurred):  # so little is left of y that the subtraction lost it
+        square = misfit(skip_centring(table, moments), plane).square
+        triangle = triangle._replace(rest=backend.xp.sqrt(square))
+    return triangle
+
+
+@kernel
+def _by_cholesky(table: Table, moments: Moments) -> tuple[Triangle, Plane, Array, Array]:
+    backend, xp, eps = table.backend, table.backend.xp, table.backend.eps(table.dtype)
+    r, c, coef, gain = _factorise(backend, moments.xx, moments.xy, moments.mean_x.mT**2)
+    square = moments.var_y - backend.total(c * c)
+    terms = moments.var_y + backend.total(coef * coef * moments.var_x)
+    return (
+        Triangle(r, c, xp.sqrt(backend.at_least(square, 0.0))),
+        Plane(coef, moments.mean_y - moments.mean_x @ coef),
+        eps * gain <= table.tolerance,
+        eps * terms > 250 * table.tolerance * square,
+    )
+
+
+def _factorise(backend: Backend, xx: Array, xy: Array, excess: Array) -> tuple[Array, ...]:
+    """r and c of the triangle, the solution, and how much the factor magnifies rounding."""
+    empty = backend.diagonal(xx) == 0  # a column that is exactly constant needs no QR
+    xx = backend.add_diagonal(xx, backend.cast(empty, xx.dtype))
+    lower = backend.cholesky(xx)
+    inverse = backend.invert_lower(lower)
+    c = inverse @ xy
+    gain = backend.total(inverse * inverse) @ (backend.diagonal(xx) + excess) + (2 - xx.shape[-1])
+    return backend.xp.where(empty, 0.0, lower.mT), c, inverse.mT @ c, gain
+
+
+def _reduce(backend: Backend, x: Array, y: Array) -> Triangle:
+    """`reduce_rows`, by Cholesky if that is as good."""
+    scale = backend.power_of_two(backend.xp.max(backend.xp.abs(x), axis=-2, keepdims=True))
+    scaled = x / scale
+    r, c, coef, gain = _factorise(backend, scaled.mT @ scaled, scaled.mT @ y, 0.0)
+    quick = Triangle(r * scale, c, backend.length(y - scaled @ coef))
+    return backend.branch(
+        ~(gain < backend.eps(x.dtype) ** (-1 / 6)), lambda: reduce_rows(backend, x, y), quick
+    )
+
+
+@kernel
+def _in_users_units(table: Table, mean: Pair, triangle: Triangle) -> Summary:
+    backend = table.backend
+    centre = table.widened().centre
+    assert centre is not None
+    weight = backend.full((1, 1), 1, backend.wide) * table.present
+    if table.weights is not None:
+        weight = weight * table.mean_weight
+    if table.unit is not None:
+        x, y = [backend.cast(unit, backend.wide) for unit in table.unit]
+        centre, mean = [Pair(pair.x * x, pair.y * y) for pair in (centre, mean)]
+        triangle = Triangle(triangle.r * x, triangle.c * y, triangle.rest * y)
+    return Summary(weight, centre, mean, triangle)
+
+
+@kernel
+def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
+    """The summary of all the rows of the parts."""
+    xp = backend.xp
+    weights, centres, means, triangles = map_arrays(lambda *arrays: xp.stack(arrays), *parts)
+    weight = xp.sum(weights, axis=0)
+    shares = weights / weight
+    roots = xp.sqrt(shares)
+    sides = []
+    for centre, mean, rows in zip(centres, means, triangles[:2], strict=True):
+        middle = xp.sum(shares * (centre + mean), axis=0)
+        middle = xp.where(xp.all(centre == centre[0, ...], axis=0), centre[0, ...], middle)
+        offsets = (centre - middle) + mean
+        rest = xp.sum(shares * offsets, axis=0)
+        stacked = roots * xp.concat([rows, offsets - rest], axis=-2)
+        sides.append((middle, rest, xp.reshape(stacked, (-1, stacked.shape[-1]))))
+    (centre_x, mean_x, x), (centre_y, mean_y, y) = sides
+    r, c, rest = _reduce(backend, x, y)
+    rest = backend.length(xp.concat([rest, (roots * triangles.rest)[:, 0, :]], axis=0))
+    return Summary(weight, Pair(centre_x, centre_y), Pair(mean_x, mean_y), Triangle(r, c, rest))
+
+
+def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
+    return parts[0] if len(parts) == 1 else merge(backend, tuple(parts))
+
+
+@kernel
+def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bool) -> Table:
+    """A few made-up rows with the same means and covariances, and so with the same cost J."""
+    xp, (r, c, rest) = backend.xp, summary.triangle
+    width = r.shape[-1]
+    x, y = xp.concat([r, 0 * r[:1, :]]), xp.concat([c, rest])
+    X, y = [
+        xp.concat([side, -side]) * math.sqrt(width + 1) + mean
+        for side, mean in zip((x, y), summary.mean, strict=True)
+    ]
+    return Table(
+        backend,
+        X,
+        y,
+        (),
+        width,
+        precision,
+        backend.wide,
+        intercept,
+        2 * width + 2,
+        offset=summary.centre,
+    )

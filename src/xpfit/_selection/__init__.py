@@ -1,0 +1,1 @@
+"""Fits over a grid of penalties, and the choice among them."""

@@ -1,0 +1,116 @@
+"""`xpfit.path`."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic
+
+import numpy as np
+
+from xpfit._inputs.penalty import Layout, Penalty, read_penalty
+from xpfit._model.fitting import Features, Missing
+from xpfit._model.limits import check_memory
+from xpfit._model.result import Fit, assemble
+from xpfit._model.sources import Source, open_source
+from xpfit._rows.table import Table
+from xpfit._selection.folds import condensed
+from xpfit._selection.grid import Grid, read_grid
+from xpfit._selection.sweep import sweep
+from xpfit._types import A, Array
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Path(Generic[A]):
+    """Fits over a grid of penalties. `path[i]` is the `Fit` at point i.
+
+    Attributes
+    ----------
+    l1, l2, coef, intercept
+        One entry per grid point, along the first axis.
+    fits
+        All the fits as one batched `Fit`.
+    """
+
+    l1: A
+    l2: A
+    fits: Fit[A]
+
+    @property
+    def coef(self) -> A:
+        return self.fits.coef
+
+    @property
+    def intercept(self) -> A:
+        return self.fits.intercept
+
+    def __len__(self) -> int:
+        return int(self.coef.shape[0])
+
+    def __getitem__(self, point: int) -> Fit[A]:
+        return self.fits[point]
+
+    def __iter__(self) -> Iterator[Fit[A]]:
+        return (self[point] for point in range(len(self)))
+
+    def __repr__(self) -> str:
+        return f"Path({len(self)} fits of {self.fits._design.width} features)"
+
+
+def path(
+    X: Any,
+    y: Any = None,
+    *,
+    l1_grid: Any = None,
+    l2_grid: Any = None,
+    l1: Any = 0,
+    l2: Any = 0,
+    positive: bool = False,
+    standardize: bool = False,
+    features: Features = (),
+    sample_weight: Any = None,
+    fit_intercept: bool = True,
+    missing: Missing = "raise",
+    progress: bool | None = None,
+) -> Path[Any]:
+    """Exact fits for many penalties, from one pass over the rows.
+
+    `l1_grid` and `l2_grid` are sequences, or "auto" for 100 descending values that suit the data.
+    Given both, every l1 is tried with every l2, with l2 varying fastest. The other options are
+    those of `fit`.
+
+    Examples
+    --------
+    >>> X, y = [[0.0, 1.0], [1.0, 0.0], [2.0, 1.0], [3.0, 0.0]], [0.0, 2.0, 4.0, 6.0]
+    >>> path(X, y, l1_grid=[2.5, 1.25]).coef.round(6)
+    array([[0., 0.],
+           [1., 0.]])
+    """
+    with open_source(
+        X, y, sample_weight, features, fit_intercept, missing, progress, "path"
+    ) as source:
+        base = read_base(source, l1, l2, positive, standardize)
+        table, design = condensed(source.table, source.design), source.design
+        grid = read_grid(table, design, base, l1_grid, l2_grid)
+        fits = assemble(table, design, source.flat, sweep(table, design, grid, progress))
+        return Path(*grid_arrays(table, grid, l1, l2), fits)
+
+
+def read_base(source: Source, l1: Any, l2: Any, positive: bool, standardize: bool) -> Penalty:
+    table = source.table
+    check_memory(table, table.width <= table.rows)
+    layout = Layout((), table.width, table.y.shape[-1], source.flat)
+    return table.backend.detach(
+        read_penalty(table.backend, table.X, layout, l1, l2, positive, standardize)
+    )
+
+
+def grid_arrays(table: Table, grid: Grid, l1: Any, l2: Any) -> tuple[Array, Array]:
+    """The penalties of each point. One that is fixed, and given per feature, keeps that axis."""
+    backend, arrays = table.backend, []
+    for values, fixed, given in zip(grid[:2], grid.base[:2], (l1, l2), strict=True):
+        if fixed is not None:
+            column = backend.to_host(fixed)[:, 0]
+            values = np.add.outer(
+                values, column if len(getattr(given, "shape", np.shape(given))) else column[0]
+            )
+        arrays.append(backend.place(values, table.precision))
+    return arrays[0], arrays[1]
