@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench bench-full
+.PHONY: demo test lint bench bench-full gpu wheels
 
 # make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
 demo: .venv/demo
@@ -23,6 +23,16 @@ bench: .venv/test
 
 bench-full: .venv/test .venv/peers
 	$(BIN)/python -m bench --full $(ARGS)
+
+# Uses the machine's own Python, whose PyTorch and JAX are built for its GPU.
+gpu:
+	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
+
+wheels:
+	$(PYTHON) -m pip download --quiet --only-binary :all: --platform any --no-deps --dest wheels \
+		array-api-compat array-api-strict narwhals tqdm threadpoolctl optax absl-py \
+		pytest pluggy iniconfig pytest-xdist execnet pytest-benchmark py-cpuinfo2 \
+		hypothesis sortedcontainers
 
 .venv/demo .venv/test .venv/peers: .venv/%: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[$*]"

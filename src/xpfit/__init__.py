@@ -1,5 +1,7 @@
 """Linear regression, written once for NumPy, PyTorch and JAX."""
 
+from __future__ import annotations
+
 from importlib import import_module
 from types import ModuleType
 

@@ -1,5 +1,7 @@
 """What a solver reports when it does not reach the minimum."""
 
+from __future__ import annotations
+
 import sys
 import warnings
 from types import FrameType

@@ -1,5 +1,7 @@
 """Optional dependencies."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 

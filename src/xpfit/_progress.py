@@ -1,5 +1,7 @@
 """A progress bar for long loops, which short ones never pay for."""
 
+from __future__ import annotations
+
 import sys
 import time
 from collections.abc import Iterable, Iterator

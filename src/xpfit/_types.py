@@ -1,5 +1,7 @@
 """Type names shared by every layer."""
 
+from __future__ import annotations
+
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 # No static type covers the arrays of all libraries, so the kernels take any.

@@ -1,5 +1,7 @@
 """Fit one table with every solver on every installed backend: `python -m xpfit.demo --help`."""
 
+from __future__ import annotations
+
 import argparse
 import time
 from pathlib import Path

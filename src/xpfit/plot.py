@@ -1,5 +1,7 @@
 """Plots on matplotlib. Each takes `ax=`, or makes a new figure, and returns the axes."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from typing import Any
 

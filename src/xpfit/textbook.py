@@ -1,5 +1,7 @@
 """Linear regression by gradient descent, as courses teach it, on any backend."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from xpfit._backend import adopt, backend_of
@@ -130,9 +132,7 @@ class LinearRegression:
             return backend.xp.matmul(data, theta[1:, ...]) + theta[0, ...]
 
     def _model(self) -> scoring.Model:
-        return scoring.Model(
-            self.theta[1:, :], self.theta[:1, :], None, None, Penalty(), self._design
-        )
+        return scoring.Model(self.theta[1:, :], self.theta[:1, :], None, Penalty(), self._design)
 
     def _normalized(self, data: Any) -> Any:
         backend = backend_of(data)

@@ -1,5 +1,7 @@
 """The only layer that knows one array library from another. It holds no regression maths."""
 
+from __future__ import annotations
+
 import functools
 import importlib.util
 import sys

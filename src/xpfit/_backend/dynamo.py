@@ -1,5 +1,7 @@
 """What only `torch.compile` needs. Importing this loads the compiler, which takes a second."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

@@ -1,5 +1,7 @@
 """Control flow. Plain Python here; an adapter overrides what its tracer cannot follow."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import operator

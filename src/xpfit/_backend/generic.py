@@ -1,5 +1,7 @@
 """What the array API standard lacks, for any library that follows it."""
 
+from __future__ import annotations
+
 import math
 import os
 from collections.abc import Callable
@@ -40,7 +42,7 @@ class Backend(Flow):
             self.block_bytes, self.block_rows, self.run_rows = 2**29, 8192, 2048
 
     @property
-    def backend(self) -> "Backend":
+    def backend(self) -> Backend:
         return self
 
     def memory(self) -> int:
@@ -100,6 +102,9 @@ class Backend(Flow):
     def total(self, array: Array, axis: int = -2) -> Array:
         """The sum along an axis, which stays."""
         return self.xp.sum(array, axis=axis, keepdims=True)
+
+    def moveaxis(self, array: Array, source: int, destination: int) -> Array:
+        return self.xp.moveaxis(array, source, destination)
 
     def at_least(self, array: Array, floor: float) -> Array:
         return self.xp.where(array < floor, floor, array)
@@ -231,9 +236,9 @@ class Backend(Flow):
         xp, batch = self.xp, tuple(right.shape[:-2])
         if math.prod(batch) == 1 or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
             return function(left, right)
-        columns = xp.reshape(xp.moveaxis(right, -2, 0), (right.shape[-2], -1))
+        columns = xp.reshape(self.moveaxis(right, -2, 0), (right.shape[-2], -1))
         result = function(xp.reshape(left, left.shape[-2:]), columns)
-        return xp.moveaxis(xp.reshape(result, (result.shape[0], *batch, right.shape[-1])), 0, -2)
+        return self.moveaxis(xp.reshape(result, (result.shape[0], *batch, right.shape[-1])), 0, -2)
 
     def matmul(self, left: Array, right: Array) -> Array:
         return (

@@ -1,5 +1,7 @@
 """JAX: kernels compiled and cached by shape, and control flow that a trace can hold."""
 
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager

@@ -1,5 +1,7 @@
 """NumPy: LAPACK without its wrappers, and threads where BLAS makes poor use of the cores."""
 
+from __future__ import annotations
+
 import contextvars
 import functools
 import math

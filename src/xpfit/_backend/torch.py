@@ -1,7 +1,9 @@
 """PyTorch: factorisations that never wait on the device, autograd, `vmap` and `compile`."""
 
+from __future__ import annotations
+
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -106,6 +108,12 @@ class TorchBackend(Backend):
 
     def total(self, array: Array, axis: int = -2) -> Array:
         return array.sum(axis, keepdim=True)
+
+    def unstack(self, stack: Array) -> Iterable[Array]:
+        return stack.unbind()  # type: ignore[no-any-return]
+
+    def moveaxis(self, array: Array, source: int, destination: int) -> Array:
+        return array.movedim(source, destination)  # `vmap` has no rule for the other name
 
     def at_least(self, array: Array, floor: float) -> Array:
         return array.clamp(min=floor)

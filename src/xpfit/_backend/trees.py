@@ -1,5 +1,7 @@
 """Nested tuples of arrays: the form of every loop state and kernel argument."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any
 

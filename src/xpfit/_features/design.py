@@ -1,5 +1,7 @@
 """All columns of a model."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from typing import Any
 

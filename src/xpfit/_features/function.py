@@ -1,5 +1,7 @@
 """A user's function of X as a term."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,7 +48,7 @@ class Function(Term):
             )
         return backend.cast(xp.reshape(built, (*X.shape[:-1], -1)), X.dtype).mT
 
-    def probed(self, backend: Backend, X: Array) -> "Function":
+    def probed(self, backend: Backend, X: Array) -> Function:
         """This term with its width, found on a few rows. They must not affect each other."""
         xp, built = backend.xp, self.build(backend, X)
         if not backend.traced and X.shape[-2] > 1:

@@ -1,5 +1,7 @@
 """Powers and products of the inputs."""
 
+from __future__ import annotations
+
 import itertools
 import math
 from collections import Counter

@@ -1,5 +1,7 @@
 """Terms that are one formula each."""
 
+from __future__ import annotations
+
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 

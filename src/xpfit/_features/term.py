@@ -1,5 +1,7 @@
 """What every feature term does."""
 
+from __future__ import annotations
+
 import copy
 import numbers
 from abc import ABC, abstractmethod

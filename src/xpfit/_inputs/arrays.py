@@ -1,5 +1,7 @@
 """Arguments as arrays of one backend. Nothing is copied that is an array there already."""
 
+from __future__ import annotations
+
 import sys
 from typing import Any
 

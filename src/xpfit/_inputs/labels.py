@@ -1,5 +1,7 @@
 """One label per row: folds, groups and clusters."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

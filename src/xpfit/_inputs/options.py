@@ -1,5 +1,7 @@
 """Checks of plain options, made before any work is done."""
 
+from __future__ import annotations
+
 import math
 import numbers
 from collections.abc import Collection

@@ -1,5 +1,7 @@
 """The penalty terms of the cost."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -26,7 +28,7 @@ class Penalty(NamedTuple):
         """Whether one Hessian serves all targets."""
         return self.is_smooth and (self.l2 is None or self.l2.shape[-1] == 1)
 
-    def times(self, factor: Array) -> "Penalty":
+    def times(self, factor: Array) -> Penalty:
         """This penalty, applied to coef times `factor`."""
         return self._replace(
             l1=None if self.l1 is None else self.l1 * factor,

@@ -1,5 +1,7 @@
 """`xpfit.fit`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -7,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xpfit._backend import Backend, backend_of
+from xpfit._features.design import Design
 from xpfit._features.term import Term
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
@@ -125,7 +128,15 @@ def fit(
                 if init is None
                 else _read_start(backend, table.X, layout, init, table.intercept)
             )
-            outcome = minimise(table, design, penalty, method, start, progress)
+            if backend.traced and all(
+                one is None or isinstance(one, float) for one in method.inputs
+            ):
+                # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
+                outcome = backend.call(
+                    minimise, table, Design(design.inputs), penalty, method, start, False
+                )
+            else:
+                outcome = minimise(table, design, penalty, method, start, progress)
             outcome = check_polynomials(table, design, method, outcome)
             return assemble(table, design, flat, outcome)
 

@@ -1,5 +1,7 @@
 """Refusing, before anything is allocated, a fit that the device cannot hold."""
 
+from __future__ import annotations
+
 import math
 
 from xpfit._backend import batch_shape

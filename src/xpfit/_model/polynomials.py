@@ -1,5 +1,7 @@
 """A polynomial must not lose a term to rounding without a word."""
 
+from __future__ import annotations
+
 import math
 
 from xpfit._backend import kernel, map_arrays

@@ -1,14 +1,17 @@
 """The result of a fit."""
 
+from __future__ import annotations
+
 import numbers
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
 from xpfit._backend import Backend, backend_of, kernel, map_arrays
+from xpfit._backend.pytrees import register_pytree
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
-from xpfit._model.scoring import Model
+from xpfit._model.scoring import Anchor, Model
 from xpfit._rows.table import Table
 from xpfit._solvers.problem import Outcome
 from xpfit._types import A, Array
@@ -21,6 +24,9 @@ class Extras(NamedTuple):
     #: predictions keep their digits even where the intercept is huge.
     origin: Array
     level: Array
+    #: The coefficients and intercept that `level` belongs to, in case the public ones are replaced.
+    coef: Array
+    intercept: Array
     l1: Array
     l2: Array
 
@@ -75,7 +81,7 @@ class Fit(Generic[A]):
         """R² on these rows, averaged over the targets."""
         return scoring.score(self._model(), X, y, sample_weight, missing)
 
-    def __getitem__(self, index: Any) -> "Fit[A]":
+    def __getitem__(self, index: Any) -> Fit[A]:
         """Members of a batched fit, by an index into its first axis."""
         batch = tuple(self.converged.shape)
         if not batch:
@@ -104,13 +110,40 @@ class Fit(Generic[A]):
         intercept: Array = self.intercept
         if self._flat:
             coef, intercept = coef[..., None], intercept[..., None]
-        origin, level, l1, l2 = self._extras
-        return Model(coef, intercept[..., None, :], origin, level, Penalty(l1, l2), self._design)
+        origin, level, *fitted, l1, l2 = self._extras
+        anchor = None if origin is None else Anchor(origin, level, *fitted)
+        return Model(coef, intercept[..., None, :], anchor, Penalty(l1, l2), self._design)
+
+
+def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
+    arrays = [
+        fit.coef,
+        fit.intercept,
+        fit.rank,
+        fit.cost_history,
+        fit.n_iter,
+        fit.converged,
+        *fit._extras,
+    ]
+    # PyTorch would take None for an array.
+    present = tuple([array is not None for array in arrays])
+    return [array for array in arrays if array is not None], (present, fit._design, fit._flat)
+
+
+def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
+    (present, design, flat), remaining = rest, iter(arrays)
+    coef, intercept, rank, history, steps, converged, *extras = [
+        next(remaining) if one else None for one in present
+    ]
+    return Fit(coef, intercept, rank, history, steps, converged, Extras(*extras), design, flat)
+
+
+register_pytree(Fit, _flatten, _unflatten)
 
 
 def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[Any]:
     backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
-    coef, intercept, rank, history, steps, converged = _public_arrays(
+    coef, intercept, rank, history, steps, converged, *matrices = _public_arrays(
         backend, solution, table.precision, flat
     )
     rescaled = not backend.traced and solution.converged is not None
@@ -118,7 +151,8 @@ def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[
         raise ValueError(
             f"The coefficients are beyond the range of {table.precision_name}. Rescale X or y."
         )
-    extras = Extras(outcome.origin, solution.plane.level, penalty.l1, penalty.l2)
+    origin, level = outcome.origin, solution.plane.level
+    extras = Extras(origin, level, matrices[0], matrices[1], penalty.l1, penalty.l2)
     return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat)
 
 
@@ -146,4 +180,6 @@ def _public_arrays(
         history,
         per_member(solution.steps, 0, backend.integer),
         per_member(solution.converged, True, xp.bool),
+        coef,
+        intercept,
     )

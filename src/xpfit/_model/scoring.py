@@ -1,5 +1,7 @@
 """A fitted model on new rows: predictions, cost and R²."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 
@@ -16,20 +18,34 @@ from xpfit._solvers.problem import Outcome
 from xpfit._types import Array
 
 
+class Anchor(NamedTuple):
+    """A point, and the prediction there by these coefficients and this intercept."""
+
+    origin: Array
+    level: Array
+    coef: Array
+    intercept: Array
+
+
 class Model(NamedTuple):
     """A fit with both matrix axes on every array."""
 
     coef: Array
     intercept: Array
-    origin: Array
-    level: Array
+    anchor: Anchor | None
     penalty: Penalty
     design: Design
 
 
 def model_of(outcome: Outcome, design: Design) -> Model:
-    (plane, intercept, *_), origin, penalty = outcome
-    return Model(plane.coef, intercept, origin, plane.level, penalty, design)
+    ((coef, level), intercept, *_), origin, penalty = outcome
+    return Model(
+        coef,
+        intercept,
+        None if origin is None else Anchor(origin, level, coef, intercept),
+        penalty,
+        design,
+    )
 
 
 def predict(model: Model, X: Any) -> Array:
@@ -49,7 +65,7 @@ def predict(model: Model, X: Any) -> Array:
         )
         table = table._replace(whole=backend.may_differentiate(X))
         _check_narrowing(table, given, model)
-        centred = model.origin is not None and (
+        centred = model.anchor is not None and (
             backend.traced or table.is_small or backend.any(_cancels(table, model, 64.0))
         )
         values, total = _predict(table, model, centred)
@@ -94,7 +110,7 @@ def _beside(backend: Backend, model: Model, X: Array) -> Model:
 
 def _check_narrowing(table: Table, given: Model, model: Model) -> None:
     backend = table.backend
-    if not model.design.terms or model.origin is None or backend.traced:
+    if not model.design.terms or model.anchor is None or backend.traced:
         return
     narrowed = backend.eps(model.coef.dtype) > backend_of(given.coef).eps(given.coef.dtype)
     if narrowed and backend.any(_cancels(table, model, 1e3)):
@@ -106,11 +122,14 @@ def _check_narrowing(table: Table, given: Model, model: Model) -> None:
 
 def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
     backend = table.backend
-    if not centred or model.origin is None:
+    if not centred or model.anchor is None:
         return table, Plane(model.coef, model.intercept)
-    centre = backend.cast(model.origin, table.dtype)
-    shift = backend.cast(centre, backend.wide) - backend.cast(model.origin, backend.wide)
-    level = backend.cast(model.level, backend.wide) + shift @ backend.cast(model.coef, backend.wide)
+    centre = backend.cast(backend.detach(model.anchor.origin), table.dtype)
+    origin, level, coef, intercept, here, new_coef, new_intercept = [
+        backend.cast(array, backend.wide)
+        for array in (*backend.detach(model.anchor), centre, *model[:2])
+    ]
+    level = level + (here - origin) @ coef + here @ (new_coef - coef) + (new_intercept - intercept)
     return table._replace(centre=Pair(centre, None)), Plane(model.coef, level)
 
 
@@ -120,7 +139,7 @@ def _cancels(table: Table, model: Model, factor: float) -> Array:
     backend, xp = table.backend, table.backend.xp
     sample, plane = _plane(table._replace(y=None).sample(64), model, centred=True)
     swing = fitted(sample, sample.block(0, sample.rows), Plane(plane.coef, 0 * plane.level))
-    terms = xp.abs(backend.cast(model.origin, table.dtype)) @ xp.abs(
+    terms = xp.abs(backend.cast(sample.origin, table.dtype)) @ xp.abs(
         backend.cast(model.coef, table.dtype)
     )
     return terms > factor * (

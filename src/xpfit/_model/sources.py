@@ -1,5 +1,7 @@
 """The one problem that an eager function works on."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

@@ -4,6 +4,8 @@ Each factor of a product is split into a short head on a common grid, and a tail
 and add without rounding, in an ordinary matrix product. Only the small terms with a tail round.
 """
 
+from __future__ import annotations
+
 import math
 
 from xpfit._backend import Backend

@@ -1,5 +1,7 @@
 """Finding the value that spoiled a pass, to name it in an error."""
 
+from __future__ import annotations
+
 import numpy as np
 
 from xpfit._backend import Backend

@@ -1,5 +1,7 @@
 """The first pass: means, variances and covariances."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """From a caller's arguments to a table."""
 
+from __future__ import annotations
+
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -1,5 +1,7 @@
 """Passes that compare a model with the rows."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._backend import kernel

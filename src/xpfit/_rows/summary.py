@@ -1,5 +1,7 @@
 """Rows reduced to a size that does not depend on their number, and that merges."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Sequence
 from typing import NamedTuple

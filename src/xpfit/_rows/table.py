@@ -1,5 +1,7 @@
 """The rows of a problem, and the one way to read them."""
 
+from __future__ import annotations
+
 import math
 import operator
 from collections.abc import Callable
@@ -91,18 +93,18 @@ class Table(NamedTuple):
         assert self.centre is not None
         return self.backend.cast(self.centre.x, self.backend.wide)
 
-    def widened(self) -> "Table":
+    def widened(self) -> Table:
         backend = self.backend
         centre = map_arrays(lambda row: backend.cast(row, backend.wide), self.centre)
         return self._replace(dtype=backend.wide, centre=centre)
 
-    def subset(self, index: Array) -> "Table":
+    def subset(self, index: Array) -> Table:
         """The rows at `index`, which must all be present."""
         if self.selection is not None:
             index = self.backend.xp.take(self.selection, index)
         return self._replace(selection=index, present=float(index.shape[0]))
 
-    def part(self, index: Any) -> "Table":
+    def part(self, index: Any) -> Table:
         """The present rows at a host `index`, as a problem of their own."""
         backend, rows = self.backend, len(index)
         part = self._replace(present=float(rows), masked=False)
@@ -128,7 +130,7 @@ class Table(NamedTuple):
         share = backend.total(backend.cast(weights, backend.wide) / self.mean_weight) / rows
         return part._replace(mean_weight=self.mean_weight * share)
 
-    def sample(self, rows: int) -> "Table":
+    def sample(self, rows: int) -> Table:
         """At most `rows` rows from all over the table."""
         if self.rows <= rows:
             return self
@@ -147,7 +149,7 @@ class Table(NamedTuple):
             index = self.backend.xp.take(self.selection, index)
         return self._read(lambda array: self.backend.take_rows(array, index))
 
-    def materialised(self) -> "Table":
+    def materialised(self) -> Table:
         """The same table with all its features in one array."""
         if not self.terms and self.selection is None:
             return self
@@ -155,7 +157,7 @@ class Table(NamedTuple):
         x, y, weights = raw.block(0, self.rows)
         return self._replace(X=x, y=y, weights=weights, terms=(), selection=None)
 
-    def with_columns(self, index: Array) -> "Table":
+    def with_columns(self, index: Array) -> Table:
         """The features at `index`, (..., 1, m), of a table without terms."""
         unit, centre, offset = [
             pair and pair._replace(x=self.backend.gather(pair.x, index, -1))

@@ -1,5 +1,7 @@
 """The rows reduced by orthogonal steps, which lose no accuracy to squaring."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._backend import Backend, batch_shape, kernel

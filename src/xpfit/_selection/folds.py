@@ -1,5 +1,7 @@
 """Splitting a table into training and test rows."""
 
+from __future__ import annotations
+
 import itertools
 import numbers
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """The penalties to try."""
 
+from __future__ import annotations
+
 import itertools
 from typing import Any, NamedTuple
 
@@ -27,7 +29,7 @@ class Grid(NamedTuple):
     def is_plain_ridge(self) -> bool:
         return self.base.is_smooth and self.base.l2 is None and not self.l1.any()
 
-    def select(self, points: Any) -> "Grid":
+    def select(self, points: Any) -> Grid:
         return self._replace(l1=self.l1[points], l2=self.l2[points])
 
 

@@ -1,5 +1,7 @@
 """Leave-one-out errors of ridge, without refitting: each is the residual over 1 − leverage."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +59,7 @@ def leave_one_out(
             stand_in(backend, summary, table.precision, table.intercept), design, ridge.penalty
         )
         model = model_of(refit.outcome(grid._replace(l2=grid.l2 / (1 - share))), design)
-        squares = backend.xp.moveaxis(mean_squares(table.part(np.array([row])), model), 0, 1)
+        squares = backend.moveaxis(mean_squares(table.part(np.array([row])), model), 0, 1)
         shares = backend.full((1, 1), share, backend.wide)
         errors = map_arrays(
             lambda a, b: a + b, errors, _average(backend, squares, shares, per_target)
@@ -107,7 +109,7 @@ def _tall(
 ) -> tuple[Errors, Array]:
     backend, xp = table.backend, table.backend.xp
     planes = ridge_solutions(problem, spectrum, strengths).plane
-    coef, level = [xp.reshape(xp.moveaxis(part, 0, 1), (part.shape[1], -1)) for part in planes]
+    coef, level = [xp.reshape(backend.moveaxis(part, 0, 1), (part.shape[1], -1)) for part in planes]
 
     def sums(block: Block) -> tuple[Errors, Array]:
         slack, steep, shares = _slack(table, problem, spectrum, strengths, block)
@@ -148,5 +150,5 @@ def _saturated(problem: Problem, spectrum: Spectrum, strengths: Array, per_targe
         backend.matmul(u, kept * (u.mT @ y)), share * backend.matmul(u * u, kept)
     )
     return _average(
-        backend, _squared(problem, xp.moveaxis(errors, 0, 1)), share * share, per_target
+        backend, _squared(problem, backend.moveaxis(errors, 0, 1)), share * share, per_target
     )

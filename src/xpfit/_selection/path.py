@@ -1,5 +1,7 @@
 """`xpfit.path`."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic

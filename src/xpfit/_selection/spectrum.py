@@ -1,5 +1,7 @@
 """Ridge for any number of penalties from one singular value decomposition."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """The minimum at every point of a grid."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import numpy as np

@@ -1,5 +1,7 @@
 """`xpfit.cross_validate`."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
@@ -148,7 +150,7 @@ def validate(
         ):
             squares = mean_squares(test, model_of(sweep(train, design, grid, progress), design))
             parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
-        each = xp.moveaxis(xp.concat(parts, axis=1), 1, 0)
+        each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
         each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
         errors, spread = xp.mean(each, axis=0), xp.var(each, axis=0)
 

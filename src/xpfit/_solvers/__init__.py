@@ -1,5 +1,7 @@
 """The solvers. Each minimises the same cost, given a table and its moments."""
 
+from __future__ import annotations
+
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
 from xpfit._solvers.exact import NormalEquation

@@ -4,6 +4,8 @@ A Newton step with a fixed Hessian leaves the minimum where it is, and squares t
 dependence on the data. So one step has exact first derivatives, and two have exact second ones.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 

@@ -1,5 +1,7 @@
 """From a table and a penalty in the user's units to a solution in them, by any solver."""
 
+from __future__ import annotations
+
 import math
 from typing import Any
 

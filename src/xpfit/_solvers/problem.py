@@ -1,5 +1,7 @@
 """What a solver is given and what it returns."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,5 +1,7 @@
 """Targets as members that share X, for when each has a Hessian of its own."""
 
+from __future__ import annotations
+
 from typing import Any
 
 from xpfit._backend import Backend, map_arrays

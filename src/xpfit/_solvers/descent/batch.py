@@ -1,5 +1,7 @@
 """Batch gradient descent: every step uses all rows."""
 
+from __future__ import annotations
+
 import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple

@@ -4,6 +4,8 @@ The cost is quadratic, so that point follows from the gradient and one product w
 With the gradient as each new direction, this is the method of conjugate gradients.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """What all descents share: coordinates, the loop over epochs, when to stop, and failure."""
 
+from __future__ import annotations
+
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
@@ -7,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
-from xpfit._backend import Backend, is_array, kernel
+from xpfit._backend import HOST, Backend, backend_of, is_array, kernel
 from xpfit._errors import DivergenceError, warn_unconverged
 from xpfit._inputs.options import check_count, check_flag, check_number
 from xpfit._inputs.penalty import Penalty
@@ -172,7 +174,9 @@ class Descent(Solver):
             else:
                 if count not in constant:
                     factor = (
-                        backend.cast(rate, backend.wide) if hasattr(rate, "device") else float(rate)
+                        float(rate)
+                        if backend_of(rate) is HOST
+                        else backend.cast(rate, backend.wide)
                     )
                     constant[count] = _repeated(backend, factor, count)
                 yield constant[count]
@@ -202,7 +206,7 @@ def _repeated(backend: Backend, rate: Any, count: int) -> Array:
 
 def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:
     first = function(steps[0])
-    if backend.traced and hasattr(first, "device") | hasattr(first, "aval"):
+    if backend.traced and backend_of(first) is not HOST:
         return backend.cast(backend.xp.stack([function(step) for step in steps]), backend.wide)
     rates = np.array([float(function(step)) for step in steps])
     if not backend.traced and not (rates.min() >= 0 and rates.max() < math.inf):
@@ -286,7 +290,7 @@ def _advance(
     if trail is None:
         costs = objective.full_cost(new.point)
     else:
-        costs = xp.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
+        costs = backend.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
     unit = objective.problem.table.unit
     if unit is not None:
         costs = costs * backend.cast(unit.y, backend.wide) * backend.cast(unit.y, backend.wide)

@@ -1,5 +1,7 @@
 """One stochastic pass over the rows."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -59,7 +61,7 @@ def run_epoch(
         if values.shape[-2] == 1:
             return values[None, ...]
         split = xp.reshape(values, (*values.shape[:-2], runs, -1, values.shape[-1]))
-        return xp.moveaxis(split, -3, 0) if batch else split
+        return backend.moveaxis(split, -3, 0) if batch else split
 
     def step_block(state: tuple[Array, Array, Array], index: Any) -> tuple[Array, Array, Array]:
         theta, total, weight = state

@@ -4,6 +4,8 @@ The gap is ½·gᵀH⁻¹g. Conjugate gradients add it up from below, one positi
 H, and the residual bounds what is still to come.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._solvers.descent.objective import Objective, Point

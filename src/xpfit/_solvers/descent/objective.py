@@ -1,5 +1,7 @@
 """The cost as a descent sees it: a value, a gradient, and curvature along a direction."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
@@ -52,7 +54,7 @@ class Objective(NamedTuple):
         here, along = self._passes((theta, True), (direction, False))
         return here, along.gradient
 
-    def anchored(self, point: Point) -> tuple["Objective", Point]:
+    def anchored(self, point: Point) -> tuple[Objective, Point]:
         """Read the rows again if the cost is so small beside its terms that their rounding shows."""
         if self.hessian is None:
             return self, point

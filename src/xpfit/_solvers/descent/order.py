@@ -5,6 +5,8 @@ and from a starting row that are drawn anew for each epoch. Up to 1,024 rows tha
 shuffle. Beyond, it needs no memory, and every round is a fair sample even of sorted data.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 from xpfit._backend import Backend

@@ -6,6 +6,8 @@ earlier ones, so those of a run of batches solve (I + L)·r = y − U·θ₀, wi
 below its diagonal blocks. The steps are exactly the sequential ones.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._backend import Backend

@@ -1,5 +1,7 @@
 """Mini-batch and stochastic gradient descent. Neither builds the d × d matrix."""
 
+from __future__ import annotations
+
 import math
 import sys
 from dataclasses import dataclass, field

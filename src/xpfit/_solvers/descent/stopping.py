@@ -1,5 +1,7 @@
 """When a descent stops, and whether it has then converged or failed."""
 
+from __future__ import annotations
+
 import math
 from typing import Any, NamedTuple
 

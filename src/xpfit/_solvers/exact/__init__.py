@@ -1,5 +1,7 @@
 """The default solver: the exact minimum, by the method that the problem calls for."""
 
+from __future__ import annotations
+
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
 from xpfit._solvers.exact import ladder, lasso, wide

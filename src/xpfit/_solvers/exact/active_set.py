@@ -5,6 +5,8 @@ either reaches the face's minimum, or moves downhill to a smaller face. Coeffici
 only at a face's minimum, and each such minimum is lower than the last, so nothing can cycle.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

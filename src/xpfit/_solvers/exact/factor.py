@@ -1,5 +1,7 @@
 """Inverses of the Hessian, each with a measure of how far it can be trusted."""
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

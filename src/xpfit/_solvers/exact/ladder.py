@@ -6,6 +6,8 @@
 4. Refinement with residuals in doubled precision.
 """
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 from xpfit._backend import kernel

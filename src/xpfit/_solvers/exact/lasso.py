@@ -4,6 +4,8 @@ Each round damps its Hessian a little, which makes it safe to factor, and starts
 gradient, which undoes the damping and the Hessian's rounding.
 """
 
+from __future__ import annotations
+
 import math
 from typing import NamedTuple
 

@@ -1,5 +1,7 @@
 """Among solutions that fit equally well, the shortest in the user's units."""
 
+from __future__ import annotations
+
 from xpfit._backend import Backend
 from xpfit._types import Array
 

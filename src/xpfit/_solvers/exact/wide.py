@@ -3,6 +3,8 @@
 The solution is the shortest in a metric: that of the penalty, or else the user's units.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
