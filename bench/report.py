@@ -38,6 +38,19 @@ def write_report(results, folder):
                 for run in runs["memory"]
             ],
         ),
+        "Streams": _table(
+            ["source", "size of X", "time", "M rows/s", "memory"],
+            [
+                [
+                    "chunks" if run["streamed"] else "one array",
+                    _size(run["bytes"]),
+                    _time(run["time"]),
+                    f"{run['rows'] / run['time'] / 1e6:.3g}",
+                    _size(run["memory"]),
+                ]
+                for run in runs["stream"]
+            ],
+        ),
         "Every race": _races(runs["race"]),
         "Skipped": "\n".join(f"- {reason}" for reason in results["xpfit"]["skipped"]),
     }

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import xpfit
@@ -41,6 +42,16 @@ def results(name, case, X, y=None, sample_weight=None, X_new=None, y_new=None):
             xpfit.fit(X, y)
         options["missing"] = "drop"
 
+    if name == "columns_reordered_at_predict":
+        X, y = pd.DataFrame(host(X), columns=["rain", "sun"]), host(y)
+        X_new = pd.DataFrame(host(X_new), columns=["sun", "rain"])
+
+    def infer(**more):
+        return xpfit.infer(X, y, sample_weight=sample_weight, **more)
+
+    def from_chunks():
+        return xpfit.fit([(X[a:b, :], y[a:b]) for a, b in [(0, 3), (3, 4), (4, 10)]], **options)
+
     def fit():
         return xpfit.fit(X, y, **options)
 
@@ -51,18 +62,16 @@ def results(name, case, X, y=None, sample_weight=None, X_new=None, y_new=None):
         "score": lambda: fit().score(X, y),
         "score_new": lambda: fit().score(X_new, y_new),
         "l1_max": lambda: xpfit.path(X, y, l1_grid="auto", sample_weight=sample_weight).l1[0],
+        "stderr": lambda: infer().stderr[1:],
+        "stderr_hc3": lambda: infer(cov_type="HC3").stderr[1:],
+        "df_resid": lambda: infer().df_resid,
+        "coef_partial": lambda: from_chunks().coef,
+        "intercept_partial": lambda: from_chunks().intercept,
         "features": lambda: np.hstack([host(X), host(options["features"](X))]),
     }
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        name
-        for name, case in CASES.items()
-        if name not in ("columns_reordered_at_predict", "hc3_leverage_one")
-    ],
-)
+@pytest.mark.parametrize("name", CASES)
 def test_case(lib, name):
     case = CASES[name]
     if lib.double != (case["X"]["dtype"] in ("float64", "int64")):
@@ -72,7 +81,7 @@ def test_case(lib, name):
         if key == "ValueError_matching":
             with pytest.raises(ValueError, match=f"(?i){expected}"):
                 found["coef"]()
-        elif key in found:
+        else:
             checked = np.not_equal(np.array(expected, object), None)
             actual = host(found[key]())
             assert actual.shape == checked.shape

@@ -100,11 +100,14 @@ def test_compositions_match_the_closed_form(lib):
 
 
 @on_both
-@pytest.mark.parametrize("shape", [(20, 3), (3, 5)], ids=["tall", "wide"])
-def test_where_the_fit_is_not_unique_a_derivative_is_nan(lib, shape):
+@pytest.mark.parametrize(
+    ("shape", "l1"), [((20, 3), 0), ((3, 5), 0), ((20, 3), 0.01)], ids=["tall", "wide", "lasso"]
+)
+def test_where_the_fit_is_not_unique_a_derivative_is_nan(lib, shape, l1):
     X, y = oracles.table(*shape)
     X[:, 1] = X[:, 0]
-    gradient = transforms(lib)[0](lambda X: xpfit.fit(X, lib(y)).coef[0])(lib(X))
+    X[1] = X[0]
+    gradient = transforms(lib)[0](lambda X: xpfit.fit(X, lib(y), l1=l1).coef[0])(lib(X))
     assert np.isnan(host(gradient)).all()
 
 
@@ -132,4 +135,26 @@ def test_through_a_rate_a_start_and_a_feature_function(lib):
 
     assert torch.autograd.gradcheck(
         run, [lib(value).requires_grad_() for value in (0.1, [1.0, 2.0], 1.3)]
+    )
+
+
+@on_torch
+def test_only_the_penalty_is_live(lib):
+    X, y = map(lib, oracles.table(12, 2))
+
+    def run(l1, l2):
+        return xpfit.fit(X, y, l1=l1, l2=l2, solver=xpfit.BatchGD(0.1, 5)).coef
+
+    assert torch.autograd.gradcheck(run, [lib(0.1).requires_grad_(), lib(0.2).requires_grad_()])
+    assert torch.func.vmap(run)(lib([0.1, 0.2]), lib([0.1, 0.2])).shape == (2, 2)
+
+
+@on_both
+@pytest.mark.parametrize("l2", [0, 1e-6, 0.1])
+def test_wide_ridge_with_unequal_units(lib, l2):
+    X, y = oracles.table(8, 20)
+    X[:, :5] *= lib.pick(1e5, 10)
+    gradient = transforms(lib)[0](lambda y: xpfit.fit(lib(X), y, l2=l2).coef[-1])(lib(y))
+    lib.assert_close(
+        gradient, [oracles.exact(X, row, l2=l2 + 1e-30)[0][-1] for row in np.eye(8)], 1e-8, 1e-3
     )

@@ -37,12 +37,14 @@ def test_equals_scikit_learn(lib, shape, elastic):
 
 @pytest.mark.parametrize("condition", [10, 3000])
 def test_a_large_table(lib, condition):
+    if (lib.name, lib.double, condition) == ("strict", False, 3000):
+        pytest.skip("beyond float32: see test_float32_with_nearly_equal_columns")
     X, y = lib.stored(*oracles.conditioned(20_000, 8, condition, 0.01))
     coef = host(xpfit.fit(lib(X), lib(y), l1=1e-7).coef).astype(float)
     centred, active = X - X.mean(axis=0), coef != 0
     gram, slope = centred.T @ centred / len(X), centred.T @ (y - y.mean()) / len(X)
     exact = np.linalg.solve(gram[active][:, active], (slope - 1e-7 * np.sign(coef))[active])
-    slack = lib.pick(1e-7, 1e-4 if lib.name in ("numpy", "torch") or condition < 100 else 0.5)
+    slack = lib.pick(1e-7, 1e-4)
     np.testing.assert_allclose(coef[active], exact, atol=slack)
 
 
@@ -131,3 +133,16 @@ def test_batch_descent_finds_the_minimum(options, shape):
 def test_stochastic_solvers_name_those_that_can(solver, options):
     with pytest.raises(ValueError, match=r'"normal".*"batch"'):
         xpfit.fit(*oracles.table(), solver=solver, **options)
+
+
+def test_float32_with_nearly_equal_columns(lib32):
+    rng = np.random.default_rng(0)
+    detail = rng.normal(size=(300, 5))
+    X, y = lib32.stored(rng.normal(size=(300, 1)) + 1e-3 * detail, detail @ [1, -1, 2, -2, 0])
+    if lib32.name == "strict":  # which has nothing wider to turn to
+        with pytest.warns(xpfit.ConvergenceWarning, match="use float64"):
+            assert not xpfit.fit(lib32(X), lib32(y), l1=1e-6).converged
+    else:
+        lib32.assert_close(
+            xpfit.fit(lib32(X), lib32(y), l1=1e-6).coef, xpfit.fit(X, y, l1=1e-6).coef
+        )

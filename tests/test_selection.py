@@ -233,3 +233,11 @@ def test_plots():
         xpfit.plot.validation(result).lines[0].get_ydata(), result.errors[::-1]
     )
     pyplot.close("all")
+
+
+def test_the_automatic_grid_reaches_a_target_of_small_units():
+    X, y = oracles.table()
+    best = xpfit.cross_validate(
+        X, np.column_stack([y, y / 1e4]), l1_grid="auto", per_target=True
+    ).best
+    np.testing.assert_allclose(1e4 * best.coef[:, 1], best.coef[:, 0], atol=0.1)

@@ -9,9 +9,12 @@ import numpy as np
 
 from xpfit._backend import backend_of
 from xpfit._extras import needs
-from xpfit._inputs.arrays import as_matrix, read_array
+from xpfit._features.design import Design
+from xpfit._inputs.arrays import read_array, read_matrix
+from xpfit._inputs.columns import Schema
 from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
+from xpfit._rows.read import read_data
 from xpfit._selection.path import Path
 from xpfit._selection.validation import CrossValidation
 
@@ -20,7 +23,7 @@ with needs("matplotlib", "xpfit.plot"):
     from matplotlib.axes import Axes
     from matplotlib.ticker import MaxNLocator
 
-__all__ = ["costs", "data", "line", "path", "validation"]
+__all__ = ["costs", "data", "line", "path", "qq", "residuals", "validation"]
 
 
 def data(
@@ -29,19 +32,20 @@ def data(
     X_test: Any = None,
     y_test: Any = None,
     *,
-    column: int = 0,
+    column: int | str = 0,
     xlabel: str | None = None,
-    ylabel: str = "y",
+    ylabel: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Scatter y against one column of X, for the training rows and any test rows."""
-    ax = _axes(ax)
+    ax, schema = _axes(ax), None
     sets = {"train": (X, y)} | ({} if X_test is None else {"test": (X_test, y_test)})
     for label, (inputs, targets) in sets.items():
         suffix = "_test" * (label == "test")
-        values = _column(as_matrix(_host(inputs, "X" + suffix)), column)
-        _scatter(ax, values, _host(targets, "y" + suffix), label)
-    return _finish(ax, xlabel or f"x{column}", ylabel)
+        rows, schema = _inputs(inputs, schema)
+        at, name = _column(rows, schema, column)
+        _scatter(ax, rows[:, at], _host(targets, "y" + suffix), label)
+    return _finish(ax, xlabel or name, ylabel or _name(y))
 
 
 def line(
@@ -49,18 +53,19 @@ def line(
     X: Any,
     y: Any = None,
     *,
-    column: int = 0,
+    column: int | str = 0,
     label: str = "fit",
     xlabel: str | None = None,
-    ylabel: str = "y",
+    ylabel: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """The fitted line or curve over one column of X, with the others held at their means.
 
     With `y`, the rows are drawn too.
     """
-    ax, rows = _axes(ax), as_matrix(_host(X, "X"))
-    values = _column(rows, column)
+    ax, (rows, schema) = _axes(ax), _inputs(X, fit._design.schema)
+    column, name = _column(rows, schema or fit._design.schema, column)
+    values = rows[:, column]
     if y is not None:
         _scatter(ax, values, _host(y, "y"), "data")
     grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
@@ -71,7 +76,7 @@ def line(
     ax.plot(
         grid[:, column], curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
     )
-    return _finish(ax, xlabel or fit.feature_names[column % rows.shape[1]], ylabel)
+    return _finish(ax, xlabel or name, ylabel or _name(y))
 
 
 def costs(
@@ -113,6 +118,39 @@ def costs(
     return _finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
 
 
+def residuals(fit: Fit[Any], X: Any, y: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """Residuals against fitted values. A curve or a funnel shows where the model falls short."""
+    ax = _axes(ax)
+    _scatter(ax, *_residuals(fit, X, y, target), None)
+    ax.axhline(0, color="black", linewidth=0.8)
+    return _finish(ax, "fitted value", "residual")
+
+
+def qq(fit: Fit[Any], X: Any, y: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
+    """The sorted residuals, over their deviation, against the quantiles of a normal distribution."""
+    from scipy.special import ndtri  # noqa: PLC0415 (slow to import)
+
+    ax, errors = _axes(ax), np.sort(_residuals(fit, X, y, target)[1])
+    _scatter(
+        ax, ndtri((np.arange(len(errors)) + 0.5) / len(errors)), errors / (errors.std() or 1), None
+    )
+    ax.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    return _finish(ax, "normal quantile", "standardised residual")
+
+
+def _residuals(fit: Fit[Any], X: Any, y: Any, target: int) -> tuple[Any, Any]:
+    """Fitted values and residuals of the complete rows."""
+    fit, backend = getattr(fit, "fit", fit), backend_of(X)
+    with backend.exact():
+        table = read_data(backend, X, y, features=fit._design, missing="drop").table
+        table = table.subset(backend.place(np.flatnonzero(table.present_rows())))._replace(terms=())
+        inputs, targets, _ = table.block(0, table.rows)
+    values = _host(fit.predict(inputs[:, : fit._design.inputs]), "X").reshape(table.rows, -1)[
+        :, target
+    ]
+    return values, _host(targets, "y")[:, target] - values
+
+
 def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
     """Each coefficient against the penalty. The legend names the ten that grow largest."""
     ax, coef = _axes(ax), _host(path.coef, "coef")
@@ -131,7 +169,7 @@ def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
     for at in moving[:10]:
         ax.plot(strengths[points], coef[points, at], label=names[at])
     _log_x(ax, strengths)
-    return _finish(ax, name, "coefficient")
+    return _finish(ax, name, "coefficient", loc="center left", bbox_to_anchor=(1, 0.5))
 
 
 def validation(result: CrossValidation[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
@@ -185,10 +223,25 @@ def _host(value: Any, name: str) -> Any:
     return backend.to_host(backend.cast(array, backend.wide))
 
 
-def _column(rows: Any, column: int) -> Any:
-    if rows.ndim != 2 or not -rows.shape[1] <= column < rows.shape[1]:
-        raise ValueError(f"Cannot plot column {column} of an X of shape {rows.shape}.")
-    return rows[:, column]
+def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
+    backend = backend_of(X)
+    rows, schema = read_matrix(backend, X, schema)
+    return backend.to_host(backend.cast(rows, backend.wide)), schema
+
+
+def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:
+    labels = Design(rows.shape[-1], (), schema).labels
+    at = labels.index(column) if column in labels else column
+    if rows.ndim != 2 or isinstance(at, str) or not -len(labels) <= at < len(labels):
+        raise ValueError(
+            f"Cannot plot column {column!r} of an X of shape {rows.shape}, with columns {labels}."
+        )
+    return at, labels[at]
+
+
+def _name(y: Any) -> str:
+    name = getattr(y, "name", None)
+    return name if isinstance(name, str) and name else "y"
 
 
 def _axes(ax: Axes | None) -> Axes:
@@ -204,7 +257,7 @@ def _scatter(ax: Axes, x: Any, y: Any, label: str | None) -> None:
     )
 
 
-def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
+def _finish(ax: Axes, xlabel: str, ylabel: str, **placement: Any) -> Axes:
     """Users' text stays text: `$` starts no formula, and a leading `_` hides no label."""
     ax.set_xlabel(xlabel, parse_math=False)
     ax.set_ylabel(ylabel, parse_math=False)
@@ -212,7 +265,7 @@ def _finish(ax: Axes, xlabel: str, ylabel: str) -> Axes:
     artists = [*ax.collections, *ax.lines]
     named = [one for one in artists if not str(one.get_label()).startswith("_child")]
     if len(named) > 1:
-        legend = ax.legend(named, ["entry"] * len(named), ncols=1 + len(named) // 12)
+        legend = ax.legend(named, ["entry"] * len(named), ncols=1 + len(named) // 12, **placement)
         for text, artist in zip(legend.get_texts(), named, strict=True):
             text.set(text=artist.get_label(), parse_math=False)
     return ax

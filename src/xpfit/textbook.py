@@ -12,9 +12,9 @@ from xpfit._inputs.options import check_count, check_flag, check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
 from xpfit._model.fitting import fit
-from xpfit._model.limits import check_memory
+from xpfit._rows.limits import check_memory
 from xpfit._rows.moments import z_scores
-from xpfit._rows.read import read_data, read_design
+from xpfit._rows.read import read_data, read_design, read_inputs
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import MiniBatchGD
 
@@ -136,8 +136,8 @@ class LinearRegression:
 
     def _normalized(self, data: Any) -> Any:
         backend = backend_of(data)
-        data = as_matrix(read_array(backend, data, "data"))
-        read_design(backend, data, self._inputs, None)
+        data = read_inputs(backend, data, self._inputs).X
+        data = backend.cast(data, data.dtype)  # a frame's columns become one array
         if not self._normalize:
             return data
         mean, deviation = adopt(backend, (self.features_mean, self.features_deviation), data)

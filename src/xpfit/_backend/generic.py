@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,9 @@ class Backend(Flow):
         share = min(1, math.sqrt(16 / width)) if self.on_cpu else 1
         return max(1, int(self.run_rows * share) // 8 * 8)
 
+    def check_placement(self, X: Array) -> None:
+        """Raise if blocks of rows cannot be read from X where it is."""
+
     def locate(self, array: Array) -> str | None:
         """The name of the device that `array` is bound to."""
         return str(array.device)
@@ -68,14 +72,22 @@ class Backend(Flow):
     def is_float(self, dtype: DType) -> bool:
         return bool(self.xp.isdtype(dtype, "real floating"))
 
+    @contextmanager
+    def widest(self) -> Iterator[Backend]:
+        """A scope with this backend's twin that has float64, if one can be had, or else with itself."""
+        yield self
+
     def working(self, dtype: DType) -> DType:
         """The type to multiply in for results that are accurate in `dtype`."""
         return dtype
 
     def place(self, values: Any, dtype: DType = None) -> Array:
         """Host data as an array on the device."""
-        if dtype is None and self.wide != self.xp.float64 and np.asarray(values).dtype == float:
-            dtype = self.wide
+        if dtype is None and self.wide != self.xp.float64:
+            host = np.asarray(values)
+            if host.dtype.itemsize > 4:
+                small = host.dtype.kind in "iu" and np.abs(host).max(initial=0) < 2**31
+                dtype = self.integer if small else self.wide
         return self.xp.asarray(values, dtype=dtype, device=self.device)
 
     def move(self, array: Array, beside: Array) -> Array:
@@ -105,6 +117,9 @@ class Backend(Flow):
 
     def moveaxis(self, array: Array, source: int, destination: int) -> Array:
         return self.xp.moveaxis(array, source, destination)
+
+    def sign(self, array: Array) -> Array:
+        return self.xp.sign(array)
 
     def at_least(self, array: Array, floor: float) -> Array:
         return self.xp.where(array < floor, floor, array)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -153,9 +153,24 @@ class JaxBackend(Backend):
             size,
         )
 
+    @contextmanager
+    def widest(self) -> Iterator[Backend]:
+        if self.traced:  # a backward pass would run after the scope has ended
+            yield self
+            return
+        with jax.enable_x64(True):
+            yield _backend(True, self.on_cpu)
+
     def memory(self) -> int:
         stats = None if self.on_cpu else jax.local_devices()[0].memory_stats()
         return int(stats["bytes_limit"]) if stats else super().memory()
+
+    def check_placement(self, X: Array) -> None:
+        if not isinstance(X, jax.core.Tracer) and not X.is_fully_replicated:
+            raise ValueError(
+                "X is sharded over several devices. Take xpfit.moments of each shard, add them and "
+                'fit the sum: see "Several devices" in docs/large-data.md.'
+            )
 
     def locate(self, array: Array) -> str | None:
         if isinstance(array, jax.core.Tracer) or not array.committed:

@@ -12,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+from numpy.linalg import _umath_linalg
 
 from xpfit._backend.generic import Backend
 from xpfit._backend.trees import map_arrays
@@ -187,7 +188,8 @@ class NumpyBackend(Backend):
 
     def cholesky(self, matrix: Array) -> Array:
         if matrix.ndim > 2 or matrix.shape[-1] > 96:
-            return super().cholesky(matrix)
+            # The public function raises for a whole stack, where this gives NaN for a member.
+            return _umath_linalg.cholesky_lo(matrix)
         lower, failed = _routine("potrf", matrix.dtype)(matrix, lower=1)
         return lower * math.nan if failed else lower
 

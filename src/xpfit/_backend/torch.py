@@ -59,10 +59,10 @@ class TorchBackend(Backend):
     def scan(
         self, step: Callable[..., tuple[T, Array]], state: T, *stacks: Array
     ) -> tuple[T, Array]:
-        if (
-            self._traced
-            or torch._C._are_functorch_transforms_active()
-            or self.may_differentiate((state, stacks))
+        plain = not self._traced and not torch._C._are_functorch_transforms_active()
+        # A trial step also shows live tensors that `step` has captured.
+        if not plain or self.may_differentiate(
+            step(state, *map_arrays(lambda stack: stack[0], stacks))
         ):
             return super().scan(step, state, *stacks)
         with torch.inference_mode():  # each small operation takes a quarter less
@@ -101,7 +101,10 @@ class TorchBackend(Backend):
         return array.to(self.device, self.wide if array.dtype == torch.float64 else array.dtype)
 
     def to_host(self, array: Array) -> Any:
-        return array.detach().cpu().numpy()
+        array = array.detach().float() if array.dtype == torch.bfloat16 else array.detach()
+        if torch._C._are_functorch_transforms_active():  # its tensors have no memory to view
+            return np.array(array.tolist())
+        return array.cpu().numpy()
 
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.to(dtype)
@@ -114,6 +117,9 @@ class TorchBackend(Backend):
 
     def moveaxis(self, array: Array, source: int, destination: int) -> Array:
         return array.movedim(source, destination)  # `vmap` has no rule for the other name
+
+    def sign(self, array: Array) -> Array:
+        return array.sign()  # the wrapper assigns through a mask, which `vmap` refuses
 
     def at_least(self, array: Array, floor: float) -> Array:
         return array.clamp(min=floor)

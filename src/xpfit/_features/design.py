@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from xpfit._backend import Backend
 from xpfit._features.function import PROBE_ROWS, Function
+from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
+from xpfit._inputs.columns import Schema
 from xpfit._types import Array, DType
+
+Feature = Term | Callable[[Any], Any]
+Features = Feature | Sequence[Feature]
 
 
 @dataclass(frozen=True)
@@ -17,40 +24,71 @@ class Design:
 
     inputs: int
     terms: tuple[Term, ...] = ()
-    #: The names of the inputs, if they came with any.
-    labels: tuple[str, ...] | None = None
+    #: The columns of the frame that the inputs came from, if they did.
+    schema: Schema | None = None
 
     @property
     def width(self) -> int:
         return self.inputs + sum([term.width() for term in self.terms])
 
     @property
+    def labels(self) -> list[str]:
+        """The names of the inputs."""
+        if self.schema is None:
+            return [f"x{index}" for index in range(self.inputs)]
+        return [label for field in self.schema for label in field.labels]
+
+    @property
     def names(self) -> list[str]:
-        inputs = list(self.labels or [f"x{index}" for index in range(self.inputs)])
+        inputs = self.labels
         built = [term.names([inputs[at] for at in term.columns]) for term in self.terms]
         return inputs + [name for names in built for name in names]
 
 
-def bind_terms(
-    features: Any, labels: tuple[str, ...] | None, backend: Backend, X: Array, dtype: DType
-) -> tuple[Term, ...]:
-    """The `features` option as terms that know their columns and their width."""
+def make_design(
+    features: Any, schema: Schema | None, backend: Backend, X: Array, dtype: DType
+) -> Design:
+    """Bind the `features` option to the columns of X."""
     if features is None or callable(features):
         features = () if features is None else (features,)
     if not isinstance(features, (list, tuple)):
         raise TypeError(
             f"features must be a term, a function or a list of them, but is {features!r}."
         )
+    bare = Design(X.shape[-1], (), schema)
     terms: list[Term] = []
     for feature in features:
         if isinstance(feature, Term):
-            terms.append(feature.bind(labels, X.shape[-1]))
+            labels = None if schema is None else bare.labels
+            terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
             first = backend.cast(backend.rows(X, 0, min(PROBE_ROWS, X.shape[-2])), dtype)
-            terms.append(Function(feature).bind(None, X.shape[-1]).probed(backend, first))
+            terms.append(Function(feature).bind(None, bare.inputs).probed(backend, first))
         else:
             raise TypeError(
                 f"features holds {feature!r}. Each must be a term, such as Polynomial(2), "
                 "or a function of X."
             )
-    return tuple([term for term in terms if term.width()])
+    return (
+        Design(bare.inputs, tuple([term for term in terms if term.width()]), schema)
+        if terms
+        else bare
+    )
+
+
+def _by_label(term: Term, schema: Schema | None) -> list[Term]:
+    """Positions count the frame's columns. An interaction with a factor has one term per level."""
+    if schema is None or all(field.levels is None for field in schema):
+        return [term]
+    fields = {field.name: field for field in schema}
+    choices = []
+    for column in term.columns:
+        name = (
+            column
+            if isinstance(column, str)
+            else schema[term.position(column, None, len(schema))].name
+        )
+        if name in fields and fields[name].levels is not None and not isinstance(term, Interaction):
+            raise ValueError(f"{term} reads {name!r}, which is categorical. Only Interaction can.")
+        choices.append(fields[name].labels if name in fields else [name])
+    return [term.reading(columns) for columns in itertools.product(*choices)]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from xpfit._backend import Backend, backend_of
-from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
+from xpfit._inputs.arrays import read_matrix, result_dtype
 from xpfit._types import Array
 
 Column = int | str
@@ -41,20 +41,24 @@ class Term(ABC):
 
     def bind(self, names: Sequence[str] | None, count: int) -> Self:
         """This term, with the positions of its columns among `count` inputs."""
-        positions = [self._position(column, names, count) for column in self.columns]
-        bound = copy.copy(self)
-        object.__setattr__(bound, "columns", tuple(positions or range(count)))
-        return bound
+        positions = [self.position(column, names, count) for column in self.columns]
+        return self.reading(positions or range(count))
+
+    def reading(self, columns: Iterable[Column]) -> Self:
+        other = copy.copy(self)
+        object.__setattr__(other, "columns", tuple(columns))
+        return other
 
     def __call__(self, X: Any) -> Any:
         """The columns that this term adds to X."""
         backend = backend_of(X)
-        X = as_matrix(read_array(backend, X, "X"))
-        return self.bind(None, X.shape[-1]).build(
+        X, schema = read_matrix(backend, X)
+        labels = None if schema is None else [label for field in schema for label in field.labels]
+        return self.bind(labels, X.shape[-1]).build(
             backend, backend.cast(X, result_dtype(backend, X))
         )
 
-    def _position(self, column: Column, names: Sequence[str] | None, count: int) -> int:
+    def position(self, column: Column, names: Sequence[str] | None, count: int) -> int:
         if not isinstance(column, str):
             if not -count <= column < count:
                 raise ValueError(f"{self} reads column {column}, but X has {count} columns.")

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of
+from xpfit._inputs.columns import Schema
+from xpfit._inputs.frames import is_frame, read_frame, read_numbers
 from xpfit._types import Array, DType
 
 
@@ -35,10 +37,22 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array = None) ->
     return value
 
 
+def read_matrix(
+    backend: Backend, X: Any, schema: Schema | None = None
+) -> tuple[Array, Schema | None]:
+    """X with an axis for its columns, and their names and levels if it is a frame."""
+    if backend is HOST and is_frame(X):
+        columns = read_frame(X, "X", schema)
+        return columns.simplified(), columns.schema
+    return as_matrix(read_array(backend, X, "X")), None
+
+
 def read_host(value: Any, name: str) -> Array:
     """A plain NumPy array of real numbers, with NaN for whatever is missing."""
     if value is None:
         raise TypeError(f"{name} is None. Pass an array of numbers.")
+    if is_frame(value):
+        return read_numbers(value, name)
     if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
         raise _sparse(name, ".toarray()")
     try:

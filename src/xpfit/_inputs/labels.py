@@ -11,7 +11,7 @@ from xpfit._backend import backend_of
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
     """The sorted labels of the `present` rows, and each row's position among them, on the host."""
-    labels = np.asarray(backend_of(value).to_host(value))
+    labels = _on_host(value)
     if labels.shape not in ((rows,), (rows, 1)):
         raise ValueError(
             f"{name} needs one label for each of {rows} rows, but has shape {labels.shape}."
@@ -29,13 +29,21 @@ def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[
     return levels, positions
 
 
-def missing_labels(labels: Any) -> Any:
+def missing_labels(value: Any) -> Any:
+    labels = _on_host(value).ravel()
     if labels.dtype != object:
         return labels != labels
     # pandas' NA is neither equal nor unequal to itself.
     return np.array(
         [
-            label is None or ((label == label) is not True and (label == label) is not np.True_)
+            label is None or not isinstance(same := label == label, (bool, np.bool_)) or not same
             for label in labels
-        ]
+        ],
+        bool,
     )
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(np.ma.getmaskarray(value), np.array(None), value.data)
+    return np.asarray(backend_of(value).to_host(value))

@@ -53,7 +53,7 @@ class Penalty(NamedTuple):
     def subgradient(self, backend: Backend, coef: Array, gradient: Array) -> Array:
         """The shortest one, given the gradient of the smooth part. It is zero at the minimum."""
         xp = backend.xp
-        moving = gradient if self.l1 is None else gradient + self.l1 * xp.sign(coef)
+        moving = gradient if self.l1 is None else gradient + self.l1 * backend.sign(coef)
         return xp.where(coef == 0, -self.shrink(backend, -gradient, 1.0), moving)
 
 

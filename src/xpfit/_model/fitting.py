@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xpfit._backend import Backend, backend_of
-from xpfit._features.design import Design
-from xpfit._features.term import Term
+from xpfit._features.design import Design, Features
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
-from xpfit._model.limits import check_memory
 from xpfit._model.polynomials import check_polynomials
 from xpfit._model.result import Fit, assemble
-from xpfit._rows.read import read_data
+from xpfit._model.sources import Missing, is_in_memory, moments, refuse_weights, source_of
+from xpfit._rows.limits import check_memory
+from xpfit._rows.read import Data, read_data
 from xpfit._rows.residuals import Plane
 from xpfit._solvers import choose_solver
+from xpfit._solvers.descent.driver import Descent
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.problem import Solver
+from xpfit._streams.dask import Blocks, is_dask
+from xpfit._streams.moments import Moments
+from xpfit._streams.pieces import check_reiterable, table_of_chunks
 from xpfit._types import A, Array
 
-Feature = Term | Callable[[Any], Any]
-Features = Feature | Sequence[Feature]
-Missing = Literal["raise", "drop"]
 Start = Fit[Any] | tuple[Any, Any]
 
 
@@ -73,7 +73,8 @@ def fit(
     Parameters
     ----------
     X
-        (..., n, d), or (n,) for one feature. Leading axes are independent problems.
+        (..., n, d), or (n,) for one feature. Leading axes are independent problems. Also a data
+        frame or a Dask collection; or, without y, `Moments` or an iterable of (X, y[, weights]).
     y
         (..., n), or (..., n, k) for k targets.
     solver
@@ -111,10 +112,18 @@ def fit(
     if isinstance(init, Fit):
         init = (init.coef, init.intercept)
 
+    streamed = None
+    if not is_in_memory(X, y):
+        streamed = _read_stream(
+            X, y, method, features, sample_weight, fit_intercept, missing, progress
+        )
+
     def run() -> Fit[Any]:
-        backend = backend_of(X, y, sample_weight, l1, l2, init, method.inputs)
+        backend = backend_of(
+            streamed.table.X if streamed else X, y, sample_weight, l1, l2, init, method.inputs
+        )
         with backend.exact():
-            table, design, flat = read_data(
+            table, design, flat = streamed or read_data(
                 backend, X, y, sample_weight, features, fit_intercept, missing
             )
             layout = Layout(table.batch, table.width, table.y.shape[-1], flat)
@@ -137,10 +146,41 @@ def fit(
                 )
             else:
                 outcome = minimise(table, design, penalty, method, start, progress)
-            outcome = check_polynomials(table, design, method, outcome)
+            if table.offset is None:  # a stand-in was checked when it was made
+                outcome = check_polynomials(table, design, method, outcome)
             return assemble(table, design, flat, outcome)
 
     return run()
+
+
+def _read_stream(
+    X: Any,
+    y: Any,
+    method: Solver,
+    features: Any,
+    weights: Any,
+    intercept: bool,
+    missing: Missing,
+    progress: bool | None,
+) -> Data:
+    """Moments serve every solver but the stochastic ones, which need the rows."""
+    if isinstance(method, Descent):
+        check_reiterable(X)
+    if not hasattr(method, "batch_size"):
+        total = moments(
+            X, y, features=features, sample_weight=weights, missing=missing, progress=progress
+        )
+        return Data(*source_of(total, intercept)[:3])
+    if isinstance(X, Moments):
+        raise TypeError(
+            'A stochastic solver needs the rows. Moments take solver="normal" or "batch".'
+        )
+    if is_dask(X):
+        X, weights = Blocks(X, y, weights), None
+    refuse_weights(weights)
+    return table_of_chunks(
+        X, features, check_flag("fit_intercept", intercept), missing, method.batch_size
+    )
 
 
 def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept: bool) -> Plane:

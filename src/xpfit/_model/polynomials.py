@@ -153,7 +153,7 @@ def _explain(
     member, column = divmod(int(flags.argmax()), columns)
     centers = [float(f"{mean:.7g}") for mean in means[member]]
     given = term.center[column % len(term.center)]
-    name = Design(design.inputs, labels=design.labels).names[term.columns[column]]
+    name = design.labels[term.columns[column]]
     remedy = (
         f"Pass center={centers[0] if columns == 1 else centers} to Polynomial, or lower the degree."
     )

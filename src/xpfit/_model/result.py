@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import numbers
+import os
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple
 
+import numpy as np
+
+from xpfit import _storage
 from xpfit._backend import Backend, backend_of, kernel, map_arrays
 from xpfit._backend.pytrees import register_pytree
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
 from xpfit._model.scoring import Anchor, Model
+from xpfit._model.tables import Report, shown
 from xpfit._rows.table import Table
 from xpfit._solvers.problem import Outcome
+from xpfit._streams.dask import is_dask, map_rows
 from xpfit._types import A, Array
 
 
@@ -70,6 +76,8 @@ class Fit(Generic[A]):
 
     def predict(self, X: Any) -> Any:
         """h(x) for each row, shaped like the y that was fitted, in the library of this X."""
+        if is_dask(X):
+            return self._predict_lazily(X)
         values = scoring.predict(self._model(), X)
         return values[..., 0] if self._flat else values
 
@@ -102,8 +110,43 @@ class Fit(Generic[A]):
         )
         return Fit(*arrays, extras, self._design, self._flat)
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one .npz file, which `xpfit.load` reads back with NumPy arrays."""
+        arrays = dict(zip(_ARRAYS, _arrays(self), strict=True))
+        _storage.write(path, "fit", self._design, {"flat": self._flat}, arrays)
+
     def __repr__(self) -> str:
-        return f"Fit(coef={self.coef!r}, intercept={self.intercept!r})"
+        backend, coef = backend_of(self.coef, self._model()), self._model().coef
+        kind = f"{backend.name} {str(coef.dtype).rpartition('.')[2]}"
+        if backend.traced or coef.ndim > 2:
+            return f"Fit(coef of shape {tuple(self.coef.shape)}, {kind})"
+        values = np.vstack([backend.to_host(self.intercept).reshape(1, -1), backend.to_host(coef)])
+        names, targets = ["intercept", *self.feature_names], shown(values.shape[1], 6)
+        rows = [
+            [
+                "…" if at is None else names[at],
+                *["…" if at is None or k is None else f"{values[at, k]:.6g}" for k in targets],
+            ]
+            for at in shown(len(names), 16)
+        ]
+        how = f"{int(self.n_iter)} epochs" if self.rank is None else f"rank {int(self.rank)}"  # type: ignore[call-overload]
+        how += "" if self.converged else ", not converged"
+        title = f"Fit: {len(names) - 1} features, {how}, {kind}"
+        header = [
+            "",
+            *(["coef"] if self._flat else ["…" if k is None else f"target {k}" for k in targets]),
+        ]
+        return Report(title, header, rows).text()
+
+    def _predict_lazily(self, X: Any) -> Any:
+        if self.converged.shape:
+            raise ValueError("A batched fit cannot predict on Dask data. Index one of its members.")
+        dtype = np.result_type(
+            backend_of(self.coef).to_host(self.coef), getattr(X, "dtype", float), np.float32
+        )
+        return map_rows(
+            X, lambda block: self.predict(block).astype(dtype), tuple(self.coef.shape[1:]), dtype
+        )
 
     def _model(self) -> Model:
         coef: Array = self.coef
@@ -115,8 +158,20 @@ class Fit(Generic[A]):
         return Model(coef, intercept[..., None, :], anchor, Penalty(l1, l2), self._design)
 
 
-def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
-    arrays = [
+#: As saved files name them.
+_ARRAYS = (
+    "coef",
+    "intercept",
+    "rank",
+    "cost_history",
+    "n_iter",
+    "converged",
+    *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2"),
+)
+
+
+def _arrays(fit: Fit[Any]) -> list[Array]:
+    return [
         fit.coef,
         fit.intercept,
         fit.rank,
@@ -125,6 +180,25 @@ def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
         fit.converged,
         *fit._extras,
     ]
+
+
+def restore_fit(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Fit[Any]:
+    fit = _unflatten(
+        ([name in arrays for name in _ARRAYS], design, facts["flat"]),
+        [arrays[name] for name in _ARRAYS if name in arrays],
+    )
+    model = fit._model()
+    if (
+        model.coef.shape[-2] != design.width
+        or model.intercept.shape[-1] != model.coef.shape[-1]
+        or not all(name in arrays for name in _ARRAYS[3:6])
+    ):
+        raise ValueError("The arrays do not match the design.")
+    return fit
+
+
+def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
+    arrays = _arrays(fit)
     # PyTorch would take None for an array.
     present = tuple([array is not None for array in arrays])
     return [array for array in arrays if array is not None], (present, fit._design, fit._flat)
@@ -141,12 +215,15 @@ def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
 register_pytree(Fit, _flatten, _unflatten)
 
 
-def assemble(table: Table, design: Design, flat: bool, outcome: Outcome) -> Fit[Any]:
+def assemble(
+    table: Table, design: Design, flat: bool, outcome: Outcome, gaps: bool = False
+) -> Fit[Any]:
+    """`gaps` says that some members are meant to be NaN."""
     backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
     coef, intercept, rank, history, steps, converged, *matrices = _public_arrays(
         backend, solution, table.precision, flat
     )
-    rescaled = not backend.traced and solution.converged is not None
+    rescaled = not gaps and not backend.traced and solution.converged is not None
     if rescaled and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
         raise ValueError(
             f"The coefficients are beyond the range of {table.precision_name}. Rescale X or y."

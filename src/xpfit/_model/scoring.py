@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, adopt, backend_of, batch_shape, kernel
 from xpfit._features.design import Design
-from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
+from xpfit._inputs.arrays import result_dtype
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.faults import raise_on_bad_value
 from xpfit._rows.moments import guess_means
-from xpfit._rows.read import check_members, read_data, read_design
+from xpfit._rows.read import check_members, read_data, read_inputs
 from xpfit._rows.residuals import Plane, fitted
 from xpfit._rows.table import Block, Pair, Table
 from xpfit._solvers.problem import Outcome
+from xpfit._streams.dask import Blocks, is_dask
 from xpfit._types import Array
 
 
@@ -51,18 +52,14 @@ def model_of(outcome: Outcome, design: Design) -> Model:
 def predict(model: Model, X: Any) -> Array:
     backend = backend_of(X, model)
     with backend.exact():
-        X = as_matrix(read_array(backend, X, "X"))
+        table = read_inputs(backend, X, model.design)
+        X, design = table.X, model.design
         given, model = model, _beside(backend, model, X)
-        precision = result_dtype(backend, X, model.coef)
-        design = read_design(backend, X, model.design, precision)
-        if X.shape[-2] == 0:
+        table = _in_precision_of(table, model)
+        if table.rows == 0:
             return backend.full(
-                (*batch_shape(X, model.coef), 0, model.coef.shape[-1]), 0, precision
+                (*batch_shape(X, model.coef), 0, model.coef.shape[-1]), 0, table.precision
             )
-        dtype = backend.working(precision)
-        table = Table(
-            backend, X, None, design.terms, design.width, precision, dtype, True, X.shape[-2]
-        )
         table = table._replace(whole=backend.may_differentiate(X))
         _check_narrowing(table, given, model)
         centred = model.anchor is not None and (
@@ -83,22 +80,34 @@ def score(model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
 
 
 def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
-    backend = backend_of(X, y, weights, model)
+    summed = (
+        Blocks(X, y, weights).moments(model.design, missing)._stand_in(True) if is_dask(X) else None
+    )
+    backend, design = (
+        backend_of(X, y, weights, model) if summed is None else summed.backend,
+        model.design,
+    )
     with backend.exact():
-        table, design, _ = read_data(backend, X, y, weights, model.design, missing=missing)
+        table = summed or read_data(backend, X, y, weights, design, missing=missing).table
         if table.y.shape[-1] != model.coef.shape[-1]:
             raise ValueError(
                 f"y has {table.y.shape[-1]} targets, but the fit has {model.coef.shape[-1]}."
             )
         given, model = model, _beside(backend, model, table.X)
         _check_narrowing(table, given, model)
-        if result_dtype(backend, model.coef) == backend.wide:
-            table = table.widened()._replace(precision=backend.wide)
+        table = _in_precision_of(table, model)
         table = table._replace(whole=backend.may_differentiate(table))
         value = measure(table, model)
         if not backend.traced and backend.any(~backend.xp.isfinite(value)):
             raise_on_bad_value(table, design)
         return backend.cast(value, table.precision)[..., 0, 0]
+
+
+def _in_precision_of(table: Table, model: Model) -> Table:
+    wide = table.backend.wide
+    if table.precision == wide or result_dtype(table.backend, model.coef) != wide:
+        return table
+    return table.widened()._replace(precision=wide)
 
 
 def _beside(backend: Backend, model: Model, X: Array) -> Model:
@@ -129,6 +138,14 @@ def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
         backend.cast(array, backend.wide)
         for array in (*backend.detach(model.anchor), centre, *model[:2])
     ]
+    # The level only restores what rounding took. If it says more, its arrays have been changed.
+    plain, xp = intercept + origin @ coef, backend.xp
+    rounding = (
+        64
+        * backend.eps(model.anchor.coef.dtype)
+        * (xp.abs(intercept) + xp.abs(origin) @ xp.abs(coef))
+    )
+    level = xp.where(xp.abs(level - plain) <= rounding, level, plain)
     level = level + (here - origin) @ coef + here @ (new_coef - coef) + (new_intercept - intercept)
     return table._replace(centre=Pair(centre, None)), Plane(model.coef, level)
 
@@ -153,7 +170,7 @@ def _predict(table: Table, model: Model, centred: bool) -> tuple[Array, Array]:
     """The predictions, and whether any is not finite."""
     backend = table.backend
     table, plane = _plane(table, model, centred)
-    if not centred and not table.terms and table.X.dtype == table.dtype:
+    if not centred and not table.terms and table.X.dtype == table.dtype and hasattr(table.X, "mT"):
         table = table._replace(whole=True)  # nothing is copied, so one product is fastest
     values = table.map(lambda block: backend.cast(fitted(table, block, plane), table.precision))
     return values, ~backend.xp.isfinite(backend.xp.sum(values))
@@ -184,7 +201,14 @@ def _cost(table: Table, model: Model) -> Array:
 def _score(table: Table, model: Model) -> Array:
     backend, xp = table.backend, table.backend.xp
     # A typical target serves as shift and scale, so that no square cancels or overflows.
-    targets = backend.detach(table._replace(X=table.y, terms=(), width=table.y.shape[-1]))
+    targets = backend.detach(
+        table._replace(
+            X=table.y,
+            terms=(),
+            width=table.y.shape[-1],
+            offset=table.offset and Pair(table.offset.y, table.offset.y),
+        )
+    )
     middle = guess_means(targets).y
     unit = backend.power_of_two(
         targets.reduce(

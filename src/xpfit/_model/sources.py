@@ -1,18 +1,104 @@
-"""The one problem that an eager function works on."""
+"""Whatever stands in the place of X, as a table."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from xpfit._backend import backend_of
-from xpfit._inputs.options import check_flag
+from xpfit._features.design import Design, Features
+from xpfit._inputs.options import check_choice, check_flag
+from xpfit._inputs.penalty import Layout, Penalty, read_penalty
 from xpfit._model.polynomials import check_terms
-from xpfit._rows.read import Data as Source
+from xpfit._rows.limits import check_memory
 from xpfit._rows.read import read_data
+from xpfit._rows.table import Table
+from xpfit._rows.weights import log_weight_sum
+from xpfit._streams.chunks import is_stream, moments_of_chunks
+from xpfit._streams.dask import Blocks, is_dask
+from xpfit._streams.moments import Moments, moments_of
 
-__all__ = ["Source", "open_source"]
+Missing = Literal["raise", "drop"]
+
+
+def moments(
+    X: Any,
+    y: Any = None,
+    *,
+    features: Features = (),
+    sample_weight: Any = None,
+    missing: Missing = "raise",
+    progress: bool | None = None,
+) -> Moments:
+    """Reduce arrays, frames, Dask collections or an iterable of chunks in one pass.
+
+    Weights count as they are given, so keep one scale among moments that you will add.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> total = moments([0.0, 1.0], [1.0, 3.0]) + moments([2.0], [5.0])
+    >>> xpfit.fit(total).coef.round(6)
+    array([2.])
+    """
+    check_choice("missing", missing, ("raise", "drop"))
+    if isinstance(X, Moments):
+        if y is not None or sample_weight is not None or features:
+            raise ValueError(
+                "Moments hold their targets, weights and terms. Pass those to xpfit.moments."
+            )
+        return X
+    if is_dask(X):
+        return Blocks(X, y, sample_weight).moments(features, missing)
+    if is_stream(X, y):
+        refuse_weights(sample_weight)
+        return moments_of_chunks(X, features, missing, progress)
+    return moments_of(X, y, sample_weight, features, missing)
+
+
+def refuse_weights(weights: Any) -> None:
+    if weights is not None:
+        raise ValueError(
+            "With chunks, give the weights as the third item of each, not as sample_weight."
+        )
+
+
+def is_in_memory(X: Any, y: Any) -> bool:
+    return not (isinstance(X, Moments) or is_dask(X) or is_stream(X, y))
+
+
+class Source(NamedTuple):
+    table: Table
+    design: Design
+    flat: bool
+    #: What the table stands in for, if it does not hold the rows themselves.
+    moments: Moments | None = None
+
+    def count(self) -> int:  # type: ignore[override]
+        return self.table.count if self.moments is None else self.moments.count
+
+    def log_weights(self) -> float:
+        """The sum of the logarithms of the positive weights, scaled to average one."""
+        return (
+            log_weight_sum(self.table)
+            if self.moments is None
+            else self.moments._log_of_scaled_weights()
+        )
+
+
+def source_of(total: Moments, intercept: bool) -> Source:
+    table, design = total._stand_in(check_flag("fit_intercept", intercept)), total._design
+    if design.terms:
+        # The rows are gone. Evenly spaced values with their mean and spread show the same losses.
+        backend, summary = table.backend, total._summary
+        assert summary is not None
+        steps = (backend.arange(64, backend.wide)[:, None] / 31.5 - 1) * math.sqrt(3)
+        X = summary.centre.x + summary.mean.x + steps * backend.length(summary.triangle.r)
+        with backend.exact():
+            check_terms(table._replace(X=X[:, : design.inputs], y=None, offset=None), design)
+    return Source(table, design, total._flat, total)
 
 
 @contextmanager
@@ -22,26 +108,59 @@ def open_source(
     weights: Any,
     features: Any,
     intercept: bool,
-    missing: str,
+    missing: Missing,
     progress: bool | None,
     caller: str,
     rows: bool = False,
+    labels: Any = None,
 ) -> Iterator[Source]:
-    """The checked data, detached from any derivative, in a scope of full precision."""
-    backend = backend_of(X, y, weights)
+    """One problem, detached from any derivative, in a scope of full precision.
+
+    `rows` says that `caller` needs the rows themselves.
+    """
     if progress is not None:
         check_flag("progress", progress)
+    if not is_in_memory(X, y):
+        if rows:
+            raise TypeError(
+                f"xpfit.{caller} needs the rows in an array or a frame, not moments, chunks or Dask."
+            )
+        total = moments(
+            X, y, features=features, sample_weight=weights, missing=missing, progress=progress
+        )
+        source = source_of(total, intercept)
+        with source.table.backend.exact():
+            yield source
+        return
+    backend = backend_of(X, y, weights)
     if backend.traced:
         raise TypeError(
             f"xpfit.{caller} reads values as it goes, so it cannot be traced. Only fit can."
         )
     with backend.exact():
-        source = read_data(backend, X, y, weights, features, intercept, missing)
-        if source.table.batch:
+        table, design, flat = read_data(
+            backend, X, y, weights, features, intercept, missing, labels
+        )
+        if table.batch:
             raise ValueError(
-                f"xpfit.{caller} takes one problem, but X has shape {tuple(source.table.X.shape)}. "
+                f"xpfit.{caller} takes one problem, but X has shape {tuple(table.X.shape)}. "
                 "Only fit takes leading axes."
             )
-        source = source._replace(table=backend.detach(source.table))
-        check_terms(source.table, source.design)
-        yield source
+        table = backend.detach(table)
+        check_terms(table, design)
+        yield Source(table, design, flat)
+
+
+def read_shared_penalty(
+    source: Source, l1: Any, l2: Any, positive: bool, standardize: bool
+) -> Penalty:
+    """A penalty without leading axes, detached."""
+    table = source.table
+    check_memory(table, table.width <= table.rows)
+    layout = Layout((), table.width, table.y.shape[-1], source.flat)
+    penalty = table.backend.detach(
+        read_penalty(table.backend, table.X, layout, l1, l2, positive, standardize)
+    )
+    if any(strength is not None and strength.ndim > 2 for strength in penalty[:2]):
+        raise ValueError("l1 and l2 take leading axes only in xpfit.fit.")
+    return penalty

@@ -10,6 +10,10 @@ from xpfit._rows.table import Table
 from xpfit._types import Array
 
 
+class NoRows(ValueError):
+    """No row is present. For one chunk among others, that is no error."""
+
+
 def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False) -> None:
     """Raise for the first row that is present and holds a NaN or an infinity, if any does."""
     backend, xp = table.backend, table.backend.xp
@@ -37,7 +41,8 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
             target = f", column {column - block.x.shape[-1]}" * (block.y.shape[-1] > 1)
             raise _bad_value("y", value, place + target, droppable=True)
         if column < design.inputs:
-            label = repr(design.labels[column]) if design.labels else column
+            names = [field.name for field in design.schema or () for _ in field.labels]
+            label = repr(names[column]) if names else column
             raise _bad_value("X", value, f"{place}, column {label}", droppable=block.y is not None)
         raise ValueError(
             f"The feature {design.names[column]} is {value} at {place}, though X is finite there. "
@@ -50,7 +55,7 @@ def raise_on_bad_weight(backend: Backend, weights: Array) -> None:
     weights = backend.cast(backend.detach(weights), backend.wide)
     bad = ~(xp.isfinite(weights) & (weights >= 0))
     if not backend.any(bad):
-        raise ValueError("sample_weight is zero for every row. At least one must be positive.")
+        raise NoRows("sample_weight is zero for every row. At least one must be positive.")
     *member, row, _ = first = _first(backend, bad)
     value, place = float(weights[first]), f"row {row}{_of(member)}"
     if np.isfinite(value):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._features.design import Design
@@ -119,10 +119,12 @@ def measure(table: Table, square: bool) -> Moments:
     )
 
 
-def rounding(table: Table) -> float:
+def rounding(table: Table) -> Any:
     """The relative error that a stored input may carry."""
     backend, stored = table.backend, table.X.dtype
     eps = backend.eps(table.precision)
+    if hasattr(table.X, "stored_eps") and not table.terms and table.columns is None:
+        return backend.at_least(table.X.stored_eps, eps)  # a frame may mix types
     # Terms follow their rounded inputs exactly, so that rounding hides nothing among them.
     if stored == table.precision or table.terms or not backend.is_float(stored):
         return eps

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from xpfit._backend import HOST, Backend, backend_of, kernel
-from xpfit._features.design import Design, bind_terms
+from xpfit._backend import HOST, Backend
+from xpfit._features.design import Design, make_design
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import as_matrix, read_array, read_host, result_dtype
+from xpfit._inputs.arrays import as_matrix, read_array, read_matrix, result_dtype
+from xpfit._inputs.columns import Schema
+from xpfit._inputs.frames import check_indexes, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
-from xpfit._rows.faults import raise_on_bad_value, raise_on_bad_weight
+from xpfit._rows.faults import NoRows
 from xpfit._rows.table import Table
+from xpfit._rows.weights import read_weights, with_weights, without_missing
 from xpfit._types import Array
 
 
@@ -31,35 +33,48 @@ def read_data(
     features: Any = (),
     intercept: bool = True,
     missing: str = "raise",
+    labels: Any = None,
+    comparable: bool = False,
 ) -> Data:
     """Check shapes, types and weights. Bad values show later, in the first pass over the rows.
 
-    `features` may be the design of an earlier fit, which X must then match.
+    `features` may be the design of an earlier fit, which X must then match. Rows whose `labels`
+    are missing are dropped along with the others. `comparable` keeps the scale of the weights.
     """
     check_choice("missing", missing, ("raise", "drop"))
-    X = as_matrix(read_array(backend, X, "X"))
-    if 0 in X.shape:
-        lacking = "rows" if X.shape[-2] == 0 else "columns" if X.shape[-1] == 0 else "members"
-        raise ValueError(f"X has no {lacking}: its shape is {tuple(X.shape)}.")
+    if backend is HOST:
+        check_indexes(X=X, y=y, sample_weight=weights, labels=labels)
+    known, frame = features if isinstance(features, Design) else None, None
+    if backend is HOST and is_frame(X):
+        frame = read_frame(X, "X", known.schema if known else None)
+    X = frame or as_matrix(read_array(backend, X, "X"))
+    backend.check_placement(X)
     typed = not isinstance(y, (list, tuple))  # a list takes the type of X
     y = read_array(backend, y, "y", X)
-    precision = result_dtype(backend, X, y) if typed else result_dtype(backend, X)
     flat = y.ndim < X.ndim
+    if X.shape[-2] == 0 == math.prod(y.shape):
+        raise NoRows(f"X has no rows: its shape is {tuple(X.shape)}.")
+    if frame is None and 0 in (*X.shape[:-2], X.shape[-1]):
+        raise ValueError(
+            f"X has no {'members' if X.shape[-1] else 'columns'}: its shape is {tuple(X.shape)}."
+        )
+    precision = result_dtype(backend, X, y) if typed else result_dtype(backend, X)
+    dtype, rows = backend.working(precision), float(X.shape[-2])
     y = _beside(X, y, "y", flat)
-    design = read_design(backend, X, features, precision)
     table = Table(
         backend,
         X,
         y,
-        design.terms,
-        design.width,
+        (),
+        X.shape[-1],
         precision,
-        backend.working(precision),
+        dtype,
         check_flag("fit_intercept", intercept),
-        float(X.shape[-2]),
+        rows,
     )
+
     if weights is not None:
-        weights = _read_weights(backend, weights, X)
+        weights = read_weights(backend, weights, X, comparable)
         if weights.ndim == 1:
             weights = weights[(None,) * (X.ndim - 2) + (...,)]
         weights = _beside(X, weights, "sample_weight", weights.ndim < X.ndim)
@@ -67,9 +82,19 @@ def read_data(
             raise ValueError(f"sample_weight has shape {tuple(weights.shape)}. Give one per row.")
         check_members(y, weights, "y", "sample_weight")
     if missing == "drop":
-        weights = _without_missing(table, design, weights)
+        weights = without_missing(table, frame.schema if frame else None, weights, labels)
     if weights is not None:
         table = with_weights(table, weights)
+
+    if frame is not None:
+        frame = frame.observed(table.present_rows()) if table.masked and known is None else frame
+        if not frame.shape[1]:
+            raise ValueError("X has no columns but categorical ones with a single level.")
+        table = table._replace(X=frame.simplified())
+    design = read_design(backend, table.X, features, precision, frame.schema if frame else None)
+    table = (
+        table._replace(terms=design.terms, width=design.width) if design.terms or frame else table
+    )
     if table.dtype != backend.wide and table.is_small:
         table = table.widened()
     functions = [term for term in table.terms if isinstance(term, Function)]
@@ -78,35 +103,28 @@ def read_data(
     return Data(table, design, flat)
 
 
-def read_design(backend: Backend, X: Array, features: Any, dtype: Any) -> Design:
+def read_inputs(backend: Backend, X: Any, design: Design) -> Table:
+    """New rows for a fit, without targets."""
+    X, schema = read_matrix(backend, X, design.schema)
+    read_design(backend, X, design, None, schema)
+    precision = result_dtype(backend, X)
+    dtype = backend.working(precision)
+    return Table(backend, X, None, design.terms, design.width, precision, dtype, True, X.shape[-2])
+
+
+def read_design(
+    backend: Backend, X: Array, features: Any, dtype: Any, schema: Schema | None = None
+) -> Design:
     if not isinstance(features, Design):
-        return Design(X.shape[-1], bind_terms(features, None, backend, X, dtype))
+        return make_design(features, schema, backend, X, dtype)
+    if features.schema is None and any(field.levels is not None for field in schema or ()):
+        raise TypeError("X has text or categorical columns, but the fit was made on plain numbers.")
     if X.shape[-1] != features.inputs:
         raise ValueError(
             f"X has {X.shape[-1]} columns, but the fit has {features.inputs} inputs. "
             f"A single row needs the shape (1, {features.inputs})."
         )
     return features
-
-
-def _read_weights(backend: Backend, weights: Any, X: Array) -> Array:
-    if backend.wide != backend.xp.float64 and backend_of(weights) is HOST:
-        weights = read_host(weights, "sample_weight")
-        top = np.nanmax(weights, initial=0)
-        if 0 < top < 1e-30 or 1e30 < top < np.inf:  # they would not survive the move
-            weights = weights / top
-    return read_array(backend, weights, "sample_weight", X)
-
-
-def with_weights(table: Table, weights: Array) -> Table:
-    backend = table.backend
-    mean, present, sound = _weigh(backend, weights)
-    masked = True
-    if not backend.traced:
-        if backend.any(~sound):
-            raise_on_bad_weight(backend, weights)
-        masked = backend.any(present < weights.shape[-2])
-    return table._replace(weights=weights, mean_weight=mean, present=present, masked=masked)
 
 
 def _beside(X: Array, other: Array, name: str, flat: bool) -> Array:
@@ -137,58 +155,3 @@ def check_members(first: Array, second: Array, first_name: str, second_name: str
             f"The leading axes of {first_name}, {left}, and of {second_name}, {right}, "
             "do not broadcast. Each must be equal, or of size 1."
         )
-
-
-@kernel
-def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
-    """The mean and the count of the positive weights, and whether the weights are usable."""
-    xp, rows = backend.xp, weights.shape[-2]
-
-    def read(start: Any, count: int) -> Array:
-        return backend.cast(backend.rows(weights, start, count), backend.wide)
-
-    def extremes(start: Any, count: int) -> tuple[Array, Array]:
-        block = backend.detach(read(start, count))
-        return xp.max(block, axis=-2, keepdims=True), -xp.min(block, axis=-2, keepdims=True)
-
-    def sums(start: Any, count: int) -> tuple[Array, Array]:
-        block = read(start, count)
-        return backend.total(block / top), backend.total(backend.cast(block > 0, backend.wide))
-
-    top, negative = backend.reduce_blocks(extremes, rows, backend.block_bytes // 16, xp.maximum)
-    total, present = backend.reduce_blocks(sums, rows, backend.block_bytes // 16)
-    sound = (negative <= 0) & (total >= 1)
-    return xp.where(sound, total / present * top, xp.nan), present, sound
-
-
-def _without_missing(table: Table, design: Design, weights: Array) -> Array:
-    """Weights that are zero for every row with a missing value."""
-    backend, xp = table.backend, table.backend.xp
-    flags = _flag_rows(table._replace(terms=(), width=design.inputs))
-    gaps, infinite = flags[..., :1], flags[..., 1:]
-    if not backend.traced and backend.any(infinite):
-        raise_on_bad_value(table, design, allow_missing=True)
-    gaps = gaps & ~infinite
-    if weights is not None:
-        weights = backend.cast(weights, backend.wide)
-        weights = xp.where(gaps | xp.isnan(weights), 0.0, weights)
-    elif backend.traced or backend.any(gaps):
-        weights = ~gaps
-    if not backend.traced and weights is not None and backend.any(backend.every(gaps)):
-        raise ValueError('Every row has a missing value, so missing="drop" leaves none to fit.')
-    return weights
-
-
-@kernel
-def _flag_rows(table: Table) -> Array:
-    """For each row, whether it holds a NaN and whether it holds an infinity."""
-    xp = table.backend.xp
-
-    def holds(test: Any, x: Array, y: Array) -> Array:
-        return xp.any(test(x), axis=-1, keepdims=True) | xp.any(test(y), axis=-1, keepdims=True)
-
-    return table.map(
-        lambda block: xp.concat(
-            [holds(xp.isnan, block.x, block.y), holds(xp.isinf, block.x, block.y)], axis=-1
-        )
-    )

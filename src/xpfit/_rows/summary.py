@@ -11,7 +11,7 @@ from xpfit._features.design import Design
 from xpfit._rows.moments import Moments, measure, survey
 from xpfit._rows.residuals import Plane, misfit, skip_centring
 from xpfit._rows.table import Pair, Table
-from xpfit._rows.triangle import Triangle, reduce_rows, triangulate
+from xpfit._rows.triangle import Triangle, balanced_rows, reduce_rows, triangulate
 from xpfit._types import Array, DType
 
 
@@ -31,16 +31,25 @@ def summarise(table: Table, design: Design) -> Summary:
     """By Cholesky where that is accurate for these rows, and by QR where it is not."""
     backend = table.backend
     table, moments = survey(table._replace(intercept=True), design, square=table.rows > table.width)
-    triangle, means = None, (moments.mean_x, moments.mean_y)
+    triangle, means = None, [moments.mean_x, moments.mean_y]
     if moments.xx is not None:
         triangle = _from_moments(table, moments)
         if triangle is None and table.dtype != backend.wide:
             table = table.widened()
             moments = measure(table, True)._replace(varies=moments.varies)
-            triangle, means = _from_moments(table, moments), (moments.mean_x, moments.mean_y)
-    if triangle is None:
-        triangle, *means = triangulate(table)  # type: ignore[assignment]
+            triangle, means = _from_moments(table, moments), [moments.mean_x, moments.mean_y]
+    if moments.xx is None:  # the rows are no larger than their triangle would be
+        triangle, *means = _as_they_are(table)
+    elif triangle is None:
+        triangle, *means = triangulate(table)
+    assert triangle is not None
     return _in_users_units(table, Pair(*means), triangle)
+
+
+@kernel
+def _as_they_are(table: Table) -> tuple[Triangle, Array, Array]:
+    x, y, _, mean_x, mean_y = balanced_rows(table)
+    return Triangle(x, y, 0 * y[:1, :]), mean_x, mean_y
 
 
 def _from_moments(table: Table, moments: Moments) -> Triangle | None:
@@ -109,21 +118,25 @@ def _in_users_units(table: Table, mean: Pair, triangle: Triangle) -> Summary:
 def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
     """The summary of all the rows of the parts."""
     xp = backend.xp
-    weights, centres, means, triangles = map_arrays(lambda *arrays: xp.stack(arrays), *parts)
-    weight = xp.sum(weights, axis=0)
+    weights, centres, means = map_arrays(
+        lambda *arrays: xp.concat(arrays), *[part[:3] for part in parts]
+    )
+    weight = backend.total(weights)
     shares = weights / weight
-    roots = xp.sqrt(shares)
-    sides = []
-    for centre, mean, rows in zip(centres, means, triangles[:2], strict=True):
-        middle = xp.sum(shares * (centre + mean), axis=0)
-        middle = xp.where(xp.all(centre == centre[0, ...], axis=0), centre[0, ...], middle)
+    roots, sides = xp.sqrt(shares), []
+    for side, (centre, mean) in enumerate(zip(centres, means, strict=True)):
+        middle = xp.where(
+            xp.all(centre == centre[:1, :], axis=0), centre[:1, :], shares.mT @ (centre + mean)
+        )
         offsets = (centre - middle) + mean
-        rest = xp.sum(shares * offsets, axis=0)
-        stacked = roots * xp.concat([rows, offsets - rest], axis=-2)
-        sides.append((middle, rest, xp.reshape(stacked, (-1, stacked.shape[-1]))))
+        rest = shares.mT @ offsets
+        within = [roots[at, 0] * part.triangle[side] for at, part in enumerate(parts)]
+        sides.append((middle, rest, xp.concat([*within, roots * (offsets - rest)])))
     (centre_x, mean_x, x), (centre_y, mean_y, y) = sides
-    r, c, rest = _reduce(backend, x, y)
-    rest = backend.length(xp.concat([rest, (roots * triangles.rest)[:, 0, :]], axis=0))
+    r, c, rest = _reduce(backend, x, y) if x.shape[0] > x.shape[1] else Triangle(x, y, 0 * mean_y)
+    rest = backend.length(
+        xp.concat([rest, roots * xp.concat([part.triangle.rest for part in parts])])
+    )
     return Summary(weight, Pair(centre_x, centre_y), Pair(mean_x, mean_y), Triangle(r, c, rest))
 
 
@@ -135,10 +148,10 @@ def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
 def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bool) -> Table:
     """A few made-up rows with the same means and covariances, and so with the same cost J."""
     xp, (r, c, rest) = backend.xp, summary.triangle
-    width = r.shape[-1]
-    x, y = xp.concat([r, 0 * r[:1, :]]), xp.concat([c, rest])
+    x, y = xp.concat([r, 0 * r[..., :1, :]], axis=-2), xp.concat([c, rest], axis=-2)
+    half, width = x.shape[-2:]
     X, y = [
-        xp.concat([side, -side]) * math.sqrt(width + 1) + mean
+        xp.concat([side, -side], axis=-2) * math.sqrt(half) + mean
         for side, mean in zip((x, y), summary.mean, strict=True)
     ]
     return Table(
@@ -150,6 +163,6 @@ def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bo
         precision,
         backend.wide,
         intercept,
-        2 * width + 2,
+        2 * half,
         offset=summary.centre,
     )

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from xpfit._backend import NARROW, Backend, batch_shape, map_arrays
 from xpfit._features.term import Term
@@ -64,10 +67,19 @@ class Table(NamedTuple):
     offset: Pair | None = None
     #: Whether the columns are so near zero that residuals need no centred copy of each block.
     near_zero: bool = False
+    #: For a stream: yields X, y and weights, piece by piece. The arrays above are then the first.
+    pieces: Any = None
 
     @property
     def rows(self) -> int:
+        if self.pieces is not None:
+            return int(self.pieces.rows)
         return int(self.X.shape[-2] if self.selection is None else self.selection.shape[0])
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        """`present`, of a single problem, on the host."""
+        return int(self.present if isinstance(self.present, (int, float)) else self.present[0, 0])
 
     @property
     def batch(self) -> tuple[int, ...]:
@@ -97,6 +109,12 @@ class Table(NamedTuple):
         backend = self.backend
         centre = map_arrays(lambda row: backend.cast(row, backend.wide), self.centre)
         return self._replace(dtype=backend.wide, centre=centre)
+
+    def present_rows(self) -> Any:
+        """On the host, whether each row has a positive weight."""
+        if not self.masked:
+            return np.ones(self.rows, bool)
+        return self.backend.to_host(self.backend.cast(self.weights, self.backend.wide) != 0)[:, 0]
 
     def subset(self, index: Array) -> Table:
         """The rows at `index`, which must all be present."""
@@ -132,9 +150,16 @@ class Table(NamedTuple):
 
     def sample(self, rows: int) -> Table:
         """At most `rows` rows from all over the table."""
+        if self.pieces is not None:
+            return self._replace(pieces=None, present=float(self.X.shape[-2])).sample(rows)
         if self.rows <= rows:
             return self
         return self.subset(self.backend.arange(rows) * (self.rows // rows))
+
+    def each_piece(self) -> Iterator[Table]:
+        """Tables in memory that together hold the rows, in order."""
+        for X, y, weights in self.pieces or [(self.X, self.y, self.weights)]:
+            yield self._replace(X=X, y=None if self.y is None else y, weights=weights, pieces=None)
 
     def block(self, start: Any, count: int) -> Block:
         backend = self.backend
@@ -175,6 +200,9 @@ class Table(NamedTuple):
         copies: int = 1,
     ) -> T:
         """Combine `measure` of every block, which may build a d × d matrix or `copies` of it."""
+        if self.pieces is not None:
+            totals = (piece.reduce(measure, combine, square, copies) for piece in self.each_piece())
+            return functools.reduce(functools.partial(map_arrays, combine), totals)
         if self.is_small:
             return measure(self.block(0, self.rows))
         parallel = self._is_parallel() and not (square and self.width > NARROW)

@@ -63,3 +63,12 @@ def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
     scale = table.present**-0.5
     triangle = Triangle(r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, rest * scale)
     return triangle, mean_x, mean_y
+
+
+def balanced_rows(table: Table) -> tuple[Array, ...]:
+    """All rows at once, whose plain products are the covariances; their scales; and the means."""
+    xp, table = table.backend.xp, table.widened()
+    x, y, weights = table.block(0, table.rows)
+    share = xp.sqrt((xp.ones_like(x[..., :1]) if weights is None else weights) / table.present)
+    mean_x, mean_y = [(share * share).mT @ side * float(table.intercept) for side in (x, y)]
+    return share * (x - mean_x), share * (y - mean_y), share, mean_x, mean_y

@@ -21,9 +21,7 @@ class Folds:
 
     def __init__(self, table: Table, design: Design, folds: Any, groups: Any) -> None:
         self._table, self._design = table, design
-        self._present = np.ones(table.rows, bool)
-        if table.masked:
-            self._present = table.backend.to_host(table.weights != 0)[:, 0]
+        self._present = table.present_rows()
         self._tests, self._trains = _split(table, folds, groups, self._present)
         self._parts: list[Summary] = []
         if self._trains is None and table.width < table.rows / 2:
@@ -49,7 +47,8 @@ class Folds:
     def stacked(self) -> Iterator[tuple[Table, Table]]:
         """The same with a few folds along a leading axis, where they are alike. That saves calls."""
         backend, pairs = self._table.backend, iter(self)
-        if not self._parts or self._table.y.shape[-1] > 1:
+        heights = {part.triangle.r.shape[0] for part in self._parts}
+        if len(heights) != 1 or self._table.y.shape[-1] > 1:
             yield from pairs
         while group := list(itertools.islice(pairs, max(1, min(8, 2**19 // self._table.width**2)))):
             yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
@@ -98,12 +97,14 @@ def _split(
         if not 2 <= int(folds) <= len(rows):
             raise ValueError(f"folds must be from 2 to the {len(rows)} rows, but is {folds}.")
         tests = np.array_split(rows, int(folds))
-    elif hasattr(folds, "split"):
-        y = table.backend.to_host(table.backend.cast(table.y, table.backend.wide))
-        labels = () if groups is None else (backend_of(groups).to_host(groups),)
-        pairs = list(
-            folds.split(np.empty((table.rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels)
-        )
+    elif hasattr(folds, "split") or _is_list_of_splits(folds):
+        pairs = folds
+        if hasattr(folds, "split"):
+            y = table.backend.to_host(table.backend.cast(table.y, table.backend.wide))
+            labels = () if groups is None else (backend_of(groups).to_host(groups),)
+            pairs = list(
+                folds.split(np.empty((table.rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels)
+            )
         every = np.arange(table.rows)
         trains, tests = [
             [every[pair[side]][present[pair[side]]] for pair in pairs] for side in (0, 1)
@@ -125,3 +126,9 @@ def _split(
     ):
         raise ValueError("folds leaves no rows to train on, or none to test on.")
     return [tests[at] for at in kept], trains and [trains[at] for at in kept]
+
+
+def _is_list_of_splits(folds: Any) -> bool:
+    return isinstance(folds, list) and all(
+        isinstance(pair, tuple) and len(pair) == 2 for pair in folds
+    )

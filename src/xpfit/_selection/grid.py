@@ -64,19 +64,21 @@ def read_values(given: Any, name: str) -> Any:
     return values
 
 
-def largest_l1(table: Table, design: Design, base: Penalty) -> float:
-    """The smallest l1 that zeroes every coefficient, or one if even zero does."""
-    backend = table.backend
+def zeroing_l1(table: Table, design: Design, base: Penalty) -> Any:
+    """The smallest l1 that zeroes all coefficients, for each target that needs any; or else one."""
+    backend, xp = table.backend, table.backend.xp
     problem, _ = pose(*survey(table, design, False), _ones(table, base), None)
-    slope = problem.moments.xy if base.positive else backend.xp.abs(problem.moments.xy)
+    slope = problem.moments.xy if base.positive else xp.abs(problem.moments.xy)
     if problem.moments.varies is not None:
-        slope = backend.xp.where(problem.moments.varies, slope, 0.0)
-    return max(float(backend.xp.max(slope / problem.penalty.l1)), 0.0) or 1.0
+        slope = xp.where(problem.moments.varies, slope, 0.0)
+    each = backend.to_host(xp.max(slope / problem.penalty.l1, axis=0)).astype(float)
+    return each[each > 0] if (each > 0).any() else np.ones(1)
 
 
 def _automatic(table: Table, design: Design, base: Penalty, name: str) -> Any:
     if name == "l1":
-        return largest_l1(table, design, base) * np.geomspace(1, 1e-3, _AUTO_POINTS)
+        each = zeroing_l1(table, design, base)
+        return np.geomspace(each.max(), max(each.min() / 1e3, each.max() / 1e12), _AUTO_POINTS)
     backend = table.backend
     problem, _ = pose(*survey(table, design, False), _ones(table, base), None)
     moments = problem.moments

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._model.scoring import mean_squares, model_of
 from xpfit._rows.summary import merge_all, stand_in, summarise
-from xpfit._rows.table import Block, Table
+from xpfit._rows.table import Table
+from xpfit._selection.folds import condensed
 from xpfit._selection.grid import Grid
 from xpfit._selection.spectrum import Spectrum, ridge_solutions
 from xpfit._selection.sweep import Ridge
@@ -28,48 +30,119 @@ class Errors(NamedTuple):
     square: Array
 
 
+def decomposed(table: Table, design: Design) -> Table:
+    """The table to decompose. Leverages near one need all the digits that the device has."""
+    precise = table.widened()._replace(precision=table.backend.wide)
+    return condensed(precise, design)._replace(precision=table.precision)
+
+
 def leave_one_out(
     table: Table, design: Design, ridge: Ridge, grid: Grid, per_target: bool
 ) -> Errors:
-    """`ridge` is the table's decomposition, or its stand-in's."""
+    """`ridge` is that of the `decomposed` table."""
+    parts = (
+        _average(table.backend, *block, per_target) for block in _blocks(table, design, ridge, grid)
+    )
+    total = next(parts)
+    for part in parts:
+        total = map_arrays(operator.add, total, part)
+    return total
+
+
+def held_out_errors(table: Table, design: Design, grid: Grid) -> Array:
+    """For each row, point and target, the prediction without that row less its target."""
+    ridge = Ridge(decomposed(table, design), design, grid.base)
+    return table.backend.xp.concat([errors for errors, _ in _blocks(table, design, ridge, grid)])
+
+
+def _blocks(
+    table: Table, design: Design, ridge: Ridge, grid: Grid
+) -> Iterator[tuple[Array, Array]]:
+    """The errors (rows, points, k) of consecutive rows, and the rows' shares of the weight."""
     backend, problem = table.backend, ridge.problem
     strengths = backend.place(grid.l2[:, None, None], backend.wide)
     if table.rows <= table.width + 1:
-        return _saturated(problem, ridge.spectrum, strengths, per_target)
+        yield _saturated(problem, ridge.spectrum, strengths)
+        return
     rows = table._replace(unit=problem.table.unit, centre=problem.table.centre).widened()
-    errors, steep = _tall(rows, problem, ridge.spectrum, strengths, per_target)
-    if not backend.any(steep):
-        return errors
+    coef, level, slack = _prepare(rows, problem, ridge.spectrum, strengths)
+    refitted = _refit_steep_rows(table.widened(), design, ridge, grid, slack)
+    size = max(256, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
+    for start in range(0, table.rows, size):
+        index = backend.place(np.arange(start, min(start + size, table.rows)))
+        errors, shares = _ratio(rows, coef, level, slack, index)
+        for row in [row for row in refitted if start <= row < start + size]:
+            errors = backend.xp.where((index == row)[:, None, None], refitted[row], errors)
+        yield errors, shares
 
-    # So near to leverage one, both parts of the ratio are rounding. Those few rows are refitted.
-    flags = backend.to_host(_find_steep(rows, problem, ridge.spectrum, strengths))[:, 0]
-    weights = np.ones(table.rows)
-    if table.weights is not None:
-        weights = backend.to_host(backend.cast(table.weights, backend.wide) / table.mean_weight)[
-            :, 0
-        ]
-    special, bulk = np.flatnonzero(flags), np.flatnonzero(~flags & (weights > 0))
+
+@kernel
+def _prepare(
+    table: Table, problem: Problem, spectrum: Spectrum, strengths: Array
+) -> tuple[Array, ...]:
+    """The solutions side by side, and 1 − leverage for each row and point."""
+    backend, xp, values = table.backend, table.backend.xp, spectrum.values
+    planes = ridge_solutions(problem, spectrum, strengths).plane
+    coef, level = [xp.reshape(backend.moveaxis(part, 0, 1), (part.shape[1], -1)) for part in planes]
+    basis = spectrum.scale * spectrum.v
+    inverse = xp.where(
+        values > 0, backend.divide(1.0, values * values + strengths[:, :, 0].mT), 0.0
+    )
+
+    def slack(start: int, count: int) -> Array:
+        block = table.block(start, count)
+        along = block.x @ basis
+        along -= problem.moments.mean_x @ basis
+        along *= along
+        return 1 - block.weighted(along @ inverse + float(table.intercept)) / table.present
+
+    return coef, level, backend.map_blocks(slack, table.rows, table.block_size())
+
+
+@kernel
+def _ratio(
+    table: Table, coef: Array, level: Array, slack: Array, index: Array
+) -> tuple[Array, Array]:
+    backend, xp = table.backend, table.backend.xp
+    block, slack = table.take(index), backend.take_rows(slack, index)
+    errors = xp.reshape(block.x @ coef, (*slack.shape, -1))
+    errors += xp.reshape(level, errors.shape[1:])
+    errors -= block.y[:, None, :]
+    errors *= (1 / slack)[:, :, None]
+    return _in_users_units(table, errors), block.weighted(
+        xp.ones_like(slack[:, :1])
+    ) / table.present
+
+
+def _refit_steep_rows(
+    table: Table, design: Design, ridge: Ridge, grid: Grid, slack: Array
+) -> dict[int, Array]:
+    """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
+    backend, xp = table.backend, table.backend.xp
+    steep = backend.to_host(xp.min(slack, axis=-1) < backend.eps(backend.wide) ** 0.45)
+    if not steep.any():
+        return {}
+    special, bulk = np.flatnonzero(steep), np.flatnonzero(~steep & table.present_rows())
     common = [summarise(table.part(bulk), design)] if len(bulk) else []
+    errors = {}
     for row in special:
-        rest, share = special[special != row], float(weights[row] / weights.sum())
+        rest = special[special != row]
         summary = merge_all(
             backend, [*common, summarise(table.part(rest), design)] if len(rest) else common
         )
         refit = Ridge(
             stand_in(backend, summary, table.precision, table.intercept), design, ridge.penalty
         )
-        model = model_of(refit.outcome(grid._replace(l2=grid.l2 / (1 - share))), design)
-        squares = backend.moveaxis(mean_squares(table.part(np.array([row])), model), 0, 1)
-        shares = backend.full((1, 1), share, backend.wide)
-        errors = map_arrays(
-            lambda a, b: a + b, errors, _average(backend, squares, shares, per_target)
-        )
+        x, y, weight = table.take(backend.place(np.array([row])))
+        share = (1.0 if weight is None else float(weight[0, 0])) / table.count
+        ((coef, level), *_), origin, _ = refit.outcome(grid._replace(l2=grid.l2 / (1 - share)))
+        errors[int(row)] = ((x if origin is None else x - origin) @ coef + (level - y))[:, 0, :]
     return errors
 
 
-def _average(backend: Backend, squares: Array, shares: Array, per_target: bool) -> Errors:
-    """`squares` is (rows, points, k)."""
-    xp = backend.xp
+@kernel
+def _average(backend: Backend, errors: Array, shares: Array, per_target: bool) -> Errors:
+    xp, squares = backend.xp, errors * errors
     if not per_target and squares.shape[-1] > 1:
         squares = xp.mean(squares, axis=-1, keepdims=True)
     flat = xp.reshape(squares, (squares.shape[0], -1))
@@ -78,63 +151,12 @@ def _average(backend: Backend, squares: Array, shares: Array, per_target: bool) 
     )
 
 
-def _squared(problem: Problem, errors: Array) -> Array:
-    unit = problem.table.unit
-    errors = errors if unit is None else errors * problem.backend.cast(unit.y, errors.dtype)
-    return errors * errors
-
-
-def _slack(
-    table: Table, problem: Problem, spectrum: Spectrum, strengths: Array, block: Block
-) -> tuple[Array, ...]:
-    """1 − leverage for each row and point, which rows come too near one, and the rows' shares."""
-    backend, xp, values = table.backend, table.backend.xp, spectrum.values
-    basis = spectrum.scale * spectrum.v
-    along = block.x @ basis - problem.moments.mean_x @ basis
-    inverse = xp.where(
-        values > 0, backend.divide(1.0, values * values + strengths[:, :, 0].mT), 0.0
-    )
-    shares = block.weighted(xp.ones_like(along[:, :1])) / table.present
-    slack = 1 - shares * ((along * along) @ inverse + float(table.intercept))
-    return (
-        slack,
-        xp.min(slack, axis=-1, keepdims=True) < backend.eps(table.precision) ** 0.25,
-        shares,
-    )
+def _in_users_units(table: Table, errors: Array) -> Array:
+    return errors if table.unit is None else errors * table.backend.cast(table.unit.y, errors.dtype)
 
 
 @kernel
-def _tall(
-    table: Table, problem: Problem, spectrum: Spectrum, strengths: Array, per_target: bool
-) -> tuple[Errors, Array]:
-    backend, xp = table.backend, table.backend.xp
-    planes = ridge_solutions(problem, spectrum, strengths).plane
-    coef, level = [xp.reshape(backend.moveaxis(part, 0, 1), (part.shape[1], -1)) for part in planes]
-
-    def sums(block: Block) -> tuple[Errors, Array]:
-        slack, steep, shares = _slack(table, problem, spectrum, strengths, block)
-        errors = xp.reshape(block.x @ coef, (*slack.shape, -1))
-        errors += xp.reshape(level, errors.shape[1:])
-        errors -= block.y[:, None, :]
-        errors *= xp.where(steep, 0.0, 1 / slack)[:, :, None]
-        return _average(backend, _squared(problem, errors), shares, per_target), backend.total(
-            backend.cast(steep, slack.dtype)
-        )
-
-    size = max(256, 2**19 // (coef.shape[-1] + table.width))
-    errors, steep = backend.reduce_blocks(
-        lambda start, count: sums(table.block(start, count)), table.rows, size
-    )
-    return errors, steep > 0
-
-
-@kernel
-def _find_steep(table: Table, problem: Problem, spectrum: Spectrum, strengths: Array) -> Array:
-    return table.map(lambda block: _slack(table, problem, spectrum, strengths, block)[1])
-
-
-@kernel
-def _saturated(problem: Problem, spectrum: Spectrum, strengths: Array, per_target: bool) -> Errors:
+def _saturated(problem: Problem, spectrum: Spectrum, strengths: Array) -> tuple[Array, Array]:
     """U spans all rows here, so both parts of the ratio are sums in which nothing cancels."""
     backend, xp, (_, y, share, _, u, values, _) = problem.backend, problem.backend.xp, spectrum
     if u.shape[-1] < u.shape[-2]:  # with one row more than features, one direction is left
@@ -149,6 +171,4 @@ def _saturated(problem: Problem, spectrum: Spectrum, strengths: Array, per_targe
     errors = backend.divide(
         backend.matmul(u, kept * (u.mT @ y)), share * backend.matmul(u * u, kept)
     )
-    return _average(
-        backend, _squared(problem, backend.moveaxis(errors, 0, 1)), share * share, per_target
-    )
+    return _in_users_units(problem.table, -backend.moveaxis(errors, 0, 1)), share * share

@@ -8,11 +8,9 @@ from typing import Any, Generic
 
 import numpy as np
 
-from xpfit._inputs.penalty import Layout, Penalty, read_penalty
-from xpfit._model.fitting import Features, Missing
-from xpfit._model.limits import check_memory
+from xpfit._features.design import Features
 from xpfit._model.result import Fit, assemble
-from xpfit._model.sources import Source, open_source
+from xpfit._model.sources import Missing, open_source, read_shared_penalty
 from xpfit._rows.table import Table
 from xpfit._selection.folds import condensed
 from xpfit._selection.grid import Grid, read_grid
@@ -89,20 +87,11 @@ def path(
     with open_source(
         X, y, sample_weight, features, fit_intercept, missing, progress, "path"
     ) as source:
-        base = read_base(source, l1, l2, positive, standardize)
+        base = read_shared_penalty(source, l1, l2, positive, standardize)
         table, design = condensed(source.table, source.design), source.design
         grid = read_grid(table, design, base, l1_grid, l2_grid)
         fits = assemble(table, design, source.flat, sweep(table, design, grid, progress))
         return Path(*grid_arrays(table, grid, l1, l2), fits)
-
-
-def read_base(source: Source, l1: Any, l2: Any, positive: bool, standardize: bool) -> Penalty:
-    table = source.table
-    check_memory(table, table.width <= table.rows)
-    layout = Layout((), table.width, table.y.shape[-1], source.flat)
-    return table.backend.detach(
-        read_penalty(table.backend, table.X, layout, l1, l2, positive, standardize)
-    )
 
 
 def grid_arrays(table: Table, grid: Grid, l1: Any, l2: Any) -> tuple[Array, Array]:

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
 from xpfit._rows.residuals import Plane
+from xpfit._rows.table import Table
+from xpfit._rows.triangle import balanced_rows
 from xpfit._solvers.problem import Problem, Solution
 from xpfit._types import Array
 
@@ -37,15 +39,11 @@ def decompose(problem: Problem) -> Spectrum:
 
 @kernel
 def _rows(problem: Problem) -> tuple[Array, ...]:
-    xp, table = problem.backend.xp, problem.table.widened()
-    x, y, weights = table.block(0, table.rows)
-    share = xp.sqrt((xp.ones_like(y[..., :1]) if weights is None else weights) / table.present)
-    if table.intercept:
-        x, y = [side - (share * share).mT @ side for side in (x, y)]
+    xp, (x, y, share, *_) = problem.backend.xp, balanced_rows(problem.table)
     scale = 1 / xp.sqrt(problem.penalty.l2)
     if problem.moments.varies is not None:
         scale = xp.where(problem.moments.varies, scale, 0.0)
-    return share * x * scale.mT, share * y, share, scale
+    return x * scale.mT, y, share, scale
 
 
 @kernel
@@ -94,3 +92,19 @@ def ridge_solutions(problem: Problem, spectrum: Spectrum, strengths: Array) -> S
         strengths > 0, float(problem.table.width), backend.total(backend.cast(values > 0, x.dtype))
     )
     return Solution(Plane(*problem.through_means(coef)), rank=rank)
+
+
+def singular_values(table: Table, weight: float) -> Array:
+    """Of the centred rows, each times the root of its weight, if the weights sum to `weight`."""
+    backend, xp = table.backend, table.backend.xp
+    with backend.exact():
+        x = balanced_rows(backend.detach(table))[0]
+        size = backend.power_of_two(xp.max(xp.abs(x), keepdims=True))
+        x = x / size
+        # For a wide table the Gram matrix is far cheaper, and only the small values suffer.
+        values = (
+            backend.svd(x)[1]
+            if x.shape[0] > x.shape[1]
+            else xp.flip(xp.sqrt(xp.abs(backend.eigh(x @ x.mT)[0])))
+        )
+        return backend.cast(values * size * math.sqrt(weight), table.precision)[:, 0]

@@ -10,17 +10,17 @@ import numpy as np
 
 from xpfit._backend import map_arrays
 from xpfit._errors import warn
+from xpfit._features.design import Features
 from xpfit._inputs.options import check_flag
-from xpfit._model.fitting import Features, Missing
 from xpfit._model.result import Fit, assemble
 from xpfit._model.scoring import mean_squares, model_of
-from xpfit._model.sources import Source, open_source
+from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
 from xpfit._progress import track
 from xpfit._rows.table import Table
-from xpfit._selection.folds import Folds, condensed
+from xpfit._selection.folds import Folds
 from xpfit._selection.grid import Grid, read_grid
-from xpfit._selection.loo import leave_one_out
-from xpfit._selection.path import grid_arrays, read_base
+from xpfit._selection.loo import decomposed, leave_one_out
+from xpfit._selection.path import grid_arrays
 from xpfit._selection.sweep import Ridge, sweep
 from xpfit._solvers.problem import Outcome
 from xpfit._types import A, Array
@@ -89,7 +89,8 @@ def cross_validate(
     l1_grid, l2_grid
         As for `path`.
     folds
-        A count of consecutive, unshuffled folds; a label per row; a scikit-learn splitter; or
+        A count of consecutive, unshuffled folds; a label per row; a scikit-learn splitter, or a list
+        of its (train, test) pairs; or
         "loo" for exact leave-one-out of ridge, which keeps λ = l2·Σw fixed.
     groups
         A label per row, for a splitter that takes them.
@@ -99,9 +100,18 @@ def cross_validate(
     The other options are those of `fit`.
     """
     with open_source(
-        X, y, sample_weight, features, fit_intercept, missing, progress, "cross_validate", rows=True
+        X,
+        y,
+        sample_weight,
+        features,
+        fit_intercept,
+        missing,
+        progress,
+        "cross_validate",
+        True,
+        folds if groups is None and not isinstance(folds, list) else groups,
     ) as source:
-        base = read_base(source, l1, l2, positive, standardize)
+        base = read_shared_penalty(source, l1, l2, positive, standardize)
 
         def make_grid(table: Table) -> Grid:
             return read_grid(table, source.design, base, l1_grid, l2_grid)
@@ -128,13 +138,13 @@ def validate(
     backend, xp = table.backend, table.backend.xp
     each = None
     if isinstance(folds, str) and folds == "loo":
-        whole = condensed(table, design)
+        whole = decomposed(table, design)
         grid = make_grid(whole)
-        count = int(table.present if table.weights is None else table.present[0, 0])
-        if not grid.is_plain_ridge or count < 2:
-            raise ValueError(
-                'folds="loo" takes two or more rows and l2_grid alone. Use a count of folds.'
-            )
+        count = table.count
+        if not grid.is_plain_ridge:
+            raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
+        if count < 2:
+            raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
         ridge = Ridge(whole, design, grid.base)
         errors, square = leave_one_out(table, design, ridge, grid, per_target)
         spread, refit = square - errors * errors, ridge.outcome

@@ -12,8 +12,10 @@ from collections.abc import Callable
 import numpy as np
 
 from xpfit._rows.moments import measure
-from xpfit._rows.residuals import Plane
-from xpfit._solvers.exact import ladder, wide
+from xpfit._rows.residuals import Plane, misfit
+from xpfit._rows.triangle import balanced_rows
+from xpfit._solvers.exact import ladder, lasso, wide
+from xpfit._solvers.exact.factor import TRUSTED
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
 
@@ -22,17 +24,55 @@ Inverse = Callable[[Array], Array]
 
 def follow_minimum(fixed: Problem, live: Problem, plane: Plane) -> Plane:
     """`plane`, the minimum of `fixed`, as a function of the arrays of its twin `live`."""
-    backend, xp, penalty = fixed.backend, fixed.backend.xp, fixed.penalty
+    penalty = fixed.penalty
     keep = None
     if not penalty.is_smooth:  # zeros stay zero
         keep = plane.coef != 0 if penalty.positive else (plane.coef != 0) | (penalty.l1 == 0)
     tall = fixed.table.width <= fixed.table.rows
+    if not tall and keep is None:
+        plane, unique = _follow_dual(fixed, live)
+        return _spoiled_unless(fixed, unique, plane)
     inverse, unique = _tall_inverse(fixed, keep) if tall else _wide_inverse(fixed, keep)
+    if keep is not None:
+        unique = unique & _zeros_are_firm(fixed, plane, keep)
     for _ in range(2 if tall else 4):
         plane = live.newton_step(plane, inverse)
-    # Adds nothing to the value. Its derivative is zero, or NaN where the minimum is not unique.
-    sound = backend.cast(unique, backend.wide)
-    return Plane(*[part + (xp.sqrt(0 * part + sound) - sound) for part in plane])
+    return _spoiled_unless(fixed, unique, plane)
+
+
+def _spoiled_unless(problem: Problem, unique: Array, plane: Plane) -> Plane:
+    """Adds nothing to the value. Its derivative is zero, or NaN where the minimum is not unique."""
+    sound = problem.backend.cast(unique, problem.backend.wide)
+    return Plane(*[part + (problem.backend.xp.sqrt(0 * part + sound) - sound) for part in plane])
+
+
+def _zeros_are_firm(problem: Problem, plane: Plane, keep: Array) -> Array:
+    """False if a zero is on the point of moving, as that of a duplicated column is."""
+    backend, penalty = problem.backend, problem.penalty
+    gradient = problem.gradient(plane.coef, misfit(problem.table, plane))
+    pressure = -gradient if penalty.positive else backend.xp.abs(gradient)
+    noise = lasso.gradient_noise(
+        problem._replace(moments=problem.moments._replace(varies=None)), plane.coef
+    )
+    return backend.every(keep | (pressure + noise < (0.0 if penalty.l1 is None else penalty.l1)))
+
+
+def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
+    """Refine the n × n system of the live rows from zero, with the factor of the fixed ones."""
+    l2 = fixed.penalty.l2
+    dual = wide.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
+    x, y, _, mean_x, mean_y = balanced_rows(live.table)
+    xp, unique = fixed.backend.xp, unique
+    reach = dual.reach
+    if l2 is not None:
+        unique = unique & fixed.backend.every(l2 > 0)
+        reach = xp.where(unique, live.penalty.l2, 1.0) ** -0.5
+    root = xp.where(unique, dual.root, 0.0)  # a NaN here would spoil the value too
+    x, alpha, length = x * reach.mT, 0 * y, 0 * reach * mean_y
+    for _ in range(5):
+        step = root @ (root.mT @ (y - x @ length - dual.ridge * alpha))
+        alpha, length = alpha + step, length + x.mT @ step
+    return Plane(reach * length, mean_y - mean_x @ (reach * length)), dual.slack < TRUSTED
 
 
 def _tall_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
@@ -67,4 +107,9 @@ def _wide_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
             wide.spread(problem, dual, wide.gather(problem, dual, error)), dual.reach
         )
         error = error - inverse(curved if l2 is None else curved + l2 * error)
-    return inverse, backend.total((error * length) ** 2) < 1e-4
+    unique = backend.total((error * length) ** 2) < backend.eps(backend.wide) ** 0.5
+    dual = dual._replace(
+        root=backend.xp.where(unique, dual.root, 0.0),
+        reach=backend.xp.where(unique, dual.reach, 0.0),
+    )
+    return inverse, unique

@@ -61,7 +61,7 @@ class Problem(NamedTuple):
         found = misfit(self.table, plane)
         gradient = self.gradient(plane.coef, found)
         if self.penalty.l1 is not None:
-            gradient = gradient + self.penalty.l1 * self.backend.xp.sign(
+            gradient = gradient + self.penalty.l1 * self.backend.sign(
                 self.backend.detach(plane.coef)
             )
         change = self.move(-inverse(gradient), found)

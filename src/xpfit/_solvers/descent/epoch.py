@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from xpfit._backend import Backend
+from xpfit._rows.table import Table
 from xpfit._solvers.descent.objective import Objective, with_level
 from xpfit._solvers.descent.order import shuffled
 from xpfit._solvers.descent.runs import Steps, take_steps
@@ -39,7 +40,29 @@ def run_epoch(
 
     Both functions take step numbers within the epoch, as a column.
     """
-    backend, xp, table = objective.backend, objective.backend.xp, objective.problem.table
+    backend, table = objective.backend, objective.problem.table
+    sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
+    state, steps = (backend.cast(theta, table.dtype), *sums), 0
+    for piece in [table] if table.pieces is None else table.each_piece():
+        state = _run_piece(
+            objective, piece, sweep, state, metric, (epoch, steps), rate_at, emphasis_at
+        )
+        steps += sweep.steps(piece.rows)
+    return backend.cast(state[0], backend.wide), state[1], state[2]
+
+
+def _run_piece(
+    objective: Objective,
+    table: Table,
+    sweep: Sweep,
+    state: tuple[Array, Array, Array],
+    metric: Array,
+    clock: tuple[Array, int],
+    rate_at: Callable[[Array], Array],
+    emphasis_at: Callable[[Array], Array] | None,
+) -> tuple[Array, Array, Array]:
+    """`clock` is the epoch, and the steps that it has had before this piece."""
+    backend, xp, theta, (epoch, before) = objective.backend, objective.backend.xp, state[0], clock
     dtype, rows, size = table.dtype, table.rows, sweep.batch_size
     l2, batch = objective.problem.penalty.l2, objective.problem.batch
     stiffness = None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype)
@@ -76,7 +99,7 @@ def run_epoch(
         if inside is not None:
             counted = inside[:, None] & (weights != 0) if table.masked else inside[:, None]
             shares, present = _shares(backend, backend.cast(counted, dtype), size)
-        number = backend.arange(block_steps)[:, None] + index * block_steps
+        number = backend.arange(block_steps)[:, None] + (before + index * block_steps)
         emphasis = (
             None if emphasis_at is None else backend.cast(emphasis_at(number), dtype) * present
         )
@@ -92,9 +115,7 @@ def run_epoch(
             return theta, None, None
         return theta, total + part, weight + backend.column_sums(emphasis)
 
-    sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
-    theta, total, weight = backend.loop(step_block, (backend.cast(theta, dtype), *sums), blocks)
-    return backend.cast(theta, backend.wide), total, weight
+    return backend.loop(step_block, state, blocks)
 
 
 def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from xpfit._backend import Backend
+from xpfit._backend import Backend, kernel
 from xpfit._types import Array
 
 
@@ -27,6 +27,7 @@ class Steps(NamedTuple):
     emphasis: Array
 
 
+@kernel
 def take_steps(
     backend: Backend, theta: Array, steps: Steps, size: int, metric: Array, stiffness: Array
 ) -> tuple[Array, Array]:

@@ -58,7 +58,7 @@ def minimise(
             urgency = xp.where(wanted, -pressure * pressure / diagonal, 0.0)
             place = xp.argsort(xp.argsort(urgency, axis=-2, stable=False), axis=-2, stable=False)
             wanted = wanted & (backend.cast(place, coef.dtype) < room)
-        sign = xp.where(wanted, xp.sign(pressure), face.sign)
+        sign = xp.where(wanted, backend.sign(pressure), face.sign)
         return face._replace(inside=face.inside | wanted, sign=sign, going=~backend.every(~wanted))
 
     def step(face: _Face) -> _Face:
@@ -77,7 +77,7 @@ def minimise(
         )
 
     going = backend.every(coef == coef)
-    first = admit(_Face(coef, gradient, coef != 0, xp.sign(coef), diagonal + 0 * coef, going))
+    first = admit(_Face(coef, gradient, coef != 0, backend.sign(coef), diagonal + 0 * coef, going))
     last = backend.repeat(
         step, first._replace(going=going), lambda face: face.going, 20 * size + 100
     )

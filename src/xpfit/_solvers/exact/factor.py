@@ -56,18 +56,35 @@ def restrict(backend: Backend, matrix: Array, keep: Array) -> Array:
     return backend.xp.where(keep & keep.mT, matrix, backend.eye(matrix.shape[-1], matrix.dtype))
 
 
-def by_svd(problem: Problem, triangle: Triangle, keep: Array) -> tuple[Factor, Array]:
-    """From the triangle, without the directions that are only rounding. Also the solution."""
+class Directions(NamedTuple):
+    """The SVD of the triangle, under the penalty's rows, with columns scaled to unit length."""
+
+    scale: Array
+    u: Array
+    values: Array
+    v: Array
+    noise: Array
+    #: Whether each direction is more than its noise.
+    present: Array
+
+
+def directions(problem: Problem, triangle: Triangle, keep: Array) -> Directions:
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    r, l2, width = triangle.r, problem.penalty.l2, table.width
+    r, l2 = triangle.r, problem.penalty.l2
     if l2 is not None:
-        r = backend.join([r, backend.eye(width, r.dtype) * xp.sqrt(l2)], -2)
+        r = backend.join([r, backend.eye(table.width, r.dtype) * xp.sqrt(l2)], -2)
     scale = backend.divide(1.0, xp.sqrt(backend.total(r * r)).mT)
     if keep is not None:
         scale = xp.where(keep, scale, 0.0)
     u, values, v = backend.svd(r * scale.mT)
     noise = direction_noise(table, problem.moments.noise * scale * scale, v)
-    present = values > noise
+    return Directions(scale, u, values, v, noise, values > noise)
+
+
+def by_svd(problem: Problem, triangle: Triangle, found: Directions) -> tuple[Factor, Array]:
+    """The factor without the directions that are only rounding, and the solution."""
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    (scale, u, values, v, noise, present), r, width = found, triangle.r, table.width
     inverse = xp.where(present, backend.divide(1.0, values), 0.0)
     whitener = v * inverse.mT
     rank = backend.total(backend.cast(present, r.dtype))

@@ -16,7 +16,7 @@ from xpfit._rows.moments import recentre
 from xpfit._rows.residuals import Plane, misfit
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import triangulate
-from xpfit._solvers.exact.factor import TRUSTED, Factor, by_cholesky, by_svd
+from xpfit._solvers.exact.factor import TRUSTED, Factor, by_cholesky, by_svd, directions
 from xpfit._solvers.problem import Problem, Solution, intercept_of
 from xpfit._types import Array
 
@@ -127,7 +127,7 @@ def _refine_once(problem: Problem, estimate: Estimate) -> Estimate:
 def _by_rotations(problem: Problem, keep: Array) -> Estimate:
     backend, table = problem.backend, problem.table
     triangle, mean_x, mean_y = triangulate(table)
-    factor, coef = by_svd(problem, triangle, keep)
+    factor, coef = by_svd(problem, triangle, directions(problem, triangle, keep))
     plane = Plane(coef, mean_y - mean_x @ coef)
     size = backend.total(coef * coef * problem.curvature)
     error = factor.slack**2 * (size + factor.gain * triangle.rest**2)

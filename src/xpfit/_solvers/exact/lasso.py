@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpfit._backend import NARROW, kernel, map_arrays
+from xpfit._backend import NARROW, Backend, kernel, map_arrays
 from xpfit._errors import warn_unconverged
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.moments import measure
@@ -56,25 +56,34 @@ def solve(problem: Problem) -> Solution:
     if tall and (backend.traced or _most_wanted(problem, state) > table.width / 2):
         problem = problem._replace(moments=problem.moments._replace(xx=measure(table, True).xx))
     state = _descend(problem, state)
-    if (
-        table.dtype != backend.wide
-        and not backend.traced
-        and backend.any(_is_blurred(problem, state))
-    ):
-        table = table.widened()
-        moments = measure(table, problem.moments.xx is not None)._replace(
-            varies=problem.moments.varies
-        )
-        problem = problem._replace(
-            table=table, moments=moments, start=problem.through_means(state.coef)
-        )
-        state = _descend(problem, _begin(problem))
     solution = _conclude(problem, state, backend.traced)
-    if not backend.traced and not backend.all(solution.converged):
+    if backend.traced or backend.all(solution.converged):
+        return solution
+    with backend.widest() as wider:
+        if wider.wide != table.dtype:
+            solution = map_arrays(
+                lambda array: (
+                    array if array.dtype == backend.xp.bool else backend.cast(array, backend.wide)
+                ),
+                _solve_wider(problem, state.coef, wider),
+            )
+    if not backend.all(solution.converged):
         warn_unconverged(
-            f"The optimality conditions are still not met after {_MOST_ROUNDS} rounds."
+            "The lasso solver could not confirm the minimum: the columns are too alike, or l1 too "
+            f"small, for {table.precision_name} on this device. Add some l2, or use float64."
         )
     return solution
+
+
+def _solve_wider(problem: Problem, coef: Array, backend: Backend) -> Solution:
+    table = problem.table._replace(backend=backend).widened()
+    moments = measure(table, problem.moments.xx is not None)._replace(varies=problem.moments.varies)
+    penalty, coef = map_arrays(
+        lambda array: backend.cast(array, backend.wide), (problem.penalty, coef)
+    )
+    problem = Problem(table, moments, penalty)
+    problem = problem._replace(start=problem.through_means(coef))
+    return _conclude(problem, _descend(problem, _begin(problem)), False)
 
 
 def _descend(problem: Problem, state: _Round) -> _Round:
@@ -119,7 +128,7 @@ def _begin(problem: Problem) -> _Round:
 def _round(problem: Problem, state: _Round, size: int) -> _Round:
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
     eps, curvature = backend.eps(table.dtype), problem.curvature
-    noise = _noise(problem, state.coef)
+    noise = gradient_noise(problem, state.coef)
     columns = (
         state.gradient,
         state.coef,
@@ -202,7 +211,7 @@ def _gradient(problem: Problem, coef: Array, on_rows: Array) -> Array:
     return backend.branch(on_rows, from_rows, gradient if l2 is None else gradient + l2 * coef)
 
 
-def _noise(problem: Problem, coef: Array) -> Array:
+def gradient_noise(problem: Problem, coef: Array) -> Array:
     """What rounding can put into each coefficient's gradient."""
     backend, xp, curvature = problem.backend, problem.backend.xp, problem.curvature
     square = problem.moments.var_y + backend.total(curvature * coef * coef)
@@ -213,7 +222,7 @@ def _noise(problem: Problem, coef: Array) -> Array:
 def _violations(problem: Problem, coef: Array, gradient: Array) -> Array:
     """How many coefficients break the optimality conditions."""
     backend = problem.backend
-    met = backend.xp.abs(problem.penalty.subgradient(backend, coef, gradient)) <= _noise(
+    met = backend.xp.abs(problem.penalty.subgradient(backend, coef, gradient)) <= gradient_noise(
         problem, coef
     )
     return backend.total(backend.cast(~met, backend.wide))
@@ -241,14 +250,22 @@ def _promise(problem: Problem, state: _Round, noise: Array) -> Array:
     )
 
 
-@kernel
 def _is_blurred(problem: Problem, state: _Round) -> Array:
-    return (state.gain * problem.backend.eps(problem.table.dtype) > TRUSTED) | (state.streak == 0)
+    """Whether float32 meets the optimality conditions only because rounding hides them."""
+    backend, table, l1 = problem.backend, problem.table, problem.penalty.l1
+    flat = state.gain * backend.eps(table.dtype) > TRUSTED
+    if l1 is None:
+        return flat
+    noise = gradient_noise(problem, state.coef)
+    hidden = ~backend.every(~((noise > l1 / 100) & (l1 > 0) & backend.xp.isfinite(noise)))
+    return hidden if table.width > table.rows else hidden & flat
 
 
 @kernel
 def _conclude(problem: Problem, state: _Round, traced: bool) -> Solution:
     backend, converged = problem.backend, state.streak > 0
+    if backend.eps(problem.table.dtype) > 1e-10:
+        converged = converged & ~_is_blurred(problem, state)
     coef = backend.xp.where(converged, state.coef, math.nan) if traced else state.coef
     rank = backend.total(backend.cast(coef != 0, backend.wide))
     return Solution(problem.through_means(coef), rank=rank, steps=state.count, converged=converged)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import batch_shape, kernel
 from xpfit._rows.residuals import Plane, fitted
+from xpfit._rows.triangle import balanced_rows
 from xpfit._solvers.exact.factor import TRUSTED, direction_noise, inverse_root
 from xpfit._solvers.problem import Problem, Solution
 from xpfit._types import Array, T
@@ -175,11 +176,7 @@ def _determined(problem: Problem, dual: Dual) -> Array:
 @kernel
 def _by_svd(problem: Problem, dual: Dual) -> tuple[Array, Array]:
     backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
-    table = problem.table.widened()
-    x, y, _ = table.block(0, table.rows)
-    if table.intercept:
-        x, y = [side - (dual.share * dual.share).mT @ side for side in (x, y)]
-    x, y, lengths = dual.share * x, dual.share * y, _lengths(problem)
+    (x, y, *_), lengths = balanced_rows(problem.table), _lengths(problem)
     free, span, rank = _operator(
         problem, x, lengths if l2 is None else xp.where(l2 == 0, lengths, 0.0), 0.0
     )

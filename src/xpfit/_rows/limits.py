@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from xpfit._backend import batch_shape
+from xpfit._backend import Backend, batch_shape
 from xpfit._rows.table import Table
 
 #: Matrices of its largest size that a solver holds at once.
@@ -21,13 +21,18 @@ def check_memory(table: Table, square: bool) -> None:
         elements = width * (rows if width > rows else 256)
     else:
         return
-    need = _COPIES * 8 * elements * math.prod(batch_shape(table.X, table.weights))
-    if need > (limit := table.backend.memory()):
+    members = math.prod(batch_shape(table.X, table.weights))
+    remedy = (
+        "Use fewer columns or a lower degree"
+        + ', or solver="minibatch", which builds no d × d matrix' * square
+    )
+    check_size(table.backend, elements * members, f"A fit of {width:,} features", remedy)
+
+
+def check_size(backend: Backend, elements: int, request: str, remedy: str) -> None:
+    if (need := _COPIES * 8 * elements) > (limit := backend.memory()):
         raise ValueError(
-            f"This fit has {width:,} features and would need {_size(need)} of memory, but the device "
-            f"has {_size(limit)}. Use fewer columns or a lower degree"
-            + ', or solver="minibatch", which builds no d × d matrix' * square
-            + "."
+            f"{request} would need {_size(need)} of memory, but the device has {_size(limit)}. {remedy}."
         )
 
 

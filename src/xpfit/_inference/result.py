@@ -1,0 +1,164 @@
+"""The result of `xpfit.infer`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple
+
+import numpy as np
+
+from xpfit._backend import Backend, adopt, backend_of
+from xpfit._inference.covariance import Covariance
+from xpfit._inference.whitening import Whitening
+from xpfit._inputs.options import check_choice, check_number
+from xpfit._model.result import Fit
+from xpfit._model.tables import Report, shown
+from xpfit._rows.read import read_inputs
+from xpfit._rows.table import Block, Pair
+from xpfit._types import A, Array
+
+
+class Uncertainty(NamedTuple):
+    """What intervals for new rows need, in the units and about the centre of the fitted table."""
+
+    whitening: Whitening
+    covariance: Covariance
+    unit: Pair | None
+    centre: Pair | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Inference(Generic[A]):
+    """Least squares with its statistics, as statsmodels defines them with `use_t=True`.
+
+    Arrays have one row per name, the intercept first, and a last axis for several targets.
+    A parameter that the data does not identify is NaN in each of them.
+
+    Attributes
+    ----------
+    fit
+        The model itself. Where it is not unique, its coefficients are the shortest.
+    names, params, stderr, tvalues, pvalues
+    nobs, df_model, df_resid
+        Rows of positive weight, and the degrees of freedom that follow from the rank.
+    sigma, r2, adj_r2, fvalue, f_pvalue, log_likelihood, aic, bic
+    leverage, cooks_distance
+        One per row, if `influence=True` was passed.
+    """
+
+    fit: Fit[A]
+    cov_type: str
+    names: list[str]
+    params: A
+    stderr: A
+    tvalues: A
+    pvalues: A
+    nobs: int
+    df_model: int
+    df_resid: int
+    sigma: A
+    r2: A
+    adj_r2: A
+    fvalue: A
+    f_pvalue: A
+    log_likelihood: A
+    aic: A
+    bic: A
+    leverage: A | None
+    cooks_distance: A | None
+    _uncertainty: Uncertainty
+
+    def conf_int(self, level: float = 0.95) -> A:
+        """(..., 2): the low and the high end for each parameter."""
+        stderr: Array = self.stderr
+        return _ends(backend_of(stderr), self.params, self._quantile(level) * stderr)  # type: ignore[no-any-return]
+
+    def interval(self, X: Any, kind: str = "prediction", level: float = 0.95) -> Any:
+        """(..., 2): the ends for a new observation of weight one at each row, or for its "mean"."""
+        check_choice("kind", kind, ("prediction", "mean"))
+        quantile, values, backend = self._quantile(level), self.fit.predict(X), backend_of(X)
+        if values.shape[0] == 0:
+            return _ends(backend, values, values)
+        with backend.exact():
+            table = read_inputs(backend, X, self.fit._design)
+            if table.batch:
+                raise ValueError(
+                    f"interval takes the rows of one problem, but X has shape {table.X.shape}."
+                )
+            whitening, covariance, unit, centre = adopt(backend, self._uncertainty, table.X)
+            table = table._replace(unit=unit, centre=centre).widened()
+            level_ = float(centre is not None)
+
+            def deviation(block: Block) -> Array:
+                u = whitening.rows(backend, block.x, level_)
+                variance = covariance.of(backend, u) + (
+                    covariance.variance if kind == "prediction" else 0.0
+                )
+                known = whitening.identifies(backend, block.x, level_, u, 16.0)
+                return backend.xp.where(known, backend.xp.sqrt(variance), np.nan)
+
+            half = (
+                quantile
+                * table.map(deviation)
+                * (1.0 if unit is None else backend.cast(unit.y, backend.wide))
+            )
+            return _ends(
+                backend, values, backend.cast(half[:, 0] if self.fit._flat else half, values.dtype)
+            )
+
+    def __repr__(self) -> str:
+        return "\n\n".join(report.text() for report in self._reports())
+
+    def _repr_html_(self) -> str:
+        return "".join(report.html() for report in self._reports())
+
+    def _quantile(self, level: float) -> float:
+        from scipy.special import stdtrit  # noqa: PLC0415 (slow to import)
+
+        tail = (1 - check_number("level", level, zero=False, below=1)) / 2
+        return -float(stdtrit(self._uncertainty.covariance.freedom, tail))
+
+    def _reports(self) -> list[Report]:
+        to_host, count = backend_of(self.params).to_host, len(self.names)
+        columns = [
+            to_host(array).reshape(count, -1)
+            for array in (self.params, self.stderr, self.tvalues, self.pvalues)
+        ]
+        ends = to_host(self.conf_int()).reshape(count, -1, 2)
+        overall = (
+            self.sigma,
+            self.r2,
+            self.adj_r2,
+            self.fvalue,
+            self.f_pvalue,
+            self.log_likelihood,
+            self.aic,
+            self.bic,
+        )
+        cells = np.stack([*columns, ends[..., 0], ends[..., 1]], axis=-1)
+        formats, reports = (".5g", ".4g", ".2f", ".2g", ".4g", ".4g"), []
+        for target in range(min(cells.shape[1], 4)):
+            rows = [
+                ["…"] * 7
+                if at is None
+                else [self.names[at], *map(format, cells[at, target], formats)]
+                for at in shown(count)
+            ]
+            figures = [to_host(array).reshape(-1)[target] for array in overall]
+            notes = [
+                "σ {:.4g}, R² {:.4f}, adjusted R² {:.4f}, F {:.4g} (p {:.2g})".format(*figures[:5]),
+                "log-likelihood {:.6g}, AIC {:.6g}, BIC {:.6g}".format(*figures[5:]),
+                *["nan marks what the data does not determine."]
+                * bool(np.isnan(cells[:, target, :2]).any()),
+            ]
+            which = "" if self.fit._flat else f", target {target} of {cells.shape[1]}"
+            sizes = f"{self.nobs:,} rows, {self.df_resid:,} residual df"
+            title = f"Least squares{which}: {sizes}, {self.cov_type} errors"
+            reports.append(
+                Report(title, ["", "estimate", "stderr", "t", "p", "2.5%", "97.5%"], rows, notes)
+            )
+        return reports
+
+
+def _ends(backend: Backend, middle: Array, half: Array) -> Array:
+    return backend.xp.stack([middle - half, middle + half], axis=-1)

@@ -1,0 +1,108 @@
+"""A data frame's columns as a matrix whose rows are only put together when they are read."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpfit._types import Array
+
+
+class Field(NamedTuple):
+    """A column of a frame. Of its levels, if it has any, all but the first become indicators."""
+
+    name: str
+    levels: tuple[str, ...] | None = None
+    #: All levels in their order, if its type declares them.
+    declared: tuple[str, ...] | None = None
+
+    @property
+    def labels(self) -> list[str]:
+        if self.levels is None:
+            return [self.name]
+        return [f"{self.name}[{level}]" for level in self.levels[1:]]
+
+
+Schema = tuple[Field, ...]
+
+#: Codes that stand for no level.
+MISSING, UNSEEN = -1, -2
+
+
+class Columns:
+    """Has as much of an array's interface as reading blocks of rows needs."""
+
+    ndim = 2
+
+    def __init__(self, schema: Schema, arrays: list[Array], rows: int) -> None:
+        """`arrays` holds numbers, or positions among the levels."""
+        self.schema, self.arrays = schema, arrays
+        self._spans = [1 if field.levels is None else len(field.levels[1:]) for field in schema]
+        self._numeric = all(field.levels is None for field in schema)
+        self.shape = (rows, sum(self._spans))
+        narrow = all(array.dtype.kind == "f" and array.itemsize <= 4 for array in arrays)
+        self.dtype = np.dtype(np.float32 if narrow else np.float64)
+
+    @property
+    def stored_eps(self) -> Array:
+        """The precision that each column was stored in, as a column."""
+        each = [
+            np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0.0 for array in self.arrays
+        ]
+        return np.repeat(each, self._spans)[:, None].astype(float)
+
+    def __getitem__(self, key: Any) -> Array:
+        if key[1] is None:  # a new leading axis
+            return self.astype(self.dtype)[key]
+        parts = [array[key[1]] for array in self.arrays]
+        count = len(parts[0])
+        if not self._numeric:
+            parts = [
+                _indicators(part, field) for part, field in zip(parts, self.schema, strict=True)
+            ]
+        return np.concatenate(parts, dtype=self.dtype).reshape(self.shape[1], count).T
+
+    def astype(self, dtype: Any, copy: bool = False) -> Array:
+        return self[..., slice(None), :].astype(dtype, copy=False)
+
+    def observed(self, present: Array) -> Columns:
+        """With only the levels that the `present` rows have."""
+        schema, arrays = list(self.schema), list(self.arrays)
+        for at, (field, codes) in enumerate(zip(self.schema, self.arrays, strict=True)):
+            if field.levels:
+                seen = np.flatnonzero(np.bincount(codes[present & (codes >= 0)]))
+                schema[at] = field._replace(levels=tuple(field.levels[code] for code in seen))
+                arrays[at] = recode(codes, field.levels, schema[at].levels or ())
+        return Columns(tuple(schema), arrays, self.shape[0])
+
+    def simplified(self) -> Array:
+        """A plain array, if that is small or needs no copy."""
+        if self.dtype == np.float64 and self.stored_eps.max() > 1e-10:
+            return self
+        if self.shape[0] * self.shape[1] <= 2**16:
+            return self.astype(self.dtype)
+        first = self.arrays[0]
+        kinds = {(id(array.base), array.dtype, array.strides) for array in self.arrays}
+        if not self._numeric or len(kinds) > 1 or (first.base is None and len(self.arrays) > 1):
+            return self
+        steps = set(np.diff([array.ctypes.data for array in self.arrays]).tolist()) or {0}
+        if len(steps) > 1:
+            return self
+        # They are evenly spaced in one buffer, as when the frame was made from an array.
+        strides = (first.strides[0], steps.pop())
+        return np.lib.stride_tricks.as_strided(first, self.shape, strides, writeable=False)
+
+
+def recode(codes: Array, old: tuple[str, ...], new: tuple[str, ...]) -> Array:
+    position = {level: code for code, level in enumerate(new)}
+    return np.array([*[position.get(level, UNSEEN) for level in old], UNSEEN, MISSING], np.int16)[
+        codes
+    ]
+
+
+def _indicators(values: Array, field: Field) -> Array:
+    if field.levels is None:
+        return values
+    matches = values == np.arange(1, len(field.levels))[:, None]
+    return (np.where(values < 0, np.nan, matches) if values.min(initial=0) < 0 else matches).ravel()

@@ -1,0 +1,100 @@
+"""One .npz file: a JSON header and plain arrays. Nothing in it is pickled."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import backend_of
+from xpfit._features.design import Design
+from xpfit._features.function import Function
+from xpfit._features.term import Term
+from xpfit._inputs.columns import Field
+from xpfit._types import Array, T
+
+FORMAT_VERSION = 1
+
+Builder = Callable[[dict[str, Any], Design, dict[str, Array]], T]
+
+
+def write(
+    path: str | os.PathLike[str],
+    kind: str,
+    design: Design,
+    facts: dict[str, Any],
+    arrays: dict[str, Array],
+) -> None:
+    """The file appears whole or not at all, and an older one stays until then."""
+    present = {
+        name: backend_of(array).to_host(array)
+        for name, array in arrays.items()
+        if array is not None
+    }
+    header = {"format": "xpfit", "version": FORMAT_VERSION, "kind": kind, "arrays": list(present)}
+    text = json.dumps(header | {"design": _describe(design)} | facts)
+    target = Path(path).resolve()
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
+    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with draft.open("xb") as file:
+            np.savez(file, allow_pickle=False, header=np.array(text), **present)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.is_file():
+            draft.chmod(target.stat().st_mode)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
+    with Path(path).open("rb") as file:
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                header = json.loads(str(archive["header"]))
+                if (version := header["version"]) <= FORMAT_VERSION:
+                    arrays = {name: archive[name] for name in header["arrays"]}
+                    return builders[header["kind"]](header, _design(header["design"]), arrays)
+        except Exception as error:  # damage can surface as nearly any error
+            raise ValueError(f"{path} is damaged, or was not saved by xpfit.") from error
+    raise ValueError(
+        f"{path} has format version {version}, which is newer than {FORMAT_VERSION}. Upgrade xpfit."
+    )
+
+
+def _term_kinds() -> dict[str, type[Term]]:
+    return {kind.__name__: kind for kind in Term.__subclasses__() if kind is not Function}
+
+
+def _describe(design: Design) -> dict[str, Any]:
+    terms = []
+    for term in design.terms:
+        if isinstance(term, Function):
+            raise ValueError(
+                f"The feature {term.label} is a plain function, which a file cannot hold. "
+                "Add its columns to X beforehand, or use pickle."
+            )
+        terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
+    return {"inputs": design.inputs, "terms": terms, "schema": design.schema}
+
+
+def _design(described: dict[str, Any]) -> Design:
+    terms = []
+    for fields in described["terms"]:
+        term = object.__new__(_term_kinds()[fields.pop("kind")])
+        for name, value in fields.items():
+            object.__setattr__(term, name, tuple(value) if isinstance(value, list) else value)
+        terms.append(term.bind(None, described["inputs"]))
+    schema = described["schema"] and tuple(
+        Field(name, *[None if one is None else tuple(one) for one in levels])
+        for name, *levels in described["schema"]
+    )
+    return Design(described["inputs"], tuple(terms), schema)

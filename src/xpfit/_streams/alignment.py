@@ -1,0 +1,85 @@
+"""Moments of frames whose columns differ in order, or whose factors have shown other levels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import Backend
+from xpfit._features.design import Design
+from xpfit._inputs.columns import Field
+from xpfit._inputs.frames import MOST_LEVELS
+from xpfit._rows.summary import Summary
+
+
+def unite(first: Design, second: Design) -> Design:
+    """The design that holds both. Raises if their columns differ."""
+    if first == second:
+        return first
+    kinds = [
+        {field.name: field.levels is None for field in one.schema or ()} for one in (first, second)
+    ]
+    if not first.schema or not second.schema or kinds[0] != kinds[1]:
+        raise ValueError(
+            f"The columns differ: {_describe(second)} here, and {_describe(first)} before."
+        )
+    others = {field.name: field for field in second.schema}
+    schema = tuple(_with_levels_of(field, others[field.name]) for field in first.schema)
+    labels = Design(0, (), schema).labels
+    numeric = {field.name for field in schema if field.levels is None}
+    read = [
+        [term.reading(one.labels[at] for at in term.columns) for term in one.terms]
+        for one in (first, second)
+    ]
+    if read[0] != read[1] or not all(numeric.issuperset(term.columns) for term in read[0]):
+        raise ValueError(
+            f"The columns differ: {_describe(second)} here, and {_describe(first)} before. Feature "
+            "terms must be the same, and may read a factor only if all its levels are in every part."
+        )
+    return Design(len(labels), tuple(term.bind(labels, len(labels)) for term in read[0]), schema)
+
+
+def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary:
+    """The summary in the columns of `new`, each of which is a linear function of the old ones."""
+    if old == new:
+        return summary  # type: ignore[no-any-return]
+    position = {name: at for at, name in enumerate(old.labels)}
+    mapping, constant = np.zeros((old.width, new.width)), np.zeros((1, new.width))
+    mapping[old.inputs :, new.inputs :] = np.eye(new.width - new.inputs)
+    references = {
+        f"{field.name}[{field.levels[0]}]": field for field in old.schema or () if field.levels
+    }
+    for at, label in enumerate(new.labels):
+        if label in position:
+            mapping[position[label], at] = 1
+        elif label in references:  # it holds wherever no other level does
+            (
+                mapping[[position[other] for other in references[label].labels], at],
+                constant[0, at],
+            ) = -1, 1
+    mapping, constant = [backend.place(array, backend.wide) for array in (mapping, constant)]
+    return Summary(
+        summary.weight,
+        summary.centre._replace(x=summary.centre.x @ mapping + constant),
+        summary.mean._replace(x=summary.mean.x @ mapping),
+        summary.triangle._replace(r=summary.triangle.r @ mapping),
+    )
+
+
+def _with_levels_of(field: Field, other: Field) -> Field:
+    if field.levels is None or other.levels is None:
+        return field
+    seen = {*field.levels, *other.levels}
+    if len(seen) > MOST_LEVELS:
+        raise ValueError(
+            f"Column {field.name!r} has more than {MOST_LEVELS:,} levels. Leave it out, or merge some."
+        )
+    if field.declared == other.declared and field.declared:
+        return field._replace(levels=tuple(level for level in field.declared if level in seen))
+    return Field(field.name, tuple(sorted(seen)))
+
+
+def _describe(design: Design) -> str:
+    names = design.names
+    return f"{len(names)} ({', '.join(names[:8])}{', …' * (len(names) > 8)})"

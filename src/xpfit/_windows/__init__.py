@@ -1,0 +1,1 @@
+"""Many fits on parts of one table: groups and moving windows."""

@@ -1,0 +1,130 @@
+"""`xpfit.grouped`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend import map_arrays
+from xpfit._features.design import Features
+from xpfit._inputs.labels import read_labels
+from xpfit._inputs.penalty import Penalty
+from xpfit._model.polynomials import check_terms
+from xpfit._model.result import Fit, assemble
+from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
+from xpfit._rows.moments import survey
+from xpfit._rows.table import Table
+from xpfit._rows.weights import with_weights
+from xpfit._solvers import SOLVERS
+from xpfit._solvers.pipeline import minimise
+from xpfit._solvers.problem import Outcome
+from xpfit._types import Array
+
+
+def grouped(
+    X: Any,
+    y: Any,
+    groups: Any,
+    *,
+    l1: Any = 0,
+    l2: Any = 0,
+    positive: bool = False,
+    standardize: bool = False,
+    features: Features = (),
+    sample_weight: Any = None,
+    fit_intercept: bool = True,
+    missing: Missing = "raise",
+) -> tuple[Any, Fit[Any]]:
+    """One exact fit for each label in `groups`: the sorted labels, and a batched `Fit`.
+
+    The labels are a NumPy array. One whose rows are all absent is left out.
+
+    Examples
+    --------
+    >>> labels, fits = grouped([0.0, 1.0, 0.0, 1.0], [0.0, 3.0, 1.0, 2.0], ["b", "b", "a", "a"])
+    >>> labels.tolist(), fits.coef.round(6).tolist()
+    (['a', 'b'], [[1.0], [3.0]])
+    """
+    with open_source(
+        X, y, sample_weight, features, fit_intercept, missing, None, "grouped", True, groups
+    ) as source:
+        table, design, backend = source.table, source.design, source.table.backend
+        penalty = read_shared_penalty(source, l1, l2, positive, standardize)
+        present = table.present_rows()
+        labels, codes = read_labels(groups, "groups", table.rows, present)
+        survey(table, design, square=False)  # so that an error gives the row's number in X
+        sizes = np.bincount(codes[present])
+        rows = np.flatnonzero(present)[_stable_order(codes[present])]
+        starts = np.cumsum(sizes) - sizes
+
+        # Groups of about one size are filled up to the same, and solved as a stack.
+        heights = (
+            sizes
+            if sizes.min() == sizes.max()
+            else np.ceil(1.3 ** np.ceil(np.log(sizes) / np.log(1.3) + 1e-9)).astype(int)
+        )
+        stacks = []
+        for height in np.unique(heights):
+            alike = np.flatnonzero(heights == height)
+            count = max(
+                1,
+                backend.block_bytes
+                // (8 * max(height, table.width) * (table.width + table.y.shape[-1])),
+            )
+            stacks += [(alike[at : at + count], height) for at in range(0, len(alike), count)]
+        outcomes = [
+            _fit_stack(source, penalty, rows, starts[members], sizes[members], height)
+            for members, height in stacks
+        ]
+        place = backend.place(np.argsort(np.concatenate([members for members, _ in stacks])))
+        joined = map_arrays(
+            lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
+        )
+        return labels, assemble(table, design, source.flat, joined)
+
+
+def _stable_order(codes: Any) -> Any:
+    """NumPy sorts 16-bit numbers in linear time."""
+    return np.argsort(codes.astype(np.uint16) if codes.max() < 2**16 else codes, kind="stable")
+
+
+def _fit_stack(
+    source: Source, penalty: Penalty, rows: Any, starts: Any, sizes: Any, height: int
+) -> Outcome:
+    table, backend, xp = source.table, source.table.backend, source.table.backend.xp
+    within = np.arange(height)
+    index = backend.place(rows[starts[:, None] + np.minimum(within, sizes[:, None] - 1)].ravel())
+
+    def stack(array: Array) -> Array:
+        return xp.reshape(backend.take_rows(array, index), (len(sizes), height, -1))
+
+    members = table._replace(
+        X=stack(table.X), y=stack(table.y), weights=None, masked=False, present=float(height)
+    )
+    if table.weights is not None or sizes.min() < height:
+        weights = backend.place((within < sizes[:, None])[..., None], backend.wide)
+        weights = (
+            weights
+            if table.weights is None
+            else weights * backend.cast(stack(table.weights), backend.wide)
+        )
+        # The filling repeats a row of the group, so it needs no masking.
+        members = with_weights(members, weights)._replace(masked=False)
+    check_terms(members, source.design)
+    return _complete(members, minimise(members, source.design, penalty, SOLVERS["normal"]))
+
+
+def _complete(table: Table, outcome: Outcome) -> Outcome:
+    """With every array given for every member, so that outcomes can be joined."""
+    backend, xp, solution = table.backend, table.backend.xp, outcome.solution
+    zero = 0 * solution.plane.level[..., :1]
+    solution = solution._replace(
+        steps=zero if solution.steps is None else solution.steps,
+        converged=zero == 0 if solution.converged is None else solution.converged,
+    )
+    origin = None if outcome.origin is None else backend.cast(outcome.origin, backend.wide)
+    return map_arrays(
+        lambda array: xp.broadcast_to(array, (zero.shape[0], *array.shape[-2:])),
+        Outcome(solution, origin, outcome.penalty),
+    )

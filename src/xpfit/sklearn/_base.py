@@ -1,0 +1,129 @@
+"""What the estimators share: scikit-learn's checks, and its layout of the results."""
+
+from __future__ import annotations
+
+import dataclasses
+import numbers
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
+
+from xpfit._backend import HOST, adopt, backend_of
+from xpfit._inputs.arrays import read_array
+from xpfit._inputs.frames import is_frame
+from xpfit._model.result import Fit
+from xpfit._types import Array
+
+
+class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """After fitting, `fit_` is the `xpfit.Fit` behind `coef_` and `intercept_`."""
+
+    _takes_several_targets = True
+    #: scikit-learn's penalised models drop the axis of a single target.
+    _keeps_target_axis = False
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = self._takes_several_targets
+        return tags
+
+    def predict(self, X: Any) -> Any:
+        return self._current().predict(self._inputs(X, reset=False))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², averaged over the targets."""
+        fit = self._current()
+        return float(fit.score(*self._data(X, y, sample_weight, reset=False)))
+
+    def _inputs(self, X: Any, reset: bool) -> Any:
+        if _is_plain_host_data(X):
+            X = check_array(X, ensure_all_finite=False, estimator=self, input_name="X")
+        elif len(X.shape) != 2:
+            raise ValueError(
+                f"Expected a 2D array, but X has shape {tuple(X.shape)}. Reshape your data."
+            )
+        if (
+            type(X) is np.ndarray
+            and not hasattr(self, "feature_names_in_")
+            and (reset or X.shape[1] == self.n_features_in_)
+        ):
+            self.n_features_in_: int = X.shape[1]  # all that the slow general check would do
+            return X
+        return validate_data(self, X, reset=reset, skip_check_array=True)
+
+    def _data(self, X: Any, y: Any, weights: Any, reset: bool = True) -> tuple[Any, Any, Any]:
+        if y is None:
+            raise ValueError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        X = self._inputs(X, reset)
+        if _is_plain_host_data(y):
+            y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
+        if len(y.shape) == 2 and reset and not self._takes_several_targets:
+            y = column_or_1d(y, warn=True) if backend_of(y) is HOST or y.shape[1] > 1 else y[:, 0]
+        if isinstance(weights, numbers.Real):
+            weights = np.full(X.shape[0], weights)
+        if len(getattr(weights, "shape", "1")) > 1:
+            raise ValueError(f"Sample weights must be 1D, but have shape {tuple(weights.shape)}.")
+        return X, y, weights
+
+    def _adopt(self, fit: Fit[Any]) -> Self:
+        single = fit.coef.ndim == 2 and fit.coef.shape[1] == 1 and not self._keeps_target_axis
+        self.fit_ = fit
+        self.coef_ = fit.coef if fit.coef.ndim == 1 else fit.coef[:, 0] if single else fit.coef.mT
+        self.intercept_ = fit.intercept[()] if self.fit_intercept else 0.0
+        return self
+
+    def _current(self) -> Fit[Any]:
+        """The fit, with any changes that were made to `coef_` or `intercept_`."""
+        check_is_fitted(self)
+        fit, backend = self.fit_, backend_of(self.fit_.coef)
+        coef, intercept = [
+            read_array(backend, one, "coef_") for one in (self.coef_, self.intercept_)
+        ]
+        coef, flat = coef if coef.ndim == 1 else coef.mT, coef.ndim == 1
+        intercept = backend.xp.broadcast_to(
+            backend.cast(intercept, fit.coef.dtype), fit.intercept.shape
+        )
+        return dataclasses.replace(
+            fit,
+            coef=coef,
+            intercept=backend.xp.reshape(intercept, ()) if flat else intercept,
+            _flat=flat,
+        )
+
+
+def _is_plain_host_data(value: Any) -> bool:
+    """Whether scikit-learn should look at it first. xpfit knows the rest as well, or better."""
+    if (
+        type(value) is np.ndarray
+        and value.dtype.kind == "f"
+        and value.size
+        and value.ndim in (1, 2)
+    ):
+        return False
+    return (
+        backend_of(value) is HOST
+        and not is_frame(value)
+        and not isinstance(value, np.ma.MaskedArray)
+    )
+
+
+def total_weight(X: Any, weights: Any) -> float:
+    if weights is None:
+        return float(X.shape[0])
+    backend = backend_of(weights)
+    total = float(
+        backend.xp.sum(
+            backend.cast(
+                backend.detach(read_array(backend, weights, "sample_weight")), backend.wide
+            )
+        )
+    )
+    return total if 0 < total < np.inf else 1.0  # the fit will say what is wrong with them
+
+
+def on_host(array: Array) -> Any:
+    return adopt(HOST, array, np.empty(0))

@@ -1,0 +1,184 @@
+"""LinearRegression, Ridge, ElasticNet and Lasso."""
+
+from __future__ import annotations
+
+from typing import Any, Self
+
+import xpfit
+from xpfit._backend import backend_of
+from xpfit._inputs.arrays import read_array
+from xpfit._inputs.options import check_number
+from xpfit._rows.read import read_data
+from xpfit._selection.spectrum import singular_values
+from xpfit._streams.moments import Moments
+from xpfit.sklearn._base import Estimator, on_host, total_weight
+
+
+class _Exact(Estimator):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._data(X, y, sample_weight)
+        rows, width = X.shape
+        # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
+        moments = xpfit.moments(X, y, sample_weight=weights) if width < rows else None
+        options = self._options(total_weight(X, weights))
+        if moments is not None and moments.count and rows * width > 2**16 and rows > 2 * width:
+            fit = xpfit.fit(moments, **options)
+        else:
+            fit = xpfit.fit(X, y, sample_weight=weights, **options)
+        self._moments = moments
+        return self._finish(fit, (X, y, weights))
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Add rows. The result is exactly the fit of all rows so far."""
+        before = getattr(self, "_moments", Moments())
+        if before is None:
+            raise ValueError(
+                "partial_fit cannot follow a fit of more columns than rows. Use it from the start."
+            )
+        X, y, weights = self._data(X, y, sample_weight, reset=not before.count)
+        moments = before + xpfit.moments(X, y, sample_weight=weights)
+        fit = xpfit.fit(moments, **self._options(moments.weight or 1.0))
+        self._moments = moments
+        return self._finish(fit, None)
+
+    def _options(self, weight: float) -> dict[str, Any]:
+        return {"fit_intercept": self.fit_intercept, "positive": self.positive}
+
+    def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
+        self.n_iter_ = max(1, int(fit.n_iter))
+        return self._adopt(fit)
+
+
+class LinearRegression(_Exact):
+    """Least squares. `copy_X`, `tol` and `n_jobs` are accepted and have no effect."""
+
+    _keeps_target_axis = True
+
+    def __init__(
+        self,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        tol: float = 1e-6,
+        n_jobs: int | None = None,
+        positive: bool = False,
+    ) -> None:
+        self.fit_intercept, self.positive = fit_intercept, positive
+        self.copy_X, self.tol, self.n_jobs = copy_X, tol, n_jobs
+
+    @property
+    def singular_(self) -> Any:
+        """The singular values of the centred and weighted X."""
+        if self._moments is None:
+            return self._singular
+        return singular_values(self._moments._stand_in(self.fit_intercept), self._moments.weight)
+
+    def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
+        self.rank_ = int(fit.rank)  # type: ignore[arg-type]
+        if self._moments is None:
+            X, y, weights = data
+            table = read_data(backend_of(X), X, y, weights, intercept=self.fit_intercept).table
+            self._singular = singular_values(table, total_weight(X, weights))
+        return self._adopt(fit)
+
+
+class Ridge(_Exact):
+    """Minimises ‖y − Xw‖² + alpha·‖w‖², exactly. `alpha` may have one value per target.
+
+    `copy_X`, `max_iter`, `tol`, `solver` and `random_state` are accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        alpha: Any = 1.0,
+        *,
+        fit_intercept: bool = True,
+        copy_X: bool = True,
+        max_iter: int | None = None,
+        tol: float = 1e-4,
+        solver: str = "auto",
+        positive: bool = False,
+        random_state: Any = None,
+    ) -> None:
+        self.alpha, self.fit_intercept, self.positive = alpha, fit_intercept, positive
+        self.copy_X, self.max_iter, self.tol = copy_X, max_iter, tol
+        self.solver, self.random_state = solver, random_state
+
+    def _options(self, weight: float) -> dict[str, Any]:
+        alpha = on_host(read_array(backend_of(self.alpha), self.alpha, "alpha")).astype(float)
+        for value in alpha.ravel():
+            check_number("alpha", value)
+        return super()._options(weight) | {
+            "l2": alpha.item() / weight if alpha.size == 1 else alpha.reshape(1, -1) / weight
+        }
+
+
+class ElasticNet(_Exact):
+    """Minimises ‖y − Xw‖² / 2n + alpha·l1_ratio·‖w‖₁ + ½·alpha·(1 − l1_ratio)·‖w‖², exactly.
+
+    `precompute`, `max_iter`, `copy_X`, `tol`, `warm_start`, `random_state` and `selection` are
+    accepted and have no effect.
+    """
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        l1_ratio: float = 0.5,
+        fit_intercept: bool = True,
+        precompute: Any = False,
+        max_iter: int = 1000,
+        copy_X: bool = True,
+        tol: float = 1e-4,
+        warm_start: bool = False,
+        positive: bool = False,
+        random_state: Any = None,
+        selection: str = "cyclic",
+    ) -> None:
+        self.alpha, self.l1_ratio, self.fit_intercept, self.positive = (
+            alpha,
+            l1_ratio,
+            fit_intercept,
+            positive,
+        )
+        self.precompute, self.max_iter, self.copy_X, self.tol = precompute, max_iter, copy_X, tol
+        self.warm_start, self.random_state, self.selection = warm_start, random_state, selection
+
+    @property
+    def sparse_coef_(self) -> Any:
+        from scipy.sparse import csr_array  # noqa: PLC0415
+
+        return csr_array(on_host(self.coef_).reshape(-1, self.coef_.shape[-1]))
+
+    def _options(self, weight: float) -> dict[str, Any]:
+        alpha, ratio = check_number("alpha", self.alpha), check_ratio(self.l1_ratio)
+        return super()._options(weight) | {"l1": alpha * ratio, "l2": alpha * (1 - ratio)}
+
+
+class Lasso(ElasticNet):
+    """`ElasticNet` with l1_ratio = 1."""
+
+    def __init__(
+        self,
+        alpha: float = 1.0,
+        *,
+        fit_intercept: bool = True,
+        precompute: Any = False,
+        copy_X: bool = True,
+        max_iter: int = 1000,
+        tol: float = 1e-4,
+        warm_start: bool = False,
+        positive: bool = False,
+        random_state: Any = None,
+        selection: str = "cyclic",
+    ) -> None:
+        given = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
+        super().__init__(l1_ratio=1.0, **given)
+
+
+def check_ratio(ratio: Any) -> float:
+    if check_number("l1_ratio", ratio) > 1:
+        raise ValueError(f"l1_ratio must be from 0 to 1, but is {ratio}.")
+    return float(ratio)

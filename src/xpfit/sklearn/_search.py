@@ -1,0 +1,228 @@
+"""RidgeCV, ElasticNetCV and LassoCV."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from sklearn.base import BaseEstimator, RegressorMixin
+from sklearn.metrics import check_scoring
+from sklearn.model_selection import GridSearchCV, check_cv
+
+from xpfit._inputs.options import check_count, check_number
+from xpfit._inputs.penalty import Penalty
+from xpfit._model.sources import Source, open_source
+from xpfit._rows.table import Table
+from xpfit._selection.grid import Grid, read_values, zeroing_l1
+from xpfit._selection.loo import held_out_errors
+from xpfit._selection.validation import CrossValidation, validate
+from xpfit.sklearn._base import Estimator, on_host, total_weight
+from xpfit.sklearn._exact import Ridge, check_ratio
+
+
+class _Search(Estimator):
+    def _open(self, X: Any, y: Any, weights: Any) -> Any:
+        return open_source(
+            X, y, weights, (), self.fit_intercept, "raise", False, "sklearn", rows=True
+        )
+
+
+class RidgeCV(_Search):
+    """`Ridge` with the best of `alphas`, by exact leave-one-out unless `cv` is given.
+
+    `gcv_mode` is accepted and has no effect.
+    """
+
+    def __init__(
+        self,
+        alphas: Any = (0.1, 1.0, 10.0),
+        *,
+        fit_intercept: bool = True,
+        scoring: Any = None,
+        cv: Any = None,
+        gcv_mode: str | None = None,
+        store_cv_results: bool = False,
+        alpha_per_target: bool = False,
+    ) -> None:
+        self.alphas, self.fit_intercept, self.scoring, self.cv = alphas, fit_intercept, scoring, cv
+        self.gcv_mode, self.store_cv_results, self.alpha_per_target = (
+            gcv_mode,
+            store_cv_results,
+            alpha_per_target,
+        )
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._data(X, y, sample_weight)
+        alphas = read_values(np.atleast_1d(on_host(self.alphas)), "alphas")
+        if self.cv is not None:
+            return self._fit_by_folds(X, y, weights, alphas)
+        weight, apart = (
+            total_weight(X, weights),
+            self.alpha_per_target and len(y.shape) == 2 and y.shape[1] > 1,
+        )
+        grid = Grid(0 * alphas, alphas / weight, Penalty())
+        with self._open(X, y, weights) as source:
+            if self.scoring is not None or self.store_cv_results:
+                scores = self._score_each_row(source, grid, apart, weight)
+            if self.scoring is None:
+                found = validate(source, lambda _: grid, "loo", None, apart, False)
+                scores = -on_host(found.errors) * (weight / X.shape[0])
+        self.alpha_, self.best_score_ = alphas[scores.argmax(axis=0)], scores.max(axis=0)
+        if self.scoring is None:
+            return self._adopt(found.best)
+        return self._adopt(
+            Ridge(self.alpha_, fit_intercept=self.fit_intercept).fit(X, y, weights).fit_
+        )
+
+    def _score_each_row(self, source: Source, grid: Grid, apart: bool, weight: float) -> Any:
+        table = source.table
+        errors, y = (
+            on_host(held_out_errors(table, source.design, grid)),
+            on_host(table.backend.cast(table.y, table.backend.wide)),
+        )
+        weights = None if table.weights is None else on_host(table.weights)[:, 0]
+        predictions = y[:, None, :] + errors
+        if self.store_cv_results:
+            kept = (
+                predictions
+                if self.scoring
+                else errors**2 * (1 if weights is None else weights[:, None, None])
+            )
+            self.cv_results_ = kept[..., 0] if source.flat else kept.mT
+        if self.scoring is None:
+            return None
+        scorer, options = (
+            check_scoring(self, self.scoring),
+            {} if weights is None else {"sample_weight": weights},
+        )
+        columns: list[Any] = list(range(y.shape[1])) if apart or y.shape[1] == 1 else [slice(None)]
+        scores = np.array(
+            [
+                [scorer(_Echo(), one[:, at], y[:, at], **options) for at in columns]
+                for one in predictions.swapaxes(0, 1)
+            ]
+        )
+        return scores if apart else scores[:, 0]
+
+    def _fit_by_folds(self, X: Any, y: Any, weights: Any, alphas: Any) -> Self:
+        if self.store_cv_results or self.alpha_per_target:
+            raise ValueError("store_cv_results and alpha_per_target need cv=None.")
+        search = GridSearchCV(
+            Ridge(fit_intercept=self.fit_intercept),
+            {"alpha": alphas},
+            cv=self.cv,
+            scoring=self.scoring,
+            error_score="raise",
+        ).fit(X, y, **{} if weights is None else {"sample_weight": weights})
+        self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
+        return self._adopt(search.best_estimator_.fit_)
+
+
+class _Echo(RegressorMixin, BaseEstimator):  # type: ignore[misc]
+    """Lets a scorer, which asks an estimator, judge predictions that are already made."""
+
+    def predict(self, predictions: Any) -> Any:
+        return predictions
+
+
+class ElasticNetCV(_Search):
+    """`ElasticNet` with the best of `alphas` and `l1_ratio`, by cross-validation.
+
+    `precompute`, `max_iter`, `tol`, `copy_X`, `verbose`, `n_jobs`, `random_state` and `selection`
+    are accepted and have no effect.
+    """
+
+    _takes_several_targets = False
+
+    def __init__(
+        self,
+        *,
+        l1_ratio: Any = 0.5,
+        eps: float = 1e-3,
+        alphas: Any = 100,
+        fit_intercept: bool = True,
+        precompute: Any = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-4,
+        cv: Any = None,
+        copy_X: bool = True,
+        verbose: int = 0,
+        n_jobs: int | None = None,
+        positive: bool = False,
+        random_state: Any = None,
+        selection: str = "cyclic",
+    ) -> None:
+        self.l1_ratio, self.eps, self.alphas, self.cv = l1_ratio, eps, alphas, cv
+        self.fit_intercept, self.positive = fit_intercept, positive
+        self.precompute, self.max_iter, self.tol, self.copy_X = precompute, max_iter, tol, copy_X
+        self.verbose, self.n_jobs, self.random_state, self.selection = (
+            verbose,
+            n_jobs,
+            random_state,
+            selection,
+        )
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        X, y, weights = self._data(X, y, sample_weight)
+        ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
+        base, tried = Penalty(positive=self.positive), []
+        with self._open(X, y, weights) as source:
+
+            def make_grid(table: Table) -> Grid:
+                tried.append(
+                    self._alphas(ratios, lambda: zeroing_l1(table, source.design, base).max())
+                )
+                return Grid((tried[0] * ratios).ravel(), (tried[0] * (1 - ratios)).ravel(), base)
+
+            found: CrossValidation[Any] = validate(
+                source, make_grid, check_cv(self.cv), None, False, False
+            )
+        row, column = np.unravel_index(found.best_index, tried[0].shape)
+        self.alpha_, self.l1_ratio_ = tried[0][row, column], ratios[row, 0]
+        self.alphas_ = (
+            tried[0]
+            if len(ratios) > 1 and isinstance(self.alphas, numbers.Integral)
+            else tried[0][0]
+        )
+        self.mse_path_ = on_host(found.fold_errors).T.reshape(*tried[0].shape, -1).squeeze()
+        self.n_iter_ = max(1, int(found.best.n_iter))
+        return self._adopt(found.best)
+
+    def _alphas(self, ratios: Any, largest: Callable[[], float]) -> Any:
+        """One descending row for each ratio."""
+        if not isinstance(self.alphas, numbers.Integral):
+            return np.tile(np.sort(read_values(self.alphas, "alphas"))[::-1], (len(ratios), 1))
+        if not ratios.all():
+            raise ValueError("With l1_ratio=0 there is no automatic grid. Give the alphas.")
+        steps = np.geomspace(
+            1, check_number("eps", self.eps, zero=False), check_count("alphas", self.alphas)
+        )
+        return largest() / ratios * steps
+
+
+class LassoCV(ElasticNetCV):
+    """`ElasticNetCV` with l1_ratio = 1."""
+
+    def __init__(
+        self,
+        *,
+        eps: float = 1e-3,
+        alphas: Any = 100,
+        fit_intercept: bool = True,
+        precompute: Any = "auto",
+        max_iter: int = 1000,
+        tol: float = 1e-4,
+        copy_X: bool = True,
+        cv: Any = None,
+        verbose: int = False,
+        n_jobs: int | None = None,
+        positive: bool = False,
+        random_state: Any = None,
+        selection: str = "cyclic",
+    ) -> None:
+        given = {
+            name: value for name, value in locals().items() if name not in ("self", "__class__")
+        }
+        super().__init__(l1_ratio=1.0, **given)

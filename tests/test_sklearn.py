@@ -1,0 +1,158 @@
+"""Changing the import is the whole migration."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import linear_model
+from sklearn.model_selection import GridSearchCV, KFold
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import xpfit
+from tests import oracles
+from xpfit import sklearn as ours
+
+TIGHT = {"tol": 1e-13, "max_iter": 10**6}
+WEIGHTS = 1 + np.arange(60) % 3.0
+
+
+def expected_failures(estimator):
+    stochastic = {"check_sample_weight_equivalence_on_dense_data": "repeated rows are more steps"}
+    return stochastic if isinstance(estimator, ours.GDRegressor) else {}
+
+
+@parametrize_with_checks(
+    [getattr(ours, name)() for name in ours.__all__], expected_failed_checks=expected_failures
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name != "GDRegressor"])
+def test_same_parameters(name):
+    assert getattr(ours, name)().get_params() == getattr(linear_model, name)().get_params()
+
+
+def assert_same(name, settings, X, y, weights):
+    found, expected = (
+        getattr(module, name)(**settings).fit(X, y, weights) for module in (ours, linear_model)
+    )
+    attributes = {one for one in vars(expected) if one.endswith("_") and one[0] != "_"} - {
+        "n_iter_",
+        "dual_gap_",
+        "solver_",
+    }
+    for attribute in attributes:
+        actual, wanted = getattr(found, attribute), getattr(expected, attribute)
+        assert np.shape(actual) == np.shape(wanted), attribute
+        np.testing.assert_allclose(actual, wanted, rtol=1e-7, atol=1e-7, err_msg=attribute)
+    np.testing.assert_allclose(found.predict(X), expected.predict(X), atol=1e-7, strict=True)
+    assert found.score(X, y, weights) == pytest.approx(expected.score(X, y, weights))
+
+
+@pytest.mark.parametrize("targets", [None, 1, 3])
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LinearRegression", {}),
+        ("LinearRegression", {"fit_intercept": False}),
+        ("Ridge", {"alpha": 7.0}),
+        ("Lasso", {"alpha": 0.3, "positive": True} | TIGHT),
+        ("ElasticNet", {"alpha": 0.3, "l1_ratio": 0.2} | TIGHT),
+        ("RidgeCV", {"alphas": [0.1, 10, 100], "store_cv_results": True}),
+        (
+            "RidgeCV",
+            {
+                "alphas": [0.1, 10, 100],
+                "alpha_per_target": True,
+                "scoring": "neg_mean_absolute_error",
+            },
+        ),
+        ("RidgeCV", {"cv": 3}),
+    ],
+    ids=str,
+)
+def test_same_results(name, settings, weights, targets):
+    settings = settings | ({"alpha_per_target": targets == 3} if "scoring" in settings else {})
+    assert_same(name, settings, *oracles.table(targets=targets, noise=3), weights)
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS], ids=["plain", "weighted"])
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("LassoCV", {}),
+        ("LassoCV", {"alphas": [0.1, 1, 0.01], "cv": KFold(3, shuffle=True, random_state=0)}),
+        ("ElasticNetCV", {"l1_ratio": [0.2, 1], "alphas": 8, "fit_intercept": False}),
+    ],
+    ids=str,
+)
+def test_same_searches(name, settings, weights):
+    assert_same(name, settings | TIGHT, *oracles.table(noise=3), weights)
+
+
+@pytest.mark.parametrize("shape", [(30_000, 4), (5, 9)], ids=["large", "wide"])
+def test_other_shapes(shape):
+    X, y = oracles.table(*shape, targets=2)
+    assert_same("LinearRegression", {}, X, y, None)
+    assert_same("Ridge", {"alpha": np.array([1.0, 50.0])}, X, y, None)
+
+
+@pytest.mark.parametrize("name", ours.__all__)
+@pytest.mark.parametrize("lib", ["torch-float32", "jax-float64"], indirect=True)
+def test_arrays_stay_native(lib, name):
+    X, y = oracles.table()
+    model, expected = getattr(ours, name)().fit(lib(X), lib(y)), getattr(ours, name)().fit(X, y)
+    lib.assert_close(model.coef_, expected.coef_, 1e-9, 1e-3)
+    lib.assert_close(model.predict(lib(X)), expected.predict(X), 1e-9, 1e-3)
+
+
+def test_in_a_pipeline_and_a_grid_search():
+    X, y = oracles.table(noise=3)
+    found, expected = (
+        GridSearchCV(
+            make_pipeline(StandardScaler(), module.Ridge()), {"ridge__alpha": [0.1, 10, 100]}
+        ).fit(pd.DataFrame(X), y)
+        for module in (ours, linear_model)
+    )
+    np.testing.assert_allclose(
+        found.cv_results_["mean_test_score"], expected.cv_results_["mean_test_score"]
+    )
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "Lasso", "ElasticNet"])
+def test_partial_fit_is_exact(name):
+    X, y = oracles.table()
+    model = getattr(ours, name)().fit(X[:20], y[:20], WEIGHTS[:20])
+    for rows in (slice(20, 21), slice(21, 60)):
+        model.partial_fit(X[rows], y[rows], WEIGHTS[rows])
+    with pytest.raises(ValueError, match="NaN"):
+        model.partial_fit(X * np.nan, y)
+    np.testing.assert_allclose(
+        model.predict(X), getattr(ours, name)().fit(X, y, WEIGHTS).predict(X)
+    )
+
+
+def test_partial_fit_is_one_more_epoch():
+    X, y = oracles.table()
+    model = ours.GDRegressor(
+        learning_rate=lambda step: 0.05 / (step + 1), shuffle=False, precondition=False
+    )
+    for rows in [slice(3), slice(3, 4), slice(4, 60)] * 2:
+        model.partial_fit(X[rows], y[rows])
+    np.testing.assert_allclose(
+        model.coef_, oracles.descend(X, y, model.learning_rate, 2, 1, precondition=False)[0]
+    )
+    assert (len(model.cost_history_), model.t_) == (6, 120)
+
+
+def test_the_cost_history_and_changed_coefficients():
+    X, y = oracles.table()
+    model = ours.GDRegressor("batch", learning_rate=0.1, epochs=9).fit(X, y)
+    np.testing.assert_allclose(
+        model.cost_history_, xpfit.fit(X, y, solver=xpfit.BatchGD(0.1, 9)).cost_history
+    )
+    model.coef_, model.intercept_ = np.ones(4), 2
+    np.testing.assert_allclose(model.predict(X), X.sum(axis=1) + 2)

@@ -1,0 +1,99 @@
+"""Saved fits and moments, and the progress bar."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xpfit
+from tests import oracles
+from tests.libraries import host
+from xpfit import _progress
+
+SAVED = Path(__file__).with_name("saved")
+FRAME = pd.DataFrame({"x": [1.0, 4, 9, 16, 25, 36, 49, 64, 81], "kind": list("abcabcabc")})
+TARGET = 1 + 2 * FRAME["x"] + 3 * FRAME["x"] ** 0.5 + 5 * (FRAME["kind"] == "c")
+
+
+def test_a_saved_fit_predicts_on_any_library(lib, tmp_path):
+    X, y = oracles.table(targets=2)
+    terms = [
+        xpfit.Polynomial(2, [0, 1], center=[1, 2]),
+        xpfit.Sinusoid(2, 3),
+        xpfit.Interaction(2, 3),
+    ]
+    fit = xpfit.fit(lib(X), lib(y), features=terms, l2=0.1)
+    fit.save(tmp_path / "model")
+    loaded = xpfit.load(tmp_path / "model")
+    lib.assert_close(loaded.predict(lib(X)), host(fit.predict(lib(X))))
+    lib.assert_close(loaded.cost(lib(X), lib(y)), host(fit.cost(lib(X), lib(y))))
+    assert (loaded.feature_names, loaded.rank, type(loaded.coef)) == (
+        fit.feature_names,
+        10,
+        np.ndarray,
+    )
+
+
+def test_files_of_version_1():
+    """These files are never made again."""
+    for fit in (xpfit.load(SAVED / "fit-v1.npz"), xpfit.fit(xpfit.load(SAVED / "moments-v1.npz"))):
+        assert fit.feature_names == ["x", "kind[b]", "kind[c]", "sqrt(x)"]
+        np.testing.assert_allclose(fit.predict(FRAME[["kind", "x"]]), TARGET)
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    X, y = oracles.table()
+    xpfit.fit(X, y, solver="batch").save(tmp_path / "fit.npz")
+    with pytest.raises(ValueError, match="lambda is a plain function"):
+        xpfit.fit(X, y, features=lambda X: X**2).save(tmp_path / "fit.npz")
+
+    def full_disk(file, **_):
+        file.write(b"half")
+        raise OSError("no space")
+
+    monkeypatch.setattr(np, "savez", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        xpfit.fit(X, y).save(tmp_path / "fit.npz")
+    assert [path.name for path in tmp_path.iterdir()] == ["fit.npz"]
+    assert len(xpfit.load(tmp_path / "fit.npz").cost_history) > 1
+
+
+def test_damaged_and_newer_files(tmp_path):
+    file, good = tmp_path / "fit.npz", (SAVED / "fit-v1.npz").read_bytes()
+    arrays = dict(np.load(SAVED / "fit-v1.npz"))
+    at = good.index(arrays["coef"].tobytes())
+    for content in (b"", b"text", good[:500], good[:at] + b"x" + good[at + 1 :]):
+        file.write_bytes(content)
+        with pytest.raises(ValueError, match="damaged"):
+            xpfit.load(file)
+    for change in ({"coef": np.ones(2)}, {"coef": np.array([None] * 4)}):
+        np.savez(file, **arrays | change)
+        with pytest.raises(ValueError, match="damaged"):
+            xpfit.load(file)
+    np.savez(file, **arrays | {"header": json.dumps({"version": 2})})
+    with pytest.raises(ValueError, match="version 2, which is newer"):
+        xpfit.load(file)
+
+
+@pytest.mark.parametrize(
+    ("unit", "call"),
+    [
+        ("epoch", lambda X, y, **options: xpfit.fit(X, y, solver="sgd", **options)),
+        ("penalty", lambda X, y, **options: xpfit.path(X, y, l1_grid=[1, 0.1], **options)),
+        ("fold", lambda X, y, **options: xpfit.cross_validate(X, y, l2_grid=[1], **options)),
+        ("chunk", lambda X, y, **options: xpfit.fit([(X, y)], **options)),
+    ],
+)
+def test_progress(unit, call, capsys, monkeypatch):
+    def shows_bar(**options):
+        call(*oracles.table(), **options)
+        return unit in capsys.readouterr().err
+
+    assert shows_bar(progress=True)
+    monkeypatch.setattr(_progress, "_is_watched", lambda: True)
+    assert not shows_bar()  # as it ends too soon
+    monkeypatch.setattr(_progress, "_PATIENCE", 0)
+    assert shows_bar()
+    assert not shows_bar(progress=False)

@@ -1,0 +1,119 @@
+"""Rolling and grouped fits, against one fit at a time."""
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xpfit
+from tests import oracles
+from tests.libraries import host
+from xpfit._backend import HOST
+
+
+def each_window(X, y, window, first, weights=None, **options):
+    weights, fits = np.ones(len(X)) if weights is None else weights, []
+    for end in range(first, len(X) + 1):
+        rows = slice(0 if window is None else max(0, end - window), end)
+        fits.append(xpfit.fit(X[rows], y[rows], sample_weight=weights[rows], **options))
+    return fits
+
+
+def assert_equals(lib, rolled, fits, **slack):
+    lead = rolled.coef.shape[0] - len(fits)
+    assert np.isnan(host(rolled.coef)[:lead]).all()
+    assert host(rolled.converged).tolist() == [False] * lead + [True] * len(fits)
+    lib.assert_close(rolled.coef[lead:, ...], [fit.coef for fit in fits], **slack)
+    lib.assert_close(rolled.intercept[lead:, ...], [fit.intercept for fit in fits], **slack)
+    assert host(rolled.rank)[lead:].tolist() == [fit.rank for fit in fits]
+
+
+@pytest.mark.parametrize("window", [12, None])
+def test_rolling(lib, window):
+    X, y = lib.stored(*oracles.table(50, 3, targets=2))
+    weights = np.arange(1.0, 51) % 4
+    rolled = xpfit.rolling(lib(X), lib(y), window, sample_weight=weights, l2=0.01)
+    assert_equals(
+        lib,
+        rolled,
+        each_window(X, y, window, window or 4, weights, l2=0.01),
+        double=1e-10,
+        single=1e-4,
+    )
+
+
+@pytest.mark.parametrize("window", [1, 2, 7, 45, None])
+@pytest.mark.parametrize("kind", ["plain", "origin", "singular", "sparse dummy", "huge"])
+@pytest.mark.parametrize("lib", ["numpy-float64"], indirect=True)
+def test_hard_windows_over_several_spans(lib, window, kind, monkeypatch):
+    monkeypatch.setattr(HOST, "block_bytes", 2000)
+    X, y = oracles.table(45, 3)
+    X[:, 2] = {"singular": X[:, 0], "sparse dummy": np.arange(45) % 20 == 3}.get(kind, X[:, 2])
+    X, options = X * (1e200 if kind == "huge" else 1), {"fit_intercept": kind != "origin"}
+    rolled = xpfit.rolling(X, y, window, min_rows=1, **options)
+    assert_equals(lib, rolled, each_window(X, y, window, 1, **options), double=1e-9)
+
+
+@pytest.mark.parametrize("lib", ["torch-float64", "jax-float64", "strict-float32"], indirect=True)
+def test_singular_windows_on_other_backends(lib):
+    X, y = lib.stored(*oracles.table(12, 2))
+    X = X[:, [0, 1, 0]]
+    assert_equals(
+        lib, xpfit.rolling(lib(X), lib(y), 6), each_window(X, y, 6, 6), double=1e-10, single=1e-4
+    )
+
+
+def test_an_outlier_leaves_no_trace_and_a_trend_costs_nothing(lib):
+    X, y = oracles.table(90, 2)
+    X[:, 0] += lib.pick(1e9, 1e4) + 10 * np.arange(90)
+    X, y = lib.stored(X, y)
+    X[20, 1], y[20] = lib.pick(1e12, 1e6), 1e9
+    rolled = xpfit.rolling(lib(X), lib(y), 20)
+    expected = [oracles.exact(X[end - 20 : end], y[end - 20 : end])[0] for end in range(41, 91)]
+    lib.assert_close(rolled.coef[40:, :], expected, 1e-12, 1e-4)
+
+
+def test_a_window_of_absent_rows_is_nan():
+    X, y = oracles.table(30, 1)
+    y[10:20] = np.nan
+    rolled = xpfit.rolling(X, y, 5, missing="drop")
+    assert np.flatnonzero(~rolled.converged).tolist() == [0, 1, 2, 3, *range(14, 20)]
+    np.testing.assert_allclose(rolled[22].predict(X), xpfit.fit(X[20:23], y[20:23]).predict(X))
+    with pytest.raises(ValueError, match="row 10"):
+        xpfit.rolling(X, y, 5)
+    with pytest.raises(ValueError, match="to the 30 rows"):
+        xpfit.rolling(X, X, 31)
+
+
+@pytest.mark.parametrize("options", [{}, {"l2": 0.2, "l1": 0.1}], ids=["plain", "penalised"])
+def test_grouped(lib, options):
+    X, y = lib.stored(*oracles.table(90, 3))
+    groups = np.random.default_rng(0).permutation(
+        np.repeat(["d", "a", "c", "b"], [41, 2, 7, 40] if lib.name != "jax" else [22, 23, 22, 23])
+    )
+    weights = 1 + np.arange(90.0) % 3
+    labels, fits = xpfit.grouped(lib(X), lib(y), groups, sample_weight=weights, **options)
+    expected = [
+        xpfit.fit(X[rows], y[rows], sample_weight=weights[rows], **options)
+        for rows in groups == labels[:, None]
+    ]
+    assert labels.tolist() == ["a", "b", "c", "d"]
+    assert_equals(lib, fits, expected)
+
+
+def test_groups_of_a_frame_with_gaps():
+    X, y = oracles.table(60, 2, targets=2)
+    frame = pd.DataFrame(X, columns=["a", "b"]).assign(group=[None, 7, *np.arange(58) % 2])
+    frame.loc[1, "a"] = np.nan
+    labels, fits = xpfit.grouped(
+        frame[["a", "b"]],
+        y,
+        frame["group"],
+        missing="drop",
+        l2=[[0, 1]],
+        features=xpfit.Sinusoid(1, "a"),
+    )
+    assert (labels.tolist(), fits.feature_names) == ([0, 1], ["a", "b", "sin(a)"])
+    np.testing.assert_allclose(
+        fits[1].predict(frame[2:]),
+        xpfit.fit(X[3::2], y[3::2], l2=[[0, 1]], features=xpfit.Sinusoid(1, 0)).predict(X[2:]),
+    )
