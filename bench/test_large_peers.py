@@ -97,7 +97,9 @@ def test_rolling(race, scaled, place, contender):
     )
 
 
-@pytest.mark.parametrize("contender", ["xpfit", "groupby with lstsq"])
+@pytest.mark.parametrize(
+    "contender", ["xpfit", "groupby with lstsq", "the same, on one block of values"]
+)
 def test_grouped(race, scaled, place, contender):
     count = scaled(10_000, large=True, least=10)
     problem, groups = (
@@ -108,7 +110,9 @@ def test_grouped(race, scaled, place, contender):
     frame = peer("pandas").DataFrame(X).assign(one=1.0, y=y)
 
     def solve(rows):
-        values = rows.to_numpy()
+        if contender == "groupby with lstsq":
+            return np.linalg.lstsq(rows[[*range(5), "one"]].to_numpy(), rows["y"].to_numpy())[0]
+        values = rows.to_numpy()  # which saves picking the columns of each group
         return np.linalg.lstsq(values[:, :-1], values[:, -1])[0]
 
     def run():

@@ -222,7 +222,8 @@ class Backend(Flow):
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return self.xp.take(matrix, index, axis=-2)
 
-    def minus_row(self, matrix: Array, row: Array) -> Array:
+    def minus_row(self, matrix: Array, row: Array, scratch: bool = False) -> Array:
+        """`scratch` says that `matrix` may be overwritten."""
         return matrix - row
 
     def with_ones(self, matrix: Array) -> Array:
@@ -275,8 +276,9 @@ class Backend(Flow):
         xp, rows = self.xp, left.shape[-2]
         if right.shape[-1] < left.shape[-1] and self.narrow_first:
             return self._cross(right, left).mT
-        height = rows if rows <= 256 else self._stack_height(left.shape[-1], right.shape[-1])
-        if height >= rows or (rows % height and rows < 4 * height):
+        tiny = rows <= 256 and left.shape[-1] * right.shape[-1] <= 1024
+        height = rows if tiny else self._stack_height(rows, left.shape[-1], right.shape[-1])
+        if height >= rows:
             return self.cast(left.mT @ right, self.wide)
         if rest := rows % height:
             parts = [
@@ -290,18 +292,19 @@ class Backend(Flow):
         ]
         return self.cast(self.total(left.mT @ right, -3)[..., 0, :, :], self.wide)
 
-    def _stack_height(self, left: int, right: int) -> int:
+    def _stack_height(self, rows: int, left: int, right: int) -> int:
         """Rows per partial product. Short sums round less, and a stack runs in parallel."""
-        return 512 if max(left, right) <= 128 else 4096
+        height = 512 if max(left, right) <= 128 else 4096
+        return rows if rows % height and rows < 4 * height else height
 
-    def _strip_width(self, columns: int) -> int:
-        return max(128, -(-columns // 8))
+    def _strip_width(self, matrix: Array) -> int:
+        return int(max(128, -(-matrix.shape[-1] // 8)))
 
     def upper_gram(self, matrix: Array, weights: Array = None) -> Array:
         """The upper triangle of matrixᵀ·weights·matrix. What lies below it is undefined."""
         weighted = matrix if weights is None else weights * matrix
         columns = matrix.shape[-1]
-        width = self._strip_width(columns)
+        width = self._strip_width(matrix)
         if width >= columns:
             return self.cross(matrix, weighted)
         strips = []
@@ -315,7 +318,7 @@ class Backend(Flow):
     def mirror(self, upper: Array) -> Array:
         """The symmetric matrix of an `upper_gram`."""
         size = upper.shape[-1]
-        if self._strip_width(size) >= size:
+        if self._strip_width(upper) >= size:
             return upper
         index = self.arange(size)
         return self.xp.where(index[:, None] <= index[None, :], upper, upper.mT)

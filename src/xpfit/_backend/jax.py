@@ -202,8 +202,8 @@ class JaxBackend(Backend):
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return jnp.take(matrix, index, axis=-2, mode="clip")
 
-    def _strip_width(self, columns: int) -> int:
-        return max(256, -(-columns // 4))
+    def _strip_width(self, matrix: Array) -> int:
+        return int(max(256, -(-matrix.shape[-1] // 4)))
 
     def cholesky(self, matrix: Array) -> Array:
         return lax.linalg.cholesky(matrix, symmetrize_input=False)

@@ -134,7 +134,9 @@ class NumpyBackend(Backend):
             return matrix.take(index, axis=-2)
         return matrix[..., index, :]
 
-    def minus_row(self, matrix: Array, row: Array) -> Array:
+    def minus_row(self, matrix: Array, row: Array, scratch: bool = False) -> Array:
+        if scratch and matrix.flags.f_contiguous and row.ndim == 2:
+            return np.subtract(matrix, row, out=matrix)
         return _with_row(np.subtract, matrix, row)
 
     def times_row(self, matrix: Array, row: Array) -> Array:
@@ -169,14 +171,17 @@ class NumpyBackend(Backend):
     def transposed(self, matrix: Array) -> Array:
         return matrix.mT.copy()
 
-    def _stack_height(self, left: int, right: int) -> int:
+    def _stack_height(self, rows: int, left: int, right: int) -> int:
         if max(left, right) > NARROW or left * right * 32 > _SERIAL_PRODUCT:
-            return 2**62
+            return rows
         return min(512, 1 << int(math.log2(_SERIAL_PRODUCT / (left * right))))
 
-    def _strip_width(self, columns: int) -> int:
+    def _strip_width(self, matrix: Array) -> int:
+        columns: int = matrix.shape[-1]
         if columns > NARROW:
             return columns
+        if columns > 32 and matrix.strides[-2] == matrix.itemsize:
+            return 1200 // columns  # for column-major blocks, the fast kernel has this limit
         # One strip would go to `syrk`, which is slow on narrow matrices.
         return 32 if columns > 32 else 16 if columns > 16 else max(1, columns - 1)
 
@@ -214,6 +219,15 @@ class NumpyBackend(Backend):
 
     def invert_lower(self, lower: Array) -> Array:
         size = lower.shape[-1]
+        if lower.ndim > 2 and size <= 16 and lower.size > 64 * size * size:
+            # Substitution for all members at once, which lie along the fastest axis.
+            stack = lower.reshape(-1, size, size).transpose(1, 2, 0).copy()
+            inverse = np.zeros_like(stack)
+            for row in range(size):
+                inverse[row, row] = 1
+                inverse[row, :row] = -np.einsum("kb,kjb->jb", stack[row, :row], inverse[:row, :row])
+                inverse[row, : row + 1] /= stack[row, row]
+            return inverse.transpose(2, 0, 1).copy().reshape(lower.shape)
         if size <= 96:
             if lower.ndim > 2:
                 return super().invert_lower(lower)

@@ -20,6 +20,9 @@ def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[
     present = np.ones(rows, bool) if present is None else present
     if (gaps := missing_labels(labels) & present).any():
         raise ValueError(f"{name} has a missing value (NaN or null) at row {gaps.argmax()}.")
+    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < 4 * rows:  # needs no sort
+        seen = np.bincount(labels[present].astype(np.intp), minlength=int(labels.max()) + 1) > 0
+        return np.flatnonzero(seen).astype(labels.dtype), (np.cumsum(seen) - 1)[labels]
     try:
         levels, codes = np.unique(labels[present], return_inverse=True)
     except TypeError as error:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._features.design import Design
+from xpfit._inputs.columns import Columns
 from xpfit._rows.faults import raise_on_bad_value
 from xpfit._rows.table import Block, Pair, Table
 from xpfit._types import Array
@@ -123,7 +124,7 @@ def rounding(table: Table) -> Any:
     """The relative error that a stored input may carry."""
     backend, stored = table.backend, table.X.dtype
     eps = backend.eps(table.precision)
-    if hasattr(table.X, "stored_eps") and not table.terms and table.columns is None:
+    if isinstance(table.X, Columns) and not table.terms and table.columns is None:
         return backend.at_least(table.X.stored_eps, eps)  # a frame may mix types
     # Terms follow their rounded inputs exactly, so that rounding hides nothing among them.
     if stored == table.precision or table.terms or not backend.is_float(stored):

@@ -12,6 +12,7 @@ import numpy as np
 
 from xpfit._backend import NARROW, Backend, batch_shape, map_arrays
 from xpfit._features.term import Term
+from xpfit._inputs.columns import Columns
 from xpfit._types import Array, DType, T
 
 
@@ -286,7 +287,8 @@ class Table(NamedTuple):
                 offset if unit is None else offset / unit
             )
         if centre is not None:
-            values = backend.minus_row(values, centre)
+            built = side == 0 and (bool(self.terms) or isinstance(self.X, Columns))
+            values = backend.minus_row(values, centre, scratch=built)
         if self.masked:
             # An absent row may hold anything. Harmless values stay, for the weight's derivative.
             harmless = xp.abs(values) < 1 / backend.eps(self.dtype)

@@ -62,7 +62,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     l2 = fixed.penalty.l2
     dual = wide.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
     x, y, _, mean_x, mean_y = balanced_rows(live.table)
-    xp, unique = fixed.backend.xp, unique
+    xp, unique = fixed.backend.xp, dual.slack < TRUSTED
     reach = dual.reach
     if l2 is not None:
         unique = unique & fixed.backend.every(l2 > 0)
@@ -72,7 +72,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     for _ in range(5):
         step = root @ (root.mT @ (y - x @ length - dual.ridge * alpha))
         alpha, length = alpha + step, length + x.mT @ step
-    return Plane(reach * length, mean_y - mean_x @ (reach * length)), dual.slack < TRUSTED
+    return Plane(reach * length, mean_y - mean_x @ (reach * length)), unique
 
 
 def _tall_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
