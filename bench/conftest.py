@@ -149,10 +149,10 @@ def timed(benchmark, request, place):
         scale = min(1, request.config.getoption("scale"))
         first, result = seconds(place, function)
         check(result)
-        time.sleep(0.15 * scale)  # the idle threads of another library spin for a while
-        warm = first if first > 3 and place.backend != "jax" else seconds(place, function)[0]
-        budget = scale * (1.0 if request.config.getoption("full") else 0.1)
-        rounds = min(500, max(1 if warm > 3 * budget else 3, int(budget / warm)))
+        time.sleep(0.1 * scale)  # the idle threads of another library spin for a while
+        warm = first if first > 0.75 and place.backend != "jax" else seconds(place, function)[0]
+        budget = 0.15 * scale
+        rounds = min(500, max(1 if warm > 5 * budget else 3, int(budget / warm)))
         benchmark.extra_info.update(vars(place), first=first, **notes)
         benchmark.pedantic(lambda: place.wait(function()), rounds=rounds)
         return result

@@ -102,3 +102,16 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
             xpfit.fit(inputs.map_blocks(die_once, meta=X[:0]), target).coef, COEF
         )
     assert marker.exists()
+
+
+def test_masks_survive():
+    inputs, target = np.ma.array(X, mask=X > 4), np.ma.array(y, mask=np.arange(200) < 30)
+    found = xpfit.fit(da.from_array(inputs, (70, 2)), target, missing="drop")
+    np.testing.assert_allclose(found.coef, xpfit.fit(inputs, target, missing="drop").coef)
+
+
+def test_estimators_keep_it_lazy():
+    model = xpfit.sklearn.Ridge(5).fit(da.from_array(X, 50), da.from_array(y, 50))
+    np.testing.assert_allclose(
+        model.predict(da.from_array(X, 50)).compute(), xpfit.sklearn.Ridge(5).fit(X, y).predict(X)
+    )

@@ -201,3 +201,49 @@ def test_names_reach_the_plots():
     assert (ax.get_xlabel(), ax.get_ylabel()) == (r"$\m$", "price")
     xpfit.plot.path(xpfit.path(frame, price, l1_grid="auto")).figure.canvas.draw()
     pyplot.close("all")
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+def test_without_an_intercept_the_first_factor_keeps_all_levels(streamed):
+    frame = pd.DataFrame(COLUMNS)[["town", "area"]]
+    data = [[(frame, PRICE)]] if streamed else [frame, PRICE]
+    fit = xpfit.fit(*data, fit_intercept=False, features=xpfit.Sqrt("area"))
+    expected = smf.ols("price ~ town + area + np.sqrt(area) - 1", frame.assign(price=PRICE)).fit()
+    np.testing.assert_allclose(fit.coef, expected.params)
+    np.testing.assert_allclose(fit.predict(frame), expected.fittedvalues)
+
+
+def test_names_are_never_passed_over():
+    frame = pd.DataFrame(COLUMNS).assign(price=PRICE).iloc[[*range(20), *range(21, 40)]]
+    fit = xpfit.fit(pa.Table.from_pandas(frame[["area"]]), frame[["price", "rooms"]])
+    assert fit.feature_names == ["area"]
+    assert "price" in str(fit)
+    assert fit.score(frame, frame[["rooms", "price"]]) == fit.score(
+        frame, frame[["price", "rooms"]]
+    )
+    with pytest.raises(ValueError, match="lacks the columns"):
+        fit.predict(frame["rooms"])
+    with pytest.raises(TypeError, match="matched by position"):
+        xpfit.fit(frame[["area", "rooms"]], frame["price"], l1=pd.Series({"rooms": 9, "area": 0}))
+    with pytest.raises(TypeError, match="complex"):
+        xpfit.fit(frame[["area"]] + 1j, frame["price"])
+
+
+def test_arrow_dictionaries():
+    towns = pa.array(TOWN).dictionary_encode()
+    frame = pd.DataFrame({"town": pd.arrays.ArrowExtensionArray(towns)})
+    assert xpfit.fit(frame, PRICE).feature_names == ["town[north]", "town[west]"]
+    for groups in (
+        pa.chunked_array([pa.array(["a", None] * 20).dictionary_encode()]),
+        ["a", np.nan] * 20,
+    ):
+        with pytest.raises(ValueError, match="groups has a missing value"):
+            xpfit.grouped(AREA, PRICE, groups)
+
+
+def test_an_estimator_takes_numeric_categories_for_numbers():
+    frame = pd.DataFrame({"rooms": pd.Categorical(ROOMS), "area": AREA})
+    np.testing.assert_allclose(
+        xpfit.sklearn.LinearRegression().fit(frame, PRICE).coef_,
+        oracles.exact(MATRIX[:, [3, 2]], PRICE)[0],
+    )

@@ -79,11 +79,10 @@ def test_equals_statsmodels(lib, kind):
         table.conf_int(0.9), np.stack([one.conf_int(0.1) for one in expected], 1), 1e-9, 1e-4
     )
     assert (table.df_resid, table.names) == (36, ["intercept", "x0", "x1", "x0*x1"])
-    if kind != "cluster":  # where statsmodels takes other degrees of freedom for predictions
-        predictions = [one.get_prediction(design(new), weights=1) for one in expected]
-        for interval in ("prediction", "mean"):
-            ends = np.stack([one.conf_int(obs=interval == "prediction") for one in predictions], 1)
-            lib.assert_close(table.interval(lib(new), kind=interval), ends, 1e-9, 1e-4)
+    predictions = [one.get_prediction(design(new), weights=1) for one in expected]
+    for interval in ("prediction", "mean"):
+        ends = np.stack([one.conf_int(obs=interval == "prediction") for one in predictions], 1)
+        lib.assert_close(table.interval(lib(new), kind=interval), ends, 1e-9, 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["nonrobust", "HC3", "cluster", "HAC"])

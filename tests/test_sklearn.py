@@ -145,7 +145,7 @@ def test_partial_fit_is_one_more_epoch():
     np.testing.assert_allclose(
         model.coef_, oracles.descend(X, y, model.learning_rate, 2, 1, precondition=False)[0]
     )
-    assert (len(model.cost_history_), model.t_) == (6, 120)
+    assert len(model.cost_history_) == model.n_iter_ == 6
 
 
 def test_the_cost_history_and_changed_coefficients():
@@ -156,3 +156,17 @@ def test_the_cost_history_and_changed_coefficients():
     )
     model.coef_, model.intercept_ = np.ones(4), 2
     np.testing.assert_allclose(model.predict(X), X.sum(axis=1) + 2)
+
+
+@pytest.mark.parametrize("size", [1, 2, 50])
+def test_learning_online_with_default_settings(size):
+    X, y = oracles.table(1500, 3)
+    X = np.column_stack([X * [1, 100, 0.01], np.arange(1500) // 50 % 2])
+    y, model = y + 4 * X[:, 3], ours.GDRegressor()
+    for start in range(0, 1500, size):
+        model.partial_fit(X[start : start + size], y[start : start + size]).partial_fit(
+            X[:0], y[:0]
+        )
+    np.testing.assert_allclose(
+        model.coef_ * X.std(axis=0), oracles.shortest(X, y)[0] * X.std(axis=0), atol=0.15
+    )

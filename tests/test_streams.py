@@ -230,3 +230,24 @@ def test_host_moments_follow_the_device(lib):
         lib(X[30:]), lib(y[30:])
     )
     np.testing.assert_allclose(host(xpfit.fit(total).coef), oracles.exact(X, y)[0], rtol=1e-4)
+
+
+def test_the_rounding_of_float32_inputs_is_remembered(tmp_path):
+    Z, y = oracles.table(30_000, 2)
+    X = np.column_stack([Z, Z.sum(axis=1)]).astype("f")
+    expected = oracles.shortest(X.astype(float), y, cutoff=1e-5)[0]
+    xpfit.moments(chunks(X, y, cuts=[0, 10, 30_000])).save(tmp_path / "moments")
+    found = (
+        xpfit.fit(xpfit.load(tmp_path / "moments")).coef,
+        xpfit.sklearn.LinearRegression().fit(X, y).coef_,
+    )
+    np.testing.assert_allclose(found, [expected] * 2, rtol=1e-6)
+    assert (xpfit.rolling(X[:99], y[:99], 50).rank[49:] == 2).all()
+
+
+@pytest.mark.parametrize("solver", ["normal", "sgd"])
+def test_targets_in_another_order(solver):
+    X, y = oracles.table(targets=2)
+    frame = pd.DataFrame(y, columns=["u", "v"])
+    with pytest.raises(ValueError, match="chunk 1: The targets differ"):
+        xpfit.fit([(X, frame), (X, frame[["v", "u"]])], solver=solver)

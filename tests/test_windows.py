@@ -66,7 +66,7 @@ def test_an_outlier_leaves_no_trace_and_a_trend_costs_nothing(lib):
     X, y = oracles.table(90, 2)
     X[:, 0] += lib.pick(1e9, 1e4) + 10 * np.arange(90)
     X, y = lib.stored(X, y)
-    X[20, 1], y[20] = lib.pick(1e12, 1e6), 1e9
+    X[20, 1], y[20] = lib.pick(1e200, 1e6), 1e9
     rolled = xpfit.rolling(lib(X), lib(y), 20)
     expected = [oracles.exact(X[end - 20 : end], y[end - 20 : end])[0] for end in range(41, 91)]
     lib.assert_close(rolled.coef[40:, :], expected, 1e-12, 1e-4)
@@ -80,8 +80,7 @@ def test_a_window_of_absent_rows_is_nan():
     np.testing.assert_allclose(rolled[22].predict(X), xpfit.fit(X[20:23], y[20:23]).predict(X))
     with pytest.raises(ValueError, match="row 10"):
         xpfit.rolling(X, y, 5)
-    with pytest.raises(ValueError, match="to the 30 rows"):
-        xpfit.rolling(X, X, 31)
+    assert np.isnan(xpfit.rolling(X, X, 31).coef).all()
 
 
 @pytest.mark.parametrize("options", [{}, {"l2": 0.2, "l1": 0.1}], ids=["plain", "penalised"])

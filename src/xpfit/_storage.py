@@ -83,7 +83,12 @@ def _describe(design: Design) -> dict[str, Any]:
                 "Add its columns to X beforehand, or use pickle."
             )
         terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
-    return {"inputs": design.inputs, "terms": terms, "schema": design.schema}
+    return {
+        "inputs": design.inputs,
+        "terms": terms,
+        "schema": design.schema,
+        "targets": design.targets,
+    }
 
 
 def _design(described: dict[str, Any]) -> Design:
@@ -97,4 +102,4 @@ def _design(described: dict[str, Any]) -> Design:
         Field(name, *[None if one is None else tuple(one) for one in levels])
         for name, *levels in described["schema"]
     )
-    return Design(described["inputs"], tuple(terms), schema)
+    return Design(described["inputs"], tuple(terms), schema, tuple(described["targets"]))

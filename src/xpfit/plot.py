@@ -12,6 +12,7 @@ from xpfit._extras import needs
 from xpfit._features.design import Design
 from xpfit._inputs.arrays import read_array, read_matrix
 from xpfit._inputs.columns import Schema
+from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
 from xpfit._rows.read import read_data
@@ -42,6 +43,7 @@ def data(
     sets = {"train": (X, y)} | ({} if X_test is None else {"test": (X_test, y_test)})
     for label, (inputs, targets) in sets.items():
         suffix = "_test" * (label == "test")
+        check_indexes(X=inputs, y=targets)
         rows, schema = _inputs(inputs, schema)
         at, name = _column(rows, schema, column)
         _scatter(ax, rows[:, at], _host(targets, "y" + suffix), label)
@@ -63,6 +65,8 @@ def line(
 
     With `y`, the rows are drawn too.
     """
+    check_indexes(X=X, y=y)
+    fit = getattr(fit, "fit", fit)  # an Inference serves too
     ax, (rows, schema) = _axes(ax), _inputs(X, fit._design.schema)
     column, name = _column(rows, schema or fit._design.schema, column)
     values = rows[:, column]
@@ -118,19 +122,35 @@ def costs(
     return _finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
 
 
-def residuals(fit: Fit[Any], X: Any, y: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
+def residuals(
+    fit: Fit[Any],
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    target: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
     """Residuals against fitted values. A curve or a funnel shows where the model falls short."""
     ax = _axes(ax)
-    _scatter(ax, *_residuals(fit, X, y, target), None)
+    _scatter(ax, *_residuals(fit, X, y, sample_weight, target), None)
     ax.axhline(0, color="black", linewidth=0.8)
     return _finish(ax, "fitted value", "residual")
 
 
-def qq(fit: Fit[Any], X: Any, y: Any, *, target: int = 0, ax: Axes | None = None) -> Axes:
+def qq(
+    fit: Fit[Any],
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    target: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
     """The sorted residuals, over their deviation, against the quantiles of a normal distribution."""
     from scipy.special import ndtri  # noqa: PLC0415 (slow to import)
 
-    ax, errors = _axes(ax), np.sort(_residuals(fit, X, y, target)[1])
+    ax, errors = _axes(ax), np.sort(_residuals(fit, X, y, sample_weight, target)[1])
     _scatter(
         ax, ndtri((np.arange(len(errors)) + 0.5) / len(errors)), errors / (errors.std() or 1), None
     )
@@ -138,17 +158,18 @@ def qq(fit: Fit[Any], X: Any, y: Any, *, target: int = 0, ax: Axes | None = None
     return _finish(ax, "normal quantile", "standardised residual")
 
 
-def _residuals(fit: Fit[Any], X: Any, y: Any, target: int) -> tuple[Any, Any]:
-    """Fitted values and residuals of the complete rows."""
+def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tuple[Any, Any]:
+    """Fitted values and residuals of the complete rows, each times the root of its weight."""
     fit, backend = getattr(fit, "fit", fit), backend_of(X)
     with backend.exact():
-        table = read_data(backend, X, y, features=fit._design, missing="drop").table
+        table = read_data(backend, X, y, weights, fit._design, missing="drop").table
         table = table.subset(backend.place(np.flatnonzero(table.present_rows())))._replace(terms=())
-        inputs, targets, _ = table.block(0, table.rows)
+        inputs, targets, weights = table.block(0, table.rows)
     values = _host(fit.predict(inputs[:, : fit._design.inputs]), "X").reshape(table.rows, -1)[
         :, target
     ]
-    return values, _host(targets, "y")[:, target] - values
+    scale = 1 if weights is None else np.sqrt(_host(weights, "sample_weight")[:, 0])
+    return values, scale * (_host(targets, "y")[:, target] - values)
 
 
 def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:

@@ -13,7 +13,7 @@ from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
 from xpfit._model.fitting import fit
 from xpfit._rows.limits import check_memory
-from xpfit._rows.moments import z_scores
+from xpfit._rows.moments import column_moments
 from xpfit._rows.read import read_data, read_design, read_inputs
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import MiniBatchGD
@@ -63,7 +63,8 @@ class LinearRegression:
                     f"data must be (n,) or (n, d), but has shape {tuple(table.X.shape)}."
                 )
             mean, deviation = [
-                backend.cast(row[0, :], table.precision) for row in z_scores(table, self._inputs)
+                backend.cast(row[0, :], table.precision)
+                for row in column_moments(table, self._inputs)[::2]
             ]
         self.features_mean = mean if self._normalize else 0 * mean
         self.features_deviation = deviation if self._normalize else 0 * mean + 1

@@ -11,7 +11,7 @@ from xpfit._backend import Backend
 from xpfit._features.function import PROBE_ROWS, Function
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
-from xpfit._inputs.columns import Schema
+from xpfit._inputs.columns import NO_LEVEL, Schema
 from xpfit._types import Array, DType
 
 Feature = Term | Callable[[Any], Any]
@@ -26,6 +26,8 @@ class Design:
     terms: tuple[Term, ...] = ()
     #: The columns of the frame that the inputs came from, if they did.
     schema: Schema | None = None
+    #: The names of the targets, if they came in a frame.
+    targets: tuple[str, ...] = ()
 
     @property
     def width(self) -> int:
@@ -43,6 +45,26 @@ class Design:
         inputs = self.labels
         built = [term.names([inputs[at] for at in term.columns]) for term in self.terms]
         return inputs + [name for names in built for name in names]
+
+    def target_name(self, target: int) -> str:
+        return self.targets[target] if self.targets else f"target {target}"
+
+    def with_schema(self, schema: Schema) -> Design:
+        """The same terms, on inputs among which they find their columns by name."""
+        old, new = self.labels, [label for field in schema for label in field.labels]
+        terms = [
+            term.reading(old[at] for at in term.columns).bind(new, len(new)) for term in self.terms
+        ]
+        return Design(len(new), tuple(terms), schema, self.targets)
+
+    def without_intercept(self) -> Design:
+        """The first factor then needs an indicator for its reference level too."""
+        fields = list(self.schema or ())
+        for at, field in enumerate(fields):
+            if field.levels is not None:
+                fields[at] = field._replace(levels=(NO_LEVEL, *field.levels))
+                return self.with_schema(tuple(fields))
+        return self
 
 
 def make_design(

@@ -71,12 +71,18 @@ class Inference(Generic[A]):
     def conf_int(self, level: float = 0.95) -> A:
         """(..., 2): the low and the high end for each parameter."""
         stderr: Array = self.stderr
-        return _ends(backend_of(stderr), self.params, self._quantile(level) * stderr)  # type: ignore[no-any-return]
+        half = _quantile(level, self._uncertainty.covariance.freedom) * stderr
+        ends: A = _ends(backend_of(stderr), self.params, half)
+        return ends
 
     def interval(self, X: Any, kind: str = "prediction", level: float = 0.95) -> Any:
         """(..., 2): the ends for a new observation of weight one at each row, or for its "mean"."""
         check_choice("kind", kind, ("prediction", "mean"))
-        quantile, values, backend = self._quantile(level), self.fit.predict(X), backend_of(X)
+        quantile, values, backend = (
+            _quantile(level, self.df_resid),
+            self.fit.predict(X),
+            backend_of(X),
+        )
         if values.shape[0] == 0:
             return _ends(backend, values, values)
         with backend.exact():
@@ -112,12 +118,6 @@ class Inference(Generic[A]):
     def _repr_html_(self) -> str:
         return "".join(report.html() for report in self._reports())
 
-    def _quantile(self, level: float) -> float:
-        from scipy.special import stdtrit  # noqa: PLC0415 (slow to import)
-
-        tail = (1 - check_number("level", level, zero=False, below=1)) / 2
-        return -float(stdtrit(self._uncertainty.covariance.freedom, tail))
-
     def _reports(self) -> list[Report]:
         to_host, count = backend_of(self.params).to_host, len(self.names)
         columns = [
@@ -151,7 +151,11 @@ class Inference(Generic[A]):
                 *["nan marks what the data does not determine."]
                 * bool(np.isnan(cells[:, target, :2]).any()),
             ]
-            which = "" if self.fit._flat else f", target {target} of {cells.shape[1]}"
+            which = (
+                ""
+                if self.fit._flat
+                else f", {self.fit._design.target_name(target)} ({target + 1} of {cells.shape[1]})"
+            )
             sizes = f"{self.nobs:,} rows, {self.df_resid:,} residual df"
             title = f"Least squares{which}: {sizes}, {self.cov_type} errors"
             reports.append(
@@ -162,3 +166,9 @@ class Inference(Generic[A]):
 
 def _ends(backend: Backend, middle: Array, half: Array) -> Array:
     return backend.xp.stack([middle - half, middle + half], axis=-1)
+
+
+def _quantile(level: float, freedom: int) -> float:
+    from scipy.special import stdtrit  # noqa: PLC0415 (slow to import)
+
+    return -float(stdtrit(freedom, (1 - check_number("level", level, zero=False, below=1)) / 2))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,8 @@ Schema = tuple[Field, ...]
 
 #: Codes that stand for no level.
 MISSING, UNSEEN = -1, -2
+#: A reference level that no row has.
+NO_LEVEL = "\0"
 
 
 class Columns:
@@ -68,13 +71,23 @@ class Columns:
 
     def observed(self, present: Array) -> Columns:
         """With only the levels that the `present` rows have."""
-        schema, arrays = list(self.schema), list(self.arrays)
-        for at, (field, codes) in enumerate(zip(self.schema, self.arrays, strict=True)):
-            if field.levels:
-                seen = np.flatnonzero(np.bincount(codes[present & (codes >= 0)]))
-                schema[at] = field._replace(levels=tuple(field.levels[code] for code in seen))
-                arrays[at] = recode(codes, field.levels, schema[at].levels or ())
-        return Columns(tuple(schema), arrays, self.shape[0])
+
+        def seen(field: Field, codes: Array) -> Field:
+            counts = np.bincount(codes[present & (codes >= 0)])
+            return field._replace(levels=tuple(itertools.compress(field.levels or (), counts)))
+
+        pairs = zip(self.schema, self.arrays, strict=True)
+        return self.recoded(
+            tuple(seen(field, codes) if field.levels else field for field, codes in pairs)
+        )
+
+    def recoded(self, schema: Schema) -> Columns:
+        """The same columns, with other levels."""
+        arrays = [
+            array if old.levels is None else recode(array, old.levels, new.levels or ())
+            for array, old, new in zip(self.arrays, self.schema, schema, strict=True)
+        ]
+        return Columns(schema, arrays, self.shape[0])
 
     def simplified(self) -> Array:
         """A plain array, if that is small or needs no copy."""

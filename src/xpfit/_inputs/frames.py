@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections import Counter
+from collections.abc import Sized
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from xpfit._inputs.columns import MISSING, UNSEEN, Columns, Field, Schema, recod
 from xpfit._types import Array
 
 MOST_LEVELS = 1000
+_UNNAMED = "x0"
 
 
 def is_frame(value: Any) -> bool:
@@ -31,7 +34,12 @@ def is_frame(value: Any) -> bool:
 def read_frame(value: Any, name: str, schema: Schema | None = None) -> Columns:
     """Its columns, or those of `schema` by name."""
     available, rows = _by_name(value, name)
-    if schema and len(schema) == 1 and not hasattr(value, "columns"):  # a series needs no name
+    if (
+        schema
+        and len(schema) == 1
+        and not hasattr(value, "columns")
+        and _UNNAMED in (schema[0].name, *available)
+    ):
         available = {schema[0].name: next(iter(available.values()))}
     if lacking := [field.name for field in schema or () if field.name not in available]:
         raise ValueError(f"{name} lacks the columns {lacking}. It has {list(available)}.")
@@ -50,6 +58,11 @@ def read_numbers(value: Any, name: str) -> Array:
         if array is None:
             raise TypeError(f"{name} must hold numbers, but {label!r} holds text or categories.")
     return np.column_stack(arrays) if hasattr(value, "columns") else arrays[0]
+
+
+def column_names(value: Any) -> tuple[str, ...]:
+    """Those of a frame, or none."""
+    return tuple(_by_name(value, "y")[0]) if hasattr(value, "columns") and is_frame(value) else ()
 
 
 def check_indexes(**arguments: Any) -> None:
@@ -79,13 +92,17 @@ def _by_name(value: Any, name: str) -> tuple[dict[str, Any], int]:
         wrapped = narwhals.from_native(value, eager_only=True, allow_series=True)
         every = wrapped.iter_columns() if isinstance(wrapped, narwhals.DataFrame) else [wrapped]
         columns = [
-            ("x0" if series.name in (None, "") else str(series.name), series) for series in every
+            (_UNNAMED if series.name in (None, "") else str(series.name), series)
+            for series in every
         ]
     if repeated := [
         label for label, count in Counter(label for label, _ in columns).items() if count > 1
     ]:
         raise ValueError(f"{name} has more than one column named {repeated[0]!r}. Rename them.")
-    return dict(columns), len(value)
+    # That is how pandas stores its row numbers in Arrow and Parquet.
+    return {label: one for label, one in columns if not label.startswith("__index_level_")}, len(
+        value
+    )
 
 
 def _wrapped(series: Any) -> Any:
@@ -100,6 +117,8 @@ def _numbers(series: Any, label: str, name: str) -> Array:
 
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiub":
         return series.values
+    if getattr(series.dtype, "kind", "") == "c":
+        raise TypeError(f"Column {label!r} of {name} is complex. Convert it to real numbers first.")
     series = _wrapped(series)
     kind = series.dtype
     if kind.is_numeric() and not kind.is_decimal() and not series.null_count():
@@ -119,7 +138,8 @@ def _numbers(series: Any, label: str, name: str) -> Array:
         ).to_numpy()
     except Exception as error:  # each library raises its own kinds
         raise TypeError(
-            f"Column {label!r} of {name} has type {kind}. Convert it to numbers or to text. ({error})"
+            f"Column {label!r} of {name} has type {kind}. Convert it to numbers, or to "
+            f"text if it holds labels. ({error})"
         ) from None
 
 
@@ -153,7 +173,9 @@ def _levels(series: Any, label: str, name: str) -> tuple[Field, Array]:
     if series.dtype.is_float():
         present &= ~np.isnan(series.cast(narwhals.Float64).to_numpy())
         known = known.filter(~known.is_nan())
-    if not series.implementation.is_pandas_like() and not series.dtype.is_numeric():
+    if not series.dtype.is_numeric() and (
+        not series.implementation.is_pandas_like() or _declared(series) is None
+    ):
         known = known.cast(narwhals.String)
     distinct = known.unique()
     if len(distinct) > MOST_LEVELS:
@@ -164,13 +186,8 @@ def _levels(series: Any, label: str, name: str) -> tuple[Field, Array]:
     values, declared = sorted(distinct.to_list(), key=str), None
     if text:
         _refuse_misread_numbers(values, label, name)
-    elif series.dtype == narwhals.Enum or (
-        series.dtype == narwhals.Categorical and series.implementation.is_pandas_like()
-    ):
-        occurring, every = (
-            set(values),
-            getattr(series.dtype, "categories", None) or series.to_native().cat.categories,
-        )
+    elif (every := _declared(series)) is not None:
+        occurring = set(values)
         values, declared = [level for level in every if level in occurring], _as_text(every)
     codes = np.full(len(series), MISSING, np.int16)
     if values:
@@ -178,6 +195,14 @@ def _levels(series: Any, label: str, name: str) -> tuple[Field, Array]:
             values, range(len(values)), return_dtype=narwhals.Int16
         ).to_numpy()
     return Field(label, _as_text(values), declared), codes
+
+
+def _declared(series: Any) -> Any:
+    kinds: tuple[Any, Any] = (series.dtype, getattr(series.to_native(), "dtype", None))
+    return next(
+        (kind.categories for kind in kinds if isinstance(getattr(kind, "categories", None), Sized)),
+        None,
+    )
 
 
 def _as_text(values: Any) -> tuple[str, ...]:
@@ -192,13 +217,7 @@ def _refuse_misread_numbers(values: list[Any], label: str, name: str) -> None:
     others = [
         one
         for one in values
-        if not str(one)
-        .strip()
-        .lstrip("+-$€£")
-        .rstrip("%")
-        .replace(",", "")
-        .replace(".", "")
-        .isdigit()
+        if not re.fullmatch(r"[-+$€£ ]*[.,]?\d[\d.,]*([eE][-+]?\d+)?[% ]*", str(one))
     ]
     if len(values) > 10 and len(others) < len(values) / 5:
         raise ValueError(

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of
+from xpfit._inputs.frames import is_frame
 
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
@@ -49,4 +50,15 @@ def missing_labels(value: Any) -> Any:
 def _on_host(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.array(None), value.data)
+    if is_frame(value) and not hasattr(value, "columns"):
+        import narwhals  # noqa: PLC0415 (slow to import)
+
+        if (series := narwhals.from_native(value, series_only=True)).null_count():
+            return np.where(
+                series.is_null().to_numpy().astype(bool),
+                np.array(None),
+                np.array(series.to_list(), object),
+            )
+    if isinstance(value, (list, tuple)) and len({isinstance(label, str) for label in value}) > 1:
+        return np.array(value, object)  # NumPy would make text of a NaN
     return np.asarray(backend_of(value).to_host(value))

@@ -134,13 +134,19 @@ class Fit(Generic[A]):
         title = f"Fit: {len(names) - 1} features, {how}, {kind}"
         header = [
             "",
-            *(["coef"] if self._flat else ["…" if k is None else f"target {k}" for k in targets]),
+            *(
+                ["coef"]
+                if self._flat
+                else ["…" if k is None else self._design.target_name(k) for k in targets]
+            ),
         ]
         return Report(title, header, rows).text()
 
     def _predict_lazily(self, X: Any) -> Any:
         if self.converged.shape:
             raise ValueError("A batched fit cannot predict on Dask data. Index one of its members.")
+        if hasattr(X, "dtype"):  # an array of the wrong width fails now, not when it is computed
+            self.predict(np.empty((0, *X.shape[1:])))
         dtype = np.result_type(
             backend_of(self.coef).to_host(self.coef), getattr(X, "dtype", float), np.float32
         )

@@ -89,7 +89,8 @@ class Source(NamedTuple):
 
 
 def source_of(total: Moments, intercept: bool) -> Source:
-    table, design = total._stand_in(check_flag("fit_intercept", intercept)), total._design
+    total = total if check_flag("fit_intercept", intercept) else total._without_intercept()
+    table, design = total._stand_in(intercept), total._design
     if design.terms:
         # The rows are gone. Evenly spaced values with their mean and spread show the same losses.
         backend, summary = table.backend, total._summary

@@ -57,14 +57,19 @@ def survey(table: Table, design: Design, square: bool) -> tuple[Table, Moments]:
     return centred, moments._replace(varies=moments.var_x > moments.noise)
 
 
-def z_scores(table: Table, design: Design) -> tuple[Array, Array]:
-    """The mean and the `deviation` of each feature, as rows, in the user's units."""
+class Scaling(NamedTuple):
+    """Coordinates (x − mean) / deviation. Both are rows, in the user's units."""
+
+    mean: Array
+    deviation: Array
+
+
+def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
+    """The mean, variance and `deviation` of each feature, as rows, in the user's units."""
     table, moments = survey(table, design, square=False)
-    backend = table.backend
-    assert table.centre is not None
-    unit = 1.0 if table.unit is None else backend.cast(table.unit.x, backend.wide)
-    mean = (backend.cast(table.centre.x, backend.wide) + moments.mean_x) * unit
-    return mean, deviation(table, moments).mT * unit
+    unit = 1.0 if table.unit is None else table.backend.cast(table.unit.x, table.backend.wide)
+    mean = moments.mean_x if table.centre is None else table.origin + moments.mean_x
+    return mean * unit, moments.var_x.mT * unit * unit, deviation(table, moments).mT * unit
 
 
 def deviation(table: Table, moments: Moments) -> Array:
@@ -124,6 +129,8 @@ def rounding(table: Table) -> Any:
     """The relative error that a stored input may carry."""
     backend, stored = table.backend, table.X.dtype
     eps = backend.eps(table.precision)
+    if table.stored_eps is not None:
+        return backend.at_least(table.stored_eps.mT, eps)
     if isinstance(table.X, Columns) and not table.terms and table.columns is None:
         return backend.at_least(table.X.stored_eps, eps)  # a frame may mix types
     # Terms follow their rounded inputs exactly, so that rounding hides nothing among them.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xpfit._backend import HOST, Backend
@@ -10,7 +11,7 @@ from xpfit._features.design import Design, make_design
 from xpfit._features.function import Function
 from xpfit._inputs.arrays import as_matrix, read_array, read_matrix, result_dtype
 from xpfit._inputs.columns import Schema
-from xpfit._inputs.frames import check_indexes, is_frame, read_frame
+from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._rows.faults import NoRows
 from xpfit._rows.table import Table
@@ -43,14 +44,19 @@ def read_data(
     """
     check_choice("missing", missing, ("raise", "drop"))
     if backend is HOST:
-        check_indexes(X=X, y=y, sample_weight=weights, labels=labels)
+        check_indexes(X=X, y=y, sample_weight=weights, groups=labels)
     known, frame = features if isinstance(features, Design) else None, None
     if backend is HOST and is_frame(X):
         frame = read_frame(X, "X", known.schema if known else None)
     X = frame or as_matrix(read_array(backend, X, "X"))
     backend.check_placement(X)
     typed = not isinstance(y, (list, tuple))  # a list takes the type of X
+    targets = column_names(y)
     y = read_array(backend, y, "y", X)
+    if known and targets != known.targets and sorted(targets) == sorted(known.targets):
+        y = backend.xp.take(
+            y, backend.place([targets.index(name) for name in known.targets]), axis=1
+        )
     flat = y.ndim < X.ndim
     if X.shape[-2] == 0 == math.prod(y.shape):
         raise NoRows(f"X has no rows: its shape is {tuple(X.shape)}.")
@@ -90,11 +96,16 @@ def read_data(
         frame = frame.observed(table.present_rows()) if table.masked and known is None else frame
         if not frame.shape[1]:
             raise ValueError("X has no columns but categorical ones with a single level.")
+    design = read_design(backend, frame or X, features, precision, frame.schema if frame else None)
+    if known is None and targets:
+        design = replace(design, targets=targets)
+    if frame is not None:
+        if known is None and not intercept:
+            design = design.without_intercept()
+            frame = frame.recoded(design.schema or ())
         table = table._replace(X=frame.simplified())
-    design = read_design(backend, table.X, features, precision, frame.schema if frame else None)
-    table = (
-        table._replace(terms=design.terms, width=design.width) if design.terms or frame else table
-    )
+    if design.terms or frame:
+        table = table._replace(terms=design.terms, width=design.width)
     if table.dtype != backend.wide and table.is_small:
         table = table.widened()
     functions = [term for term in table.terms if isinstance(term, Function)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._rows.moments import Moments, measure, survey
+from xpfit._rows.moments import Moments, measure, rounding, survey
 from xpfit._rows.residuals import Plane, misfit, skip_centring
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import Triangle, balanced_rows, reduce_rows, triangulate
@@ -25,6 +25,8 @@ class Summary(NamedTuple):
     mean: Pair
     #: Of the covariances.
     triangle: Triangle
+    #: The relative rounding that each feature was stored with, as a row.
+    stored_eps: Array
 
 
 def summarise(table: Table, design: Design) -> Summary:
@@ -111,7 +113,11 @@ def _in_users_units(table: Table, mean: Pair, triangle: Triangle) -> Summary:
         x, y = [backend.cast(unit, backend.wide) for unit in table.unit]
         centre, mean = [Pair(pair.x * x, pair.y * y) for pair in (centre, mean)]
         triangle = Triangle(triangle.r * x, triangle.c * y, triangle.rest * y)
-    return Summary(weight, centre, mean, triangle)
+    return Summary(weight, centre, mean, triangle, stored_eps(table))
+
+
+def stored_eps(table: Table) -> Array:
+    return (table.backend.full((table.width, 1), 1, table.backend.wide) * rounding(table)).mT
 
 
 @kernel
@@ -132,12 +138,15 @@ def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
         rest = shares.mT @ offsets
         within = [roots[at, 0] * part.triangle[side] for at, part in enumerate(parts)]
         sides.append((middle, rest, xp.concat([*within, roots * (offsets - rest)])))
+    coarsest = xp.max(xp.concat([part.stored_eps for part in parts]), axis=0, keepdims=True)
     (centre_x, mean_x, x), (centre_y, mean_y, y) = sides
     r, c, rest = _reduce(backend, x, y) if x.shape[0] > x.shape[1] else Triangle(x, y, 0 * mean_y)
     rest = backend.length(
         xp.concat([rest, roots * xp.concat([part.triangle.rest for part in parts])])
     )
-    return Summary(weight, Pair(centre_x, centre_y), Pair(mean_x, mean_y), Triangle(r, c, rest))
+    return Summary(
+        weight, Pair(centre_x, centre_y), Pair(mean_x, mean_y), Triangle(r, c, rest), coarsest
+    )
 
 
 def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
@@ -165,4 +174,5 @@ def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bo
         intercept,
         2 * half,
         offset=summary.centre,
+        stored_eps=summary.stored_eps,
     )

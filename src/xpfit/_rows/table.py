@@ -66,6 +66,8 @@ class Table(NamedTuple):
     whole: bool = False
     #: What the stored rows have had subtracted already, in the user's units.
     offset: Pair | None = None
+    #: The relative rounding of each feature, as a row, if the arrays above no longer show it.
+    stored_eps: Array = None
     #: Whether the columns are so near zero that residuals need no centred copy of each block.
     near_zero: bool = False
     #: For a stream: yields X, y and weights, piece by piece. The arrays above are then the first.
@@ -190,7 +192,12 @@ class Table(NamedTuple):
             for pair in (self.unit, self.centre, self.offset)
         ]
         return self._replace(
-            columns=index, width=index.shape[-1], unit=unit, centre=centre, offset=offset
+            columns=index,
+            width=index.shape[-1],
+            stored_eps=None,
+            unit=unit,
+            centre=centre,
+            offset=offset,
         )
 
     def reduce(

@@ -10,7 +10,7 @@ import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._rows.summary import merge_all, stand_in, summarise
+from xpfit._rows.summary import merge_all, stand_in, stored_eps, summarise
 from xpfit._rows.table import Table
 from xpfit._selection.folds import condensed
 from xpfit._selection.grid import Grid
@@ -32,7 +32,7 @@ class Errors(NamedTuple):
 
 def decomposed(table: Table, design: Design) -> Table:
     """The table to decompose. Leverages near one need all the digits that the device has."""
-    precise = table.widened()._replace(precision=table.backend.wide)
+    precise = table.widened()._replace(precision=table.backend.wide, stored_eps=stored_eps(table))
     return condensed(precise, design)._replace(precision=table.precision)
 
 

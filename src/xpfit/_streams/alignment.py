@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,11 @@ from xpfit._rows.summary import Summary
 
 def unite(first: Design, second: Design) -> Design:
     """The design that holds both. Raises if their columns differ."""
-    if first == second:
+    if first.targets and second.targets and first.targets != second.targets:
+        raise ValueError(
+            f"The targets differ: {list(second.targets)} here, and {list(first.targets)} before."
+        )
+    if first == replace(second, targets=first.targets):
         return first
     kinds = [
         {field.name: field.levels is None for field in one.schema or ()} for one in (first, second)
@@ -26,7 +32,6 @@ def unite(first: Design, second: Design) -> Design:
         )
     others = {field.name: field for field in second.schema}
     schema = tuple(_with_levels_of(field, others[field.name]) for field in first.schema)
-    labels = Design(0, (), schema).labels
     numeric = {field.name for field in schema if field.levels is None}
     read = [
         [term.reading(one.labels[at] for at in term.columns) for term in one.terms]
@@ -35,14 +40,14 @@ def unite(first: Design, second: Design) -> Design:
     if read[0] != read[1] or not all(numeric.issuperset(term.columns) for term in read[0]):
         raise ValueError(
             f"The columns differ: {_describe(second)} here, and {_describe(first)} before. Feature "
-            "terms must be the same, and may read a factor only if all its levels are in every part."
+            "terms must be the same objects, and may read only factors whose levels do not differ."
         )
-    return Design(len(labels), tuple(term.bind(labels, len(labels)) for term in read[0]), schema)
+    return first.with_schema(schema)
 
 
 def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary:
     """The summary in the columns of `new`, each of which is a linear function of the old ones."""
-    if old == new:
+    if old.schema == new.schema:
         return summary  # type: ignore[no-any-return]
     position = {name: at for at, name in enumerate(old.labels)}
     mapping, constant = np.zeros((old.width, new.width)), np.zeros((1, new.width))
@@ -64,6 +69,7 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
         summary.centre._replace(x=summary.centre.x @ mapping + constant),
         summary.mean._replace(x=summary.mean.x @ mapping),
         summary.triangle._replace(r=summary.triangle.r @ mapping),
+        summary.stored_eps @ backend.at_least(mapping, 0.0),
     )
 
 
@@ -77,6 +83,13 @@ def _with_levels_of(field: Field, other: Field) -> Field:
         )
     if field.declared == other.declared and field.declared:
         return field._replace(levels=tuple(level for level in field.declared if level in seen))
+    if (
+        field.declared
+        and other.declared
+        and all(re.fullmatch(r"-?\d+(\.\d+)?", level) for level in seen)
+    ):
+        ordered = tuple(sorted(seen, key=float))  # categories that are numbers keep their order
+        return Field(field.name, ordered, ordered)
     return Field(field.name, tuple(sorted(seen)))
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of
+from xpfit._inputs.arrays import read_array, read_host
 from xpfit._streams.chunks import in_chunk
 from xpfit._streams.moments import Moments, add_up, moments_of
 
@@ -79,10 +80,12 @@ def _leaf(number: int, block: Any, options: tuple[Any, str]) -> Moments:
 
 def _joined(block: Any) -> tuple[Any, ...]:
     """Each side with its blocks of columns put together."""
-    return tuple(
-        parts[0] if len(parts) == 1 else backend_of(parts[0]).xp.concat(parts, axis=1)
-        for parts in block
-    )
+    return tuple(parts[0] if len(parts) == 1 else _side_by_side(parts) for parts in block)
+
+
+def _side_by_side(parts: list[Any]) -> Any:
+    backend = backend_of(parts[0])
+    return backend.xp.concat([read_array(backend, part, "X") for part in parts], axis=1)
 
 
 def _row_blocks(collection: Any) -> list[list[Any]]:
@@ -102,7 +105,7 @@ def _like(X: Any, other: Any, name: str) -> Any:
     import dask.array  # noqa: PLC0415
 
     if not is_dask(other):
-        other = np.asarray(other)
+        other = read_host(other, name)
     known = [hasattr(one, "dtype") and isinstance(one.shape[0], int) for one in (X, other)]
     if not all(known):
         if not is_dask(other):

@@ -21,7 +21,7 @@ from xpfit._rows.weights import log_weight_sum
 from xpfit._streams.alignment import aligned, unite
 from xpfit._types import Array
 
-_ARRAYS = ("weight", "centre_x", "centre_y", "mean_x", "mean_y", "r", "c", "rest")
+_ARRAYS = ("weight", "centre_x", "centre_y", "mean_x", "mean_y", "r", "c", "rest", "stored_eps")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -84,6 +84,14 @@ class Moments:
     def _backend(self) -> Backend:
         return HOST if self._summary is None else backend_of(self._summary.weight)
 
+    def _without_intercept(self) -> Moments:
+        design = self._design.without_intercept()
+        return replace(
+            self,
+            _summary=aligned(self._backend, self._summary, self._design, design),
+            _design=design,
+        )
+
     def _stand_in(self, intercept: bool) -> Table:
         if self._summary is None:
             raise ValueError("There are no rows to fit. A generator that was read before is empty.")
@@ -99,11 +107,16 @@ def restore_moments(facts: dict[str, Any], design: Design, arrays: dict[str, Arr
     if not facts["count"]:
         return Moments()
     weight, *rest = [arrays[name] for name in _ARRAYS]
-    summary = Summary(weight, Pair(*rest[:2]), Pair(*rest[2:4]), Triangle(*rest[4:]))
+    summary = Summary(weight, Pair(*rest[:2]), Pair(*rest[2:4]), Triangle(*rest[4:7]), rest[7])
     if summary.triangle.r.shape[1] != design.width:
         raise ValueError("The arrays do not match the design.")
     return Moments(
-        facts["count"], summary, design, facts["flat"], facts["double"], facts["log_weights"]
+        facts["count"],
+        summary,
+        design,
+        facts["flat"],
+        facts["double"],
+        facts["log_weights"],
     )
 
 

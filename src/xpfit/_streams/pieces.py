@@ -120,6 +120,7 @@ def table_of_chunks(
     if first is None:
         raise ValueError("The chunks hold no rows.")
 
+    first = first if intercept else first._replace(design=first.design.without_intercept())
     backend, design, precision = first.table.backend, first.design, first.table.precision
     like = Table(
         backend,

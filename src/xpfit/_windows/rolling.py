@@ -19,12 +19,12 @@ from xpfit._model.sources import Missing, Source, open_source, read_shared_penal
 from xpfit._rows.limits import check_size
 from xpfit._rows.moments import Moments, rounding, survey
 from xpfit._rows.residuals import Plane
-from xpfit._rows.summary import Summary, stand_in
+from xpfit._rows.summary import Summary, stand_in, stored_eps
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import Triangle
 from xpfit._solvers import SOLVERS
 from xpfit._solvers.exact.factor import by_cholesky
-from xpfit._solvers.pipeline import in_users_units, minimise, pose
+from xpfit._solvers.pipeline import in_users_units, minimise
 from xpfit._solvers.problem import Outcome, Problem, Solution
 from xpfit._types import Array
 from xpfit._windows.prefixes import Part, join, prefixes, shifted
@@ -59,17 +59,15 @@ def rolling(
         table, xp = source.table, source.table.backend.xp
         least = table.width + table.intercept if window is None else check_count("window", window)
         least = least if min_rows is None else check_count("min_rows", min_rows)
-        if window is not None and not least <= window <= table.rows:
-            raise ValueError(
-                f"window must be from min_rows ({least}) to the {table.rows} rows of X, but is {window}."
-            )
+        if window is not None and least > window:
+            raise ValueError(f"min_rows must be at most the window, {window}, but is {least}.")
         penalty = read_shared_penalty(source, 0, l2, False, False)
         if not penalty.is_shared:
             raise ValueError("xpfit.rolling takes one l2 for all targets.")
-        problem, _ = pose(*survey(table, source.design, square=False), penalty, None)
-        problem = problem._replace(table=problem.table._replace(centre=None).widened())
+        _, moments = survey(table, source.design, square=False)  # which finds bad values
+        problem = Problem(table.widened(), moments, penalty)
 
-        pieces = _spans(source, problem, window and int(window), least)
+        pieces = _spans(source, problem, window and min(int(window), table.rows), least)
         coef, level, origin, rank, full = map_arrays(
             lambda *parts: xp.concat(parts)[: table.rows, ...], *pieces
         )
@@ -203,13 +201,24 @@ def _by_cholesky(problem: Problem, parts: Part, full: Array) -> tuple[tuple[Arra
     accurate = (factor.slack < backend.eps(table.precision) ** (2 / 3) / 4) & backend.every(
         xp.isfinite(coef)
     )
-    return (coef, level, origin, xp.where(full, factor.rank, 0.0)), full & ~accurate
+    # Squares may have left the type's range. The ladder rescales each window by itself.
+    limit, sizes = (
+        float(xp.finfo(backend.wide).max) ** 0.25,
+        xp.abs(parts.centre) + xp.abs(parts.mean),
+    )
+    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(
+        xp.isfinite(var_x + noise)
+    )
+    return (coef, level, origin, xp.where(full, factor.rank, 0.0)), full & ~(accurate & in_range)
 
 
 def _by_ladder(source: Source, problem: Problem, parts: Part) -> tuple[Array, ...]:
     backend, table = problem.backend, problem.table
     members = stand_in(
-        backend, _summary(backend, parts, table.width), table.precision, table.intercept
+        backend,
+        _summary(backend, parts, stored_eps(source.table)),
+        table.precision,
+        table.intercept,
     )
     solution, origin, _ = minimise(members, source.design, problem.penalty, SOLVERS["normal"])
     return (
@@ -220,7 +229,8 @@ def _by_ladder(source: Source, problem: Problem, parts: Part) -> tuple[Array, ..
 
 
 @kernel
-def _summary(backend: Backend, parts: Part, width: int) -> Summary:
+def _summary(backend: Backend, parts: Part, eps: Array) -> Summary:
+    width = eps.shape[-1]
     root = parts.spread / backend.xp.sqrt(parts.weight)
     centre, mean = [Pair(row[..., :width], row[..., width:]) for row in (parts.centre, parts.mean)]
     triangle = Triangle(
@@ -228,4 +238,4 @@ def _summary(backend: Backend, parts: Part, width: int) -> Summary:
         root[..., :width, width:],
         backend.length(root[..., width:, width:]),
     )
-    return Summary(parts.weight, centre, mean, triangle)
+    return Summary(parts.weight, centre, mean, triangle, eps)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import numbers
 from typing import Any, Self
@@ -12,8 +13,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from xpfit._backend import HOST, adopt, backend_of
 from xpfit._inputs.arrays import read_array
-from xpfit._inputs.frames import is_frame
+from xpfit._inputs.frames import check_indexes, is_frame
 from xpfit._model.result import Fit
+from xpfit._streams.dask import is_dask
 from xpfit._types import Array
 
 
@@ -38,6 +40,9 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         return float(fit.score(*self._data(X, y, sample_weight, reset=False)))
 
     def _inputs(self, X: Any, reset: bool) -> Any:
+        if is_dask(X):  # scikit-learn would load it
+            self.n_features_in_: int = X.shape[-1] if reset else self.n_features_in_
+            return X
         if _is_plain_host_data(X):
             X = check_array(X, ensure_all_finite=False, estimator=self, input_name="X")
         elif len(X.shape) != 2:
@@ -49,8 +54,11 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             and not hasattr(self, "feature_names_in_")
             and (reset or X.shape[1] == self.n_features_in_)
         ):
-            self.n_features_in_: int = X.shape[1]  # all that the slow general check would do
+            self.n_features_in_ = X.shape[1]  # all that the slow general check would do
             return X
+        if hasattr(X, "select_dtypes") and any(kind.kind == "O" for kind in X.dtypes):
+            with contextlib.suppress(ValueError, TypeError):  # scikit-learn takes "4" for a number
+                X = X.astype(float)
         return validate_data(self, X, reset=reset, skip_check_array=True)
 
     def _data(self, X: Any, y: Any, weights: Any, reset: bool = True) -> tuple[Any, Any, Any]:
@@ -58,6 +66,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        check_indexes(X=X, y=y)
         X = self._inputs(X, reset)
         if _is_plain_host_data(y):
             y = check_array(y, ensure_2d=False, ensure_all_finite=False, input_name="y")
@@ -105,10 +114,15 @@ def _is_plain_host_data(value: Any) -> bool:
     ):
         return False
     return (
-        backend_of(value) is HOST
+        not is_dask(value)
+        and backend_of(value) is HOST
         and not is_frame(value)
         and not isinstance(value, np.ma.MaskedArray)
     )
+
+
+def has_no_rows(X: Any) -> bool:
+    return not is_dask(X) and tuple(getattr(X, "shape", ()))[:1] == (0,)
 
 
 def total_weight(X: Any, weights: Any) -> float:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from dataclasses import fields, replace
+from dataclasses import fields
 from typing import Any, Self
 
 from sklearn.utils import check_random_state
@@ -11,8 +11,10 @@ from sklearn.utils import check_random_state
 import xpfit
 from xpfit._backend import backend_of
 from xpfit._inputs.options import check_choice
+from xpfit._model.online import Seen, observe, one_more_epoch, steps_per_epoch
 from xpfit._solvers import SOLVERS
-from xpfit.sklearn._base import Estimator
+from xpfit._streams.dask import is_dask
+from xpfit.sklearn._base import Estimator, has_no_rows
 
 
 class GDRegressor(Estimator):
@@ -25,8 +27,8 @@ class GDRegressor(Estimator):
     ----------
     cost_history_
         The cost after each epoch. For an epoch of `partial_fit`, on the rows of that call.
-    n_iter_, t_
-        Epochs and steps so far.
+    n_iter_
+        Epochs so far.
     """
 
     _keeps_target_axis = True
@@ -54,19 +56,39 @@ class GDRegressor(Estimator):
         self.shuffle, self.precondition, self.random_state = shuffle, precondition, random_state
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        return self._descend(self._data(X, y, sample_weight), self._solver(0), None)
+        (X, y, weights), solver = self._data(X, y, sample_weight), self._solver(0)
+        fit = xpfit.fit(X, y, solver=solver, **self._options(weights))
+        seen = None
+        if not is_dask(X):
+            data, seen = observe(X, y, weights, (), self.fit_intercept, None)
+            seen = seen._replace(steps=int(fit.n_iter) * steps_per_epoch(data, solver))
+        return self._record(fit, fit.cost_history, seen)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """One more epoch, on these rows. A schedule carries on from the steps so far."""
+        """One more epoch, on these rows, with columns z-scored over all rows so far.
+
+        A schedule carries on from the steps so far. Without a rate, a safe and falling one is used.
+        """
         start = self._current() if hasattr(self, "fit_") else None
-        solver, rate = (
-            replace(self._solver(self.n_iter_ if start else 0), epochs=1, tol=0),
-            self.learning_rate,
+        if start and has_no_rows(X):
+            return self
+        X, y, weights = self._data(X, y, sample_weight, reset=start is None)
+        solver, before = self._solver(self.n_iter_ if start else 0), self._seen if start else None
+        fit, seen = one_more_epoch(X, y, solver, start, before, **self._options(weights))
+        history = fit.cost_history
+        return self._record(
+            fit,
+            backend_of(history).xp.concat([self.cost_history_, history]) if start else history,
+            seen,
         )
-        if start and callable(rate):
-            taken = self.t_
-            solver = replace(solver, learning_rate=lambda step: rate(taken + step))
-        return self._descend(self._data(X, y, sample_weight, reset=start is None), solver, start)
+
+    def _options(self, weights: Any) -> dict[str, Any]:
+        return {
+            "l1": self.l1,
+            "l2": self.l2,
+            "fit_intercept": self.fit_intercept,
+            "sample_weight": weights,
+        }
 
     def _solver(self, epochs_before: int) -> Any:
         kind: Any = type(
@@ -78,28 +100,8 @@ class GDRegressor(Estimator):
         settings = self.get_params() | {"seed": int(seed) + epochs_before}
         return kind(**{field.name: settings[field.name] for field in fields(kind) if field.init})
 
-    def _descend(
-        self, data: tuple[Any, Any, Any], solver: Any, start: xpfit.Fit[Any] | None
-    ) -> Self:
-        X, y, weights = data
-        options: dict[str, Any] = {
-            "l1": self.l1,
-            "l2": self.l2,
-            "fit_intercept": self.fit_intercept,
-        }
-        if start is not None:
-            options |= {"init": start, "features": start._design}
-        fit = xpfit.fit(X, y, sample_weight=weights, solver=solver, **options)
-        history, steps = (
-            fit.cost_history,
-            int(fit.n_iter) * -(-X.shape[0] // getattr(solver, "batch_size", X.shape[0])),
-        )
-        if start is not None:
-            history, steps = (
-                backend_of(history).xp.concat([self.cost_history_, history]),
-                self.t_ + steps,
-            )
+    def _record(self, fit: xpfit.Fit[Any], history: Any, seen: Seen | None) -> Self:
         self.cost_history_: Any = history
         self.n_iter_: int = history.shape[0]
-        self.t_: int = steps
+        self._seen: Seen | None = seen
         return self._adopt(fit)

@@ -10,13 +10,16 @@ from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_number
 from xpfit._rows.read import read_data
 from xpfit._selection.spectrum import singular_values
+from xpfit._streams.dask import is_dask
 from xpfit._streams.moments import Moments
-from xpfit.sklearn._base import Estimator, on_host, total_weight
+from xpfit.sklearn._base import Estimator, has_no_rows, on_host, total_weight
 
 
 class _Exact(Estimator):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
+        if is_dask(X):
+            return self._fit_moments(xpfit.moments(X, y, sample_weight=weights))
         rows, width = X.shape
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         moments = xpfit.moments(X, y, sample_weight=weights) if width < rows else None
@@ -35,8 +38,13 @@ class _Exact(Estimator):
             raise ValueError(
                 "partial_fit cannot follow a fit of more columns than rows. Use it from the start."
             )
+        if has_no_rows(X):
+            return self
         X, y, weights = self._data(X, y, sample_weight, reset=not before.count)
-        moments = before + xpfit.moments(X, y, sample_weight=weights)
+        total = before + xpfit.moments(X, y, sample_weight=weights)
+        return self._fit_moments(total) if total.count else self
+
+    def _fit_moments(self, moments: Moments) -> Self:
         fit = xpfit.fit(moments, **self._options(moments.weight or 1.0))
         self._moments = moments
         return self._finish(fit, None)

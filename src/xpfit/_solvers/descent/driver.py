@@ -14,7 +14,7 @@ from xpfit._errors import DivergenceError, warn_unconverged
 from xpfit._inputs.options import check_count, check_flag, check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._progress import track
-from xpfit._rows.moments import deviation, recentre
+from xpfit._rows.moments import Scaling, deviation, recentre
 from xpfit._rows.residuals import Plane, skip_centring
 from xpfit._rows.table import Pair
 from xpfit._solvers.descent.objective import (
@@ -92,7 +92,8 @@ class Descent(Solver):
             check_count("epochs", self.epochs)
         if self.tol is not None:
             check_number("tol", self.tol)
-        check_flag("precondition", self.precondition)
+        if not isinstance(self.precondition, Scaling):  # which a run of partial fits passes
+            check_flag("precondition", self.precondition)
 
     @property
     def is_unrolled(self) -> bool:
@@ -136,7 +137,7 @@ class Descent(Solver):
         legs = track(
             self._rates(objective, at_once),
             -(-self.epoch_limit // at_once),
-            "epoch",
+            "epoch" if at_once == 1 else f" × {at_once} epochs",
             backend,
             progress,
         )
@@ -218,25 +219,31 @@ def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) ->
 
 
 @kernel
-def _set_out(problem: Problem, precondition: bool, textbook: bool) -> tuple[Objective, Array]:
+def _set_out(
+    problem: Problem, precondition: bool | Scaling, textbook: bool
+) -> tuple[Objective, Array]:
     """The objective about the origin of the descent's coordinates, and their metric.
 
     A step of `-rate * metric * gradient` is a plain gradient step in those coordinates.
     """
     backend, xp = problem.backend, problem.backend.xp
     table, moments, start = problem.table, problem.moments, problem.start
+    unit = 1.0 if table.unit is None else backend.cast(table.unit.x, backend.wide)
     if table.centre is not None:
         old = table.origin
-        origin = backend.cast(old + moments.mean_x if precondition else 0 * old, table.dtype)
+        origin = old + moments.mean_x if precondition else 0 * old
+        origin = backend.cast(
+            precondition.mean / unit if isinstance(precondition, Scaling) else origin, table.dtype
+        )
         table, moments = recentre(table, moments, Pair(origin, table.centre.y))
         if start is not None:
             start = Plane(start.coef, start.level + (table.origin - old) @ start.coef)
     problem = problem._replace(table=table, moments=moments, start=start)
 
-    if not precondition:
-        metric = xp.ones_like(moments.var_x)
-        if table.unit is not None:
-            metric = backend.cast(table.unit.x, backend.wide).mT ** 2
+    if isinstance(precondition, Scaling):
+        metric = (unit / precondition.deviation).mT ** 2
+    elif not precondition:
+        metric = (unit * xp.ones_like(moments.var_x.mT)).mT ** 2
     elif textbook:
         metric = deviation(table, moments) ** -2
     else:  # left to itself, a descent scales by the penalty's curvature too

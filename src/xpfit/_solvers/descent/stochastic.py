@@ -226,16 +226,7 @@ def _safe_rate(objective: Objective, metric: Array, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     table, l2 = problem.table, problem.penalty.l2
-    scales, level = (
-        backend.cast(metric[..., :-1, :], table.dtype),
-        backend.cast(metric[..., -1:, :], table.dtype),
-    )
-    longest = table._replace(y=None).reduce(
-        lambda block: xp.max(
-            block.weighted((block.x * block.x) @ scales + level), axis=-2, keepdims=True
-        ),
-        xp.maximum,
-    )
+    longest = longest_row(table, metric[..., :-1, :], float(table.intercept))
     # A short last batch gives its rows more weight, but only once in an epoch.
     curvature = backend.cast(longest, backend.wide) / batch_size
     if batch_size > 1:
@@ -244,3 +235,15 @@ def _safe_rate(objective: Objective, metric: Array, batch_size: int) -> Array:
     elif l2 is not None:
         curvature = curvature + xp.max(l2 * metric[..., :-1, :], axis=-2, keepdims=True)
     return xp.broadcast_to(backend.divide(1.0, curvature), (*problem.batch, 1, 1))
+
+
+def longest_row(table: Table, metric: Array, level: float) -> Array:
+    """The largest weighted square of a row's length, in the metric and with the intercept's part."""
+    xp, scales = table.backend.xp, table.backend.cast(metric, table.dtype)
+    return table._replace(y=None).reduce(
+        lambda block: xp.max(
+            block.weighted((block.x * block.x) @ scales + level), axis=-2, keepdims=True
+        ),
+        xp.maximum,
+        copies=2,
+    )

@@ -77,7 +77,9 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
     eps = backend.eps(objective.problem.table.precision)
     allowed = _allowed(objective, cost, rule.tol)
     if rule.thorough:
-        allowed = rule.tol * backend.xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
+        allowed = (
+            0.9 * rule.tol * backend.xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
+        )
     blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
     hopeful = cost - old.lowest <= blurred
     if rule.gradual:
