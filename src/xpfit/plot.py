@@ -241,13 +241,13 @@ def _log_x(ax: Axes, strengths: Any) -> None:
 def _host(value: Any, name: str) -> Any:
     backend = backend_of(value)
     array = read_array(backend, value, name)
-    return backend.to_host(backend.cast(array, backend.wide))
+    return backend.to_host(backend.widen(array))
 
 
 def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
     backend = backend_of(X)
     rows, schema = read_matrix(backend, X, schema)
-    return backend.to_host(backend.cast(rows, backend.wide)), schema
+    return backend.to_host(backend.widen(rows)), schema
 
 
 def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:

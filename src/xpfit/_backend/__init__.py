@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from xpfit._backend.generic import Backend, batch_shape
+from xpfit._backend.arrays import batch_shape
+from xpfit._backend.generic import Backend
 from xpfit._backend.numpy import NARROW, NumpyBackend
 from xpfit._backend.trees import is_array, leaves, map_arrays
 from xpfit._types import Array, T

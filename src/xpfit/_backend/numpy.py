@@ -92,6 +92,9 @@ class NumpyBackend(Backend):
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype, copy=False)
 
+    def widen(self, array: Array) -> Array:
+        return array.astype(self.wide, copy=False)
+
     def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
         return np.full(shape, value, dtype) if value else np.zeros(shape, dtype)
 

@@ -82,7 +82,7 @@ def infer(
         classical = Covariance(variance, None, None, rows, rows - rank)
         covariance = covariances.estimate(model, classical, cov_type, groups, maxlags)
         null = _null_model(problem, whitening, residual)
-        unit = 1.0 if table.unit is None else backend.cast(table.unit.y, backend.wide)
+        unit = 1.0 if table.unit is None else backend.widen(table.unit.y)
 
         params, stderr = _parameters(problem, whitening, covariance, solution)
         df_model = rank - null.constants
@@ -141,14 +141,14 @@ class _Null(NamedTuple):
 def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Null:
     backend, xp, table, root = problem.backend, problem.backend.xp, problem.table, whitening.root
     moments, constant, constants = problem.moments, 0 * root[:1, :], int(table.intercept)
-    level = 0.0 if table.centre is None else backend.cast(table.centre.y, backend.wide)
+    level = 0.0 if table.centre is None else backend.widen(table.centre.y)
     if not table.intercept:
         centred, about_means, _ = centre_and_measure(table._replace(intercept=True), False)
         ones = (centred.origin + about_means.mean_x) @ root
         if backend.all(1 - ones @ ones.mT < backend.eps(table.precision) ** 0.75):
             moments, constant, constants = about_means, ones, 1
-            level = backend.cast(centred.centre.y, backend.wide)  # type: ignore[union-attr]
-    kept = backend.cast(backend.total(root * root) > 0, backend.wide)
+            level = backend.widen(centred.centre.y)  # type: ignore[union-attr]
+    kept = backend.widen(backend.total(root * root) > 0)
     tested = backend.eye(table.width, backend.wide) * kept - constant.mT @ constant
     rounding = (backend.eps(table.precision) * level) ** 2
     r2 = xp.where(moments.var_y <= rounding / 16, 1.0, 1 - residual / moments.var_y)
@@ -169,7 +169,7 @@ def _parameters(
     u = whitening.rows(backend, x, level)
     stderr = xp.sqrt(covariance.of(backend, u))
     if table.unit is not None:
-        unit_x, unit_y = [backend.cast(unit, backend.wide) for unit in table.unit]
+        unit_x, unit_y = [backend.widen(unit) for unit in table.unit]
         stderr = (
             stderr
             * unit_y

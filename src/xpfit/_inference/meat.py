@@ -55,7 +55,7 @@ def heteroskedastic(model: Fitted, power: int) -> tuple[Array, Array]:
         if power:
             residual = residual * xp.where(alone, 0.0, xp.abs(1 - leverage) ** (-power / 2))
         each = [_outer(backend, residual[:, at : at + 1] * u) for at in range(residual.shape[-1])]
-        return xp.stack(each), backend.total(backend.cast(alone, backend.wide))
+        return xp.stack(each), backend.total(backend.widen(alone))
 
     return _in_order(model.table, sums)
 
@@ -83,7 +83,7 @@ def _in_order(table: Table, sums: Callable[[Block], T]) -> T:
 def _scores(model: Fitted, start: Any, count: int) -> Array:
     """(k, rows, d + 1), in the widest float."""
     u, residual, _ = model.read(model.table.block(start, count))
-    return model.backend.cast(residual.mT[:, :, None] * u, model.backend.wide)
+    return model.backend.widen(residual.mT[:, :, None] * u)
 
 
 def _blank(model: Fitted, rows: int) -> Array:

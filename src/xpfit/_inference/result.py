@@ -104,9 +104,7 @@ class Inference(Generic[A]):
                 return backend.xp.where(known, backend.xp.sqrt(variance), np.nan)
 
             half = (
-                quantile
-                * table.map(deviation)
-                * (1.0 if unit is None else backend.cast(unit.y, backend.wide))
+                quantile * table.map(deviation) * (1.0 if unit is None else backend.widen(unit.y))
             )
             return _ends(
                 backend, values, backend.cast(half[:, 0] if self.fit._flat else half, values.dtype)

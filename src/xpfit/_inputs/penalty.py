@@ -91,7 +91,7 @@ def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name:
         raise TypeError(
             f"{name} has labels, but penalties are matched by position. Pass a plain array."
         )
-    strength = backend.cast(read_array(backend, value, name, X), backend.wide)
+    strength = backend.widen(read_array(backend, value, name, X))
     given = tuple(strength.shape)
     if strength.ndim < 2:
         strength = xp.reshape(strength, (-1, 1))

@@ -187,9 +187,7 @@ def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept
     if not isinstance(init, (tuple, list)) or len(init) != 2:
         raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
     xp = backend.xp
-    coef, level = [
-        backend.cast(read_array(backend, part, "init", X), backend.wide) for part in init
-    ]
+    coef, level = [backend.widen(read_array(backend, part, "init", X)) for part in init]
     shape = layout.describe()
     expected = (shape, (*layout.batch, *shape[len(layout.batch) + 1 :]))
     for name, part, full in zip(("coef", "intercept"), (coef, level), expected, strict=True):

@@ -135,8 +135,7 @@ def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
         return table, Plane(model.coef, model.intercept)
     centre = backend.cast(backend.detach(model.anchor.origin), table.dtype)
     origin, level, coef, intercept, here, new_coef, new_intercept = [
-        backend.cast(array, backend.wide)
-        for array in (*backend.detach(model.anchor), centre, *model[:2])
+        backend.widen(array) for array in (*backend.detach(model.anchor), centre, *model[:2])
     ]
     # The level only restores what rounding took. If it says more, its arrays have been changed.
     plain, xp = intercept + origin @ coef, backend.xp
@@ -193,7 +192,7 @@ def mean_squares(table: Table, model: Model) -> Array:
 @kernel
 def _cost(table: Table, model: Model) -> Array:
     backend = table.backend
-    penalty = model.penalty.cost(backend, backend.cast(model.coef, backend.wide))
+    penalty = model.penalty.cost(backend, backend.widen(model.coef))
     return backend.total(mean_squares(table, model) / 2 + penalty, -1)
 
 
@@ -226,10 +225,8 @@ def _score(table: Table, model: Model) -> Array:
 
     residual, square, mean = [total / table.present for total in table.reduce(sums)]
     variance = square - mean * mean
-    rounding = (backend.eps(table.precision) * backend.cast(middle / unit, backend.wide)) ** 2
+    rounding = (backend.eps(table.precision) * backend.widen(middle / unit)) ** 2
     constant = variance <= rounding / 16
-    matched = xp.where(
-        xp.isfinite(residual), backend.cast(residual <= 256 * rounding, backend.wide), residual
-    )
+    matched = xp.where(xp.isfinite(residual), backend.widen(residual <= 256 * rounding), residual)
     scores = xp.where(constant, matched, 1 - residual / xp.where(constant, 1.0, variance))
     return backend.total(scores, -1) / scores.shape[-1]

@@ -52,7 +52,7 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
 
 def raise_on_bad_weight(backend: Backend, weights: Array) -> None:
     xp = backend.xp
-    weights = backend.cast(backend.detach(weights), backend.wide)
+    weights = backend.widen(backend.detach(weights))
     bad = ~(xp.isfinite(weights) & (weights >= 0))
     if not backend.any(bad):
         raise NoRows("sample_weight is zero for every row. At least one must be positive.")

@@ -67,7 +67,7 @@ class Scaling(NamedTuple):
 def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
     """The mean, variance and `deviation` of each feature, as rows, in the user's units."""
     table, moments = survey(table, design, square=False)
-    unit = 1.0 if table.unit is None else table.backend.cast(table.unit.x, table.backend.wide)
+    unit = 1.0 if table.unit is None else table.backend.widen(table.unit.x)
     mean = moments.mean_x if table.centre is None else table.origin + moments.mean_x
     return mean * unit, moments.var_x.mT * unit * unit, deviation(table, moments).mT * unit
 
@@ -75,7 +75,7 @@ def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
 def deviation(table: Table, moments: Moments) -> Array:
     """The population deviation of each feature, or one of the user's units if it is constant."""
     backend, xp, varies = table.backend, table.backend.xp, moments.var_x > moments.noise
-    one = 1.0 if table.unit is None else 1 / backend.cast(table.unit.x, backend.wide).mT
+    one = 1.0 if table.unit is None else 1 / backend.widen(table.unit.x).mT
     return xp.where(varies, xp.sqrt(xp.where(varies, moments.var_x, 1.0)), one)
 
 
@@ -118,7 +118,7 @@ def measure(table: Table, square: bool) -> Moments:
     var_x = backend.diagonal(xx) if square else xx.mT
     size = var_x
     if table.centre is not None:
-        centre = (backend.cast(table.centre.x, backend.wide) + mean_x).mT
+        centre = (backend.widen(table.centre.x) + mean_x).mT
         size = size + centre * centre
     return Moments(
         mean_x, mean_y, var_x, yy, xx if square else None, xy, size * rounding(table) ** 2
@@ -145,7 +145,7 @@ def recentre(table: Table, moments: Moments, centre: Pair) -> tuple[Table, Momen
     backend = table.backend
     assert table.centre is not None
     x, y = [
-        mean + (backend.cast(old, backend.wide) - backend.cast(new, backend.wide))
+        mean + (backend.widen(old) - backend.widen(new))
         for mean, old, new in zip(
             (moments.mean_x, moments.mean_y), table.centre, centre, strict=True
         )
@@ -191,9 +191,7 @@ def _safe_range(table: Table) -> tuple[float, float]:
 def _is_out_of_range(table: Table, moments: Moments) -> Array:
     """False where every variance is safe, or small only because its column is constant."""
     backend, (low, high) = table.backend, _safe_range(table)
-    size_y = moments.var_y + (
-        0 if table.centre is None else backend.cast(table.centre.y, backend.wide) ** 2
-    )
+    size_y = moments.var_y + (0 if table.centre is None else backend.widen(table.centre.y) ** 2)
     sizes = (moments.noise / rounding(table) ** 2, size_y)
     x, y = [backend.every((size > low) & (size < high)) for size in sizes]
     return ~(x & y)

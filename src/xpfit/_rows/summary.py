@@ -110,7 +110,7 @@ def _in_users_units(table: Table, mean: Pair, triangle: Triangle) -> Summary:
     if table.weights is not None:
         weight = weight * table.mean_weight
     if table.unit is not None:
-        x, y = [backend.cast(unit, backend.wide) for unit in table.unit]
+        x, y = [backend.widen(unit) for unit in table.unit]
         centre, mean = [Pair(pair.x * x, pair.y * y) for pair in (centre, mean)]
         triangle = Triangle(triangle.r * x, triangle.c * y, triangle.rest * y)
     return Summary(weight, centre, mean, triangle, stored_eps(table))

@@ -106,18 +106,18 @@ class Table(NamedTuple):
     def origin(self) -> Array:
         """The centre of the features, in the widest float. The table must have one."""
         assert self.centre is not None
-        return self.backend.cast(self.centre.x, self.backend.wide)
+        return self.backend.widen(self.centre.x)
 
     def widened(self) -> Table:
         backend = self.backend
-        centre = map_arrays(lambda row: backend.cast(row, backend.wide), self.centre)
+        centre = map_arrays(lambda row: backend.widen(row), self.centre)
         return self._replace(dtype=backend.wide, centre=centre)
 
     def present_rows(self) -> Any:
         """On the host, whether each row has a positive weight."""
         if not self.masked:
             return np.ones(self.rows, bool)
-        return self.backend.to_host(self.backend.cast(self.weights, self.backend.wide) != 0)[:, 0]
+        return self.backend.to_host(self.backend.widen(self.weights) != 0)[:, 0]
 
     def subset(self, index: Array) -> Table:
         """The rows at `index`, which must all be present."""
@@ -148,7 +148,7 @@ class Table(NamedTuple):
             if part.selection is None
             else backend.take_rows(self.weights, part.selection)
         )
-        share = backend.total(backend.cast(weights, backend.wide) / self.mean_weight) / rows
+        share = backend.total(backend.widen(weights) / self.mean_weight) / rows
         return part._replace(mean_weight=self.mean_weight * share)
 
     def sample(self, rows: int) -> Table:
@@ -277,7 +277,7 @@ class Table(NamedTuple):
                 [x.mT, *[term.build(backend, x).mT for term in self.terms]], axis=-2
             ).mT
         if weights is not None:
-            weights = backend.cast(backend.cast(weights, backend.wide) / self.mean_weight, dtype)
+            weights = backend.cast(backend.widen(weights) / self.mean_weight, dtype)
         x = self._adjust(x, weights, 0)
         return Block(x, None if y is None else self._adjust(y, weights, 1), weights)
 

@@ -43,7 +43,7 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
     xp, rows = backend.xp, weights.shape[-2]
 
     def read(start: Any, count: int) -> Array:
-        return backend.cast(backend.rows(weights, start, count), backend.wide)
+        return backend.widen(backend.rows(weights, start, count))
 
     def extremes(start: Any, count: int) -> tuple[Array, Array]:
         block = backend.detach(read(start, count))
@@ -51,7 +51,7 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
 
     def sums(start: Any, count: int) -> tuple[Array, Array]:
         block = read(start, count)
-        return backend.total(block / top), backend.total(backend.cast(block > 0, backend.wide))
+        return backend.total(block / top), backend.total(backend.widen(block > 0))
 
     top, negative = backend.reduce_blocks(extremes, rows, backend.block_bytes // 16, xp.maximum)
     total, present = backend.reduce_blocks(sums, rows, backend.block_bytes // 16)
@@ -70,7 +70,7 @@ def without_missing(table: Table, schema: Schema | None, weights: Array, labels:
     if labels is not None and np.shape(unlabelled := missing_labels(labels)) == (table.rows,):
         gaps = gaps | backend.place(unlabelled[:, None])
     if weights is not None:
-        weights = backend.cast(weights, backend.wide)
+        weights = backend.widen(weights)
         gaps = gaps | xp.isnan(weights)
         weights = xp.where(gaps, 0.0, weights)
     elif backend.traced or backend.any(gaps):
@@ -99,5 +99,5 @@ def log_weight_sum(table: Table) -> float:
     """The sum of the logarithms of the positive weights, scaled to average one."""
     if table.weights is None:
         return 0.0
-    xp, weights = table.backend.xp, table.backend.cast(table.weights, table.backend.wide)
+    xp, weights = table.backend.xp, table.backend.widen(table.weights)
     return float(xp.sum(xp.log(xp.where(weights > 0, weights / table.mean_weight, 1.0))))

@@ -42,7 +42,7 @@ def follow_minimum(fixed: Problem, live: Problem, plane: Plane) -> Plane:
 
 def _spoiled_unless(problem: Problem, unique: Array, plane: Plane) -> Plane:
     """Adds nothing to the value. Its derivative is zero, or NaN where the minimum is not unique."""
-    sound = problem.backend.cast(unique, problem.backend.wide)
+    sound = problem.backend.widen(unique)
     return Plane(*[part + (problem.backend.xp.sqrt(0 * part + sound) - sound) for part in plane])
 
 
@@ -61,7 +61,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     """Refine the n × n system of the live rows from zero, with the factor of the fixed ones."""
     l2 = fixed.penalty.l2
     dual = wide.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
-    x, y, _, mean_x, mean_y = balanced_rows(live.table)
+    x, y, share, mean_x, mean_y = balanced_rows(live.table)
     xp, unique = fixed.backend.xp, dual.slack < TRUSTED
     reach = dual.reach
     if l2 is not None:
@@ -70,7 +70,8 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     root = xp.where(unique, dual.root, 0.0)  # a NaN here would spoil the value too
     x, alpha, length = x * reach.mT, 0 * y, 0 * reach * mean_y
     for _ in range(5):
-        step = root @ (root.mT @ (y - x @ length - dual.ridge * alpha))
+        damped = dual.ridge * alpha + dual.filler * share * (share.mT @ alpha)
+        step = root @ (root.mT @ (y - x @ length - damped))
         alpha, length = alpha + step, length + x.mT @ step
     return Plane(reach * length, mean_y - mean_x @ (reach * length)), unique
 
@@ -80,9 +81,7 @@ def _tall_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
     if moments.xx is None:
         moments = moments._replace(xx=measure(problem.table, True).xx)
     factor = ladder.trusted_factor(problem._replace(moments=moments), keep)
-    needed = (
-        problem.table.width if keep is None else backend.total(backend.cast(keep, backend.wide))
-    )
+    needed = problem.table.width if keep is None else backend.total(backend.widen(keep))
     return lambda gradient: factor.solve(backend, gradient), factor.rank == needed
 
 
@@ -101,7 +100,7 @@ def _wide_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
     width, l2 = problem.table.width, problem.penalty.l2
     probe = backend.place(np.sin(np.arange(1.0, width + 1) ** 2)[:, None], backend.wide)
     length = backend.xp.sqrt(problem.curvature)
-    error = backend.divide(probe, length) * backend.cast(dual.reach > 0, backend.wide)
+    error = backend.divide(probe, length) * backend.widen(dual.reach > 0)
     for _ in range(2):
         curved = backend.divide(
             wide.spread(problem, dual, wide.gather(problem, dual, error)), dual.reach

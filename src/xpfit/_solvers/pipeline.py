@@ -88,7 +88,7 @@ def pose(
 
 def _wide_units(table: Table) -> tuple[Array, Array]:
     assert table.unit is not None
-    x, y = [table.backend.cast(unit, table.backend.wide) for unit in table.unit]
+    x, y = [table.backend.widen(unit) for unit in table.unit]
     return x.mT, y
 
 
@@ -107,7 +107,7 @@ def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Arra
     if intercept is None:
         intercept = intercept_of(table, solution.plane)
     if table.centre is not None:
-        origin, level = table.centre.x, level + backend.cast(table.centre.y, backend.wide)
+        origin, level = table.centre.x, level + backend.widen(table.centre.y)
     converged = solution.converged
     if table.unit is not None or table.dtype != table.precision:
         squares = coef * coef * problem.moments.var_x

@@ -94,7 +94,7 @@ def intercept_of(table: Table, plane: Plane) -> Array:
     if table.centre is None:
         return plane.level
     backend = table.backend
-    x, y = [backend.cast(centre, backend.wide) for centre in table.centre]
+    x, y = [backend.widen(centre) for centre in table.centre]
     return y - x @ plane.coef + plane.level
 
 

@@ -111,12 +111,7 @@ def restore_moments(facts: dict[str, Any], design: Design, arrays: dict[str, Arr
     if summary.triangle.r.shape[1] != design.width:
         raise ValueError("The arrays do not match the design.")
     return Moments(
-        facts["count"],
-        summary,
-        design,
-        facts["flat"],
-        facts["double"],
-        facts["log_weights"],
+        facts["count"], summary, design, facts["flat"], facts["double"], facts["log_weights"]
     )
 
 

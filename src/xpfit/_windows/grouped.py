@@ -105,9 +105,7 @@ def _fit_stack(
     if table.weights is not None or sizes.min() < height:
         weights = backend.place((within < sizes[:, None])[..., None], backend.wide)
         weights = (
-            weights
-            if table.weights is None
-            else weights * backend.cast(stack(table.weights), backend.wide)
+            weights if table.weights is None else weights * backend.widen(stack(table.weights))
         )
         # The filling repeats a row of the group, so it needs no masking.
         members = with_weights(members, weights)._replace(masked=False)
@@ -123,7 +121,7 @@ def _complete(table: Table, outcome: Outcome) -> Outcome:
         steps=zero if solution.steps is None else solution.steps,
         converged=zero == 0 if solution.converged is None else solution.converged,
     )
-    origin = None if outcome.origin is None else backend.cast(outcome.origin, backend.wide)
+    origin = None if outcome.origin is None else backend.widen(outcome.origin)
     return map_arrays(
         lambda array: xp.broadcast_to(array, (zero.shape[0], *array.shape[-2:])),
         Outcome(solution, origin, outcome.penalty),

@@ -123,7 +123,7 @@ def _read(table: Table, index: Array) -> tuple[Array, Array]:
     backend, xp = table.backend, table.backend.xp
     inside = (index >= 0) & (index < table.rows)
     block = table.take(xp.where(inside, index, 0))
-    weights = block.weighted(backend.cast(inside[:, None], backend.wide))
+    weights = block.weighted(backend.widen(inside[:, None]))
     return xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0), weights
 
 

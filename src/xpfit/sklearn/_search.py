@@ -80,7 +80,7 @@ class RidgeCV(_Search):
         table = source.table
         errors, y = (
             on_host(held_out_errors(table, source.design, grid)),
-            on_host(table.backend.cast(table.y, table.backend.wide)),
+            on_host(table.backend.widen(table.y)),
         )
         weights = None if table.weights is None else on_host(table.weights)[:, 0]
         predictions = y[:, None, :] + errors

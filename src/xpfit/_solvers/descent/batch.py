@@ -11,8 +11,10 @@ from xpfit._inputs.options import check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
 from xpfit._solvers.descent.conjugate import Directions, minimise_along, no_directions
-from xpfit._solvers.descent.driver import Descent, Method, Rate
+from xpfit._solvers.descent.driver import Descent
 from xpfit._solvers.descent.objective import Objective, Point, top_curvature
+from xpfit._solvers.descent.schedule import Rate
+from xpfit._solvers.descent.state import Method
 from xpfit._types import Array
 
 
@@ -56,7 +58,7 @@ class BatchGD(Descent):
         light = table.width <= 512 or table.width <= table.rows / 80
         return light and table.width <= table.rows and steps >= 3 + table.width / 30
 
-    def method(self, objective: Objective, metric: Array) -> Method:
+    def method(self, objective: Objective) -> Method:
         if self.is_unrolled or self.momentum is not None:
             return _Steps(float(self.momentum) if self.momentum else None, self.is_unrolled)
         return _Conjugate() if objective.problem.penalty.is_smooth else _Nesterov()
@@ -71,8 +73,8 @@ class BatchGD(Descent):
             return self.epoch_limit
         return int(max(1, min(1024, 2**18 // math.prod(objective.anchor.theta.shape))))
 
-    def stable_rate(self, objective: Objective, metric: Array) -> Array:
-        return _safe_rate(objective, metric)
+    def stable_rate(self, objective: Objective) -> Array:
+        return _safe_rate(objective)
 
     @property
     def overshoot(self) -> float:
@@ -85,18 +87,12 @@ class _Steps(NamedTuple):
     momentum: float | None
     rate_is_given: bool
 
-    def begin(self, objective: Objective, point: Point, metric: Array) -> tuple[Array, Array]:
+    def begin(self, objective: Objective, point: Point) -> tuple[Array, Array]:
         velocity = None if self.momentum is None else 0 * point.gradient
-        return velocity, None if self.rate_is_given else _safe_rate(objective, metric)
+        return velocity, None if self.rate_is_given else _safe_rate(objective)
 
     def advance(
-        self,
-        objective: Objective,
-        point: Point,
-        memory: Any,
-        metric: Array,
-        epoch: Array,
-        rates: Array,
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
     ) -> tuple[Point, Any, Array]:
         backend, (velocity, rate) = objective.backend, memory
         smooth = objective.problem.penalty.is_smooth
@@ -110,7 +106,7 @@ class _Steps(NamedTuple):
             return theta if smooth else _shrink(objective, theta, stride), velocity
 
         if rates is None or rates.shape[0] == 1:
-            stride = (rate if rates is None else rates) * metric
+            stride = (rate if rates is None else rates) * objective.metric
             theta, velocity = move(point.theta, velocity, point.gradient, stride)
             return objective.at(theta), (velocity, rate), None
 
@@ -122,51 +118,44 @@ class _Steps(NamedTuple):
             state = move(*state, add_product(origin, hessian, state[0], 1), stride)
             return state, state[0]
 
-        strides = backend.xp.reshape(rates, (-1,) + (1,) * metric.ndim) * metric
+        strides = backend.xp.reshape(rates, (-1,) + (1,) * objective.metric.ndim) * objective.metric
         (theta, velocity), trail = backend.scan(step, (point.theta, velocity), strides)
         return objective.at(theta), (velocity, rate), trail
 
 
 class _Conjugate(NamedTuple):
-    def begin(self, objective: Objective, point: Point, metric: Array) -> Directions:
+    def begin(self, objective: Objective, point: Point) -> Directions:
         return no_directions(objective, point.theta)
 
     def advance(
-        self,
-        objective: Objective,
-        point: Point,
-        memory: Any,
-        metric: Array,
-        epoch: Array,
-        rates: Array,
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
     ) -> tuple[Point, Any, Array]:
-        _, lowest, memory = minimise_along(objective, point.theta, metric * point.gradient, memory)
+        _, lowest, memory = minimise_along(
+            objective, point.theta, objective.metric * point.gradient, memory
+        )
         return lowest, memory, None
 
 
 class _Nesterov(NamedTuple):
     """Proximal steps with momentum (FISTA), which restarts whenever it points uphill."""
 
-    def begin(
-        self, objective: Objective, point: Point, metric: Array
-    ) -> tuple[Point, Array, Array]:
-        return point, 0 * point.cost, _safe_rate(objective, metric)
+    def begin(self, objective: Objective, point: Point) -> tuple[Point, Array, Array]:
+        return point, 0 * point.cost, _safe_rate(objective)
 
     def advance(
-        self,
-        objective: Objective,
-        point: Point,
-        memory: Any,
-        metric: Array,
-        epoch: Array,
-        rates: Array,
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
     ) -> tuple[Point, Any, Array]:
         backend, (previous, age, rate) = objective.backend, memory
         momentum = age / (age + 3)
         ahead = point.theta + momentum * (point.theta - previous.theta)
         gradient = point.gradient + momentum * (point.gradient - previous.gradient)
-        theta = _shrink(objective, ahead - rate * metric * gradient, rate * metric)
-        uphill = backend.total(backend.divide((ahead - theta) * (theta - point.theta), metric)) > 0
+        theta = _shrink(
+            objective, ahead - rate * objective.metric * gradient, rate * objective.metric
+        )
+        uphill = (
+            backend.total(backend.divide((ahead - theta) * (theta - point.theta), objective.metric))
+            > 0
+        )
         return objective.at(theta), (point, backend.xp.where(uphill, 0.0, age + 1), rate), None
 
 
@@ -177,5 +166,5 @@ def _shrink(objective: Objective, theta: Array, stride: Array) -> Array:
 
 
 @kernel
-def _safe_rate(objective: Objective, metric: Array) -> Array:
-    return objective.backend.divide(0.9, top_curvature(objective, metric, 20))
+def _safe_rate(objective: Objective) -> Array:
+    return objective.backend.divide(0.9, top_curvature(objective, 20))

@@ -31,7 +31,6 @@ def run_epoch(
     objective: Objective,
     sweep: Sweep,
     theta: Array,
-    metric: Array,
     epoch: Array,
     rate_at: Callable[[Array], Array],
     emphasis_at: Callable[[Array], Array] | None,
@@ -44,11 +43,9 @@ def run_epoch(
     sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
     state, steps = (backend.cast(theta, table.dtype), *sums), 0
     for piece in [table] if table.pieces is None else table.each_piece():
-        state = _run_piece(
-            objective, piece, sweep, state, metric, (epoch, steps), rate_at, emphasis_at
-        )
+        state = _run_piece(objective, piece, sweep, state, (epoch, steps), rate_at, emphasis_at)
         steps += sweep.steps(piece.rows)
-    return backend.cast(state[0], backend.wide), state[1], state[2]
+    return backend.widen(state[0]), state[1], state[2]
 
 
 def _run_piece(
@@ -56,7 +53,6 @@ def _run_piece(
     table: Table,
     sweep: Sweep,
     state: tuple[Array, Array, Array],
-    metric: Array,
     clock: tuple[Array, int],
     rate_at: Callable[[Array], Array],
     emphasis_at: Callable[[Array], Array] | None,
@@ -65,6 +61,7 @@ def _run_piece(
     backend, xp, theta, (epoch, before) = objective.backend, objective.backend.xp, state[0], clock
     dtype, rows, size = table.dtype, table.rows, sweep.batch_size
     l2, batch = objective.problem.penalty.l2, objective.problem.batch
+    metric = objective.metric
     stiffness = None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype)
     metric = backend.cast(metric, dtype)
     row_at = None if sweep.seed is None else shuffled(backend, rows, sweep.seed, epoch)

@@ -92,11 +92,7 @@ def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:
     """The shortest subgradient, and one for each coefficient that is free to move."""
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     penalty, determined = problem.penalty, problem.determined
-    free = (
-        xp.ones_like(problem.curvature)
-        if determined is None
-        else backend.cast(determined, backend.wide)
-    )
+    free = xp.ones_like(problem.curvature) if determined is None else backend.widen(determined)
     if penalty.is_smooth:
         return point.gradient, free
     coef = point.theta[..., :-1, :]

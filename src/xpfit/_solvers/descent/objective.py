@@ -24,6 +24,8 @@ class Objective(NamedTuple):
     problem: Problem
     hessian: Array
     anchor: Point
+    #: A step of −rate·metric·gradient is a plain gradient step in the descent's coordinates.
+    metric: Array
 
     @property
     def backend(self) -> Backend:
@@ -90,7 +92,7 @@ class Objective(NamedTuple):
 
 
 @kernel
-def objective_of(problem: Problem) -> Objective:
+def objective_of(problem: Problem, metric: Array) -> Objective:
     """Anchored at the flat fit through the mean of y, which the moments describe."""
     backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
     targets = moments.xy.shape[-1]
@@ -103,14 +105,14 @@ def objective_of(problem: Problem) -> Objective:
         xp.broadcast_to(gradient, shape),
     )
     if moments.xx is None:
-        return Objective(problem, None, anchor)
+        return Objective(problem, None, anchor, metric)
     mean, l2 = moments.mean_x, problem.penalty.l2
     corner = moments.xx + mean.mT * mean
     if l2 is not None:
         corner = backend.add_diagonal(corner, l2)
     last = with_level(backend, mean.mT, float(problem.table.intercept))
     hessian = backend.join([backend.join([corner, mean], -2), last], -1)
-    return Objective(problem, hessian, anchor)
+    return Objective(problem, hessian, anchor, metric)
 
 
 def as_plane(theta: Array) -> Plane:
@@ -122,9 +124,10 @@ def with_level(backend: Backend, column: Array, value: float) -> Array:
     return backend.join([column, backend.full((1, 1), value, column.dtype)], -2)
 
 
-def top_curvature(objective: Objective, metric: Array, steps: int) -> Array:
+def top_curvature(objective: Objective, steps: int) -> Array:
     """The largest eigenvalue of metric·Hessian, from below, by power iteration."""
     backend, xp = objective.backend, objective.backend.xp
+    metric = objective.metric
     root = xp.sqrt(metric)
     # Any start serves that is not orthogonal to the answer.
     start = 1.5 + xp.sin(backend.arange(metric.shape[-2], metric.dtype)[:, None] ** 2)

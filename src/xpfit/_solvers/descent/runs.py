@@ -90,4 +90,4 @@ def take_steps(
     )
     if count == 1 and decay is not None:
         starts = decay * starts
-    return end, xp.sum(backend.cast(later[..., :1] * starts + pushed, backend.wide), axis=0)
+    return end, xp.sum(backend.widen(later[..., :1] * starts + pushed), axis=0)

@@ -12,10 +12,12 @@ from xpfit._inputs.options import check_count, check_flag
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
 from xpfit._solvers.descent.conjugate import minimise_along, no_directions
-from xpfit._solvers.descent.driver import Descent, Method, Rate
+from xpfit._solvers.descent.driver import Descent
 from xpfit._solvers.descent.epoch import Sweep, run_epoch
 from xpfit._solvers.descent.objective import Objective, Point, top_curvature
 from xpfit._solvers.descent.order import seed_digits
+from xpfit._solvers.descent.schedule import Rate
+from xpfit._solvers.descent.state import Method
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
 
@@ -86,7 +88,7 @@ class MiniBatchGD(Descent):
         present = backend.xp.nonzero(backend.xp.reshape(table.weights, (-1,)) != 0)[0]
         return problem._replace(table=table.subset(present)._replace(masked=False))
 
-    def method(self, objective: Objective, metric: Array) -> Method:
+    def method(self, objective: Objective) -> Method:
         backend, size = objective.backend, self._size(objective)
         seed = backend.place(seed_digits(int(self.seed))) if self.shuffle else None
         run = min(
@@ -96,20 +98,18 @@ class MiniBatchGD(Descent):
         run = run if run >= 4 else 1  # shorter runs do not repay their products
         if not self.is_unrolled:
             return _Tuned(Sweep(size, run, seed), self.average is not False)
-        return _Given(
-            Sweep(size, min(run, self._longest_run(objective, metric)), seed), bool(self.average)
-        )
+        return _Given(Sweep(size, min(run, self._longest_run(objective)), seed), bool(self.average))
 
     def steps_per_epoch(self, objective: Objective) -> int:
         return -(-objective.problem.table.rows // self._size(objective))
 
-    def stable_rate(self, objective: Objective, metric: Array) -> Array:
-        return _safe_rate(objective, metric, self._size(objective))
+    def stable_rate(self, objective: Objective) -> Array:
+        return _safe_rate(objective, self._size(objective))
 
     def _size(self, objective: Objective) -> int:
         return min(int(self.batch_size), objective.problem.table.rows)
 
-    def _longest_run(self, objective: Objective, metric: Array) -> int:
+    def _longest_run(self, objective: Objective) -> int:
         backend, l2, rate = objective.backend, objective.problem.penalty.l2, self.learning_rate
         if l2 is None or backend.run_rows == 1:
             return sys.maxsize
@@ -117,7 +117,7 @@ class MiniBatchGD(Descent):
             return 1
         if callable(rate):
             rate = max(map(rate, range(self.epoch_limit * self.steps_per_epoch(objective))))
-        loss = float(backend.detach(backend.xp.max(l2 * metric[..., :-1, :]) * rate))
+        loss = float(backend.detach(backend.xp.max(l2 * objective.metric[..., :-1, :]) * rate))
         return max(1, int(_RUN_DECAY / max(-math.log1p(-loss), 1e-6))) if loss < 0.9 else 1
 
 
@@ -134,17 +134,11 @@ class _Given(NamedTuple):
     sweep: Sweep
     average: bool
 
-    def begin(self, objective: Objective, point: Point, metric: Array) -> tuple[Array, Array]:
+    def begin(self, objective: Objective, point: Point) -> tuple[Array, Array]:
         return point.theta, 0 * point.theta[..., :1, :1]
 
     def advance(
-        self,
-        objective: Objective,
-        point: Point,
-        memory: Any,
-        metric: Array,
-        epoch: Array,
-        rates: Array,
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
     ) -> tuple[Point, Any, Array]:
         xp, (theta, seen), last = objective.backend.xp, memory, rates.shape[0] - 1
 
@@ -152,9 +146,7 @@ class _Given(NamedTuple):
             return xp.take(rates, xp.clip(step[:, 0], max=last))[:, None] if last else rates
 
         emphasis_at = xp.ones_like if self.average else None
-        theta, total, count = run_epoch(
-            objective, self.sweep, theta, metric, epoch, rate_at, emphasis_at
-        )
+        theta, total, count = run_epoch(objective, self.sweep, theta, epoch, rate_at, emphasis_at)
         if not self.average:
             return objective.at(theta), (theta, seen), None
         return (
@@ -174,39 +166,28 @@ class _Tuned(NamedTuple):
     sweep: Sweep
     average: bool
 
-    def begin(self, objective: Objective, point: Point, metric: Array) -> tuple[Array, Any]:
+    def begin(self, objective: Objective, point: Point) -> tuple[Array, Any]:
         backend, l2, size = objective.backend, objective.problem.penalty.l2, self.sweep.batch_size
-        rate = _safe_rate(objective, metric, size)
+        rate = _safe_rate(objective, size)
         if l2 is not None:  # as slow a decay as the longest run of any backend needs
-            stiffest = backend.xp.max(l2 * metric[..., :-1, :], axis=-2, keepdims=True)
+            stiffest = backend.xp.max(l2 * objective.metric[..., :-1, :], axis=-2, keepdims=True)
             rate = rate / backend.at_least(rate * stiffest * max(2, 2048 / _RUN_DECAY / size), 1.0)
         return rate, no_directions(objective, point.theta)
 
     def advance(
-        self,
-        objective: Objective,
-        point: Point,
-        memory: Any,
-        metric: Array,
-        epoch: Array,
-        rates: Array,
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
     ) -> tuple[Point, Any, Array]:
         backend, xp, (rate, past) = objective.backend, objective.backend.xp, memory
         # The first steps of all are far from the minimum, and count for little.
-        ramp = (
-            backend.cast(epoch == 0, backend.wide)
-            * (self.sweep.steps(objective.problem.table.rows) / 6)
-            + 1
-        )
+        ramp = backend.widen(epoch == 0) * (self.sweep.steps(objective.problem.table.rows) / 6) + 1
 
         def emphasis_at(step: Array) -> Array:
-            return xp.clip(backend.cast(step + 1, backend.wide) / ramp, max=1.0) ** 2
+            return xp.clip(backend.widen(step + 1) / ramp, max=1.0) ** 2
 
         theta, total, weight = run_epoch(
             objective,
             self.sweep,
             point.theta,
-            metric,
             epoch,
             lambda _: rate,
             emphasis_at if self.average else None,
@@ -222,18 +203,18 @@ class _Tuned(NamedTuple):
 
 
 @kernel
-def _safe_rate(objective: Objective, metric: Array, batch_size: int) -> Array:
+def _safe_rate(objective: Objective, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     table, l2 = problem.table, problem.penalty.l2
-    longest = longest_row(table, metric[..., :-1, :], float(table.intercept))
+    longest = longest_row(table, objective.metric[..., :-1, :], float(table.intercept))
     # A short last batch gives its rows more weight, but only once in an epoch.
-    curvature = backend.cast(longest, backend.wide) / batch_size
+    curvature = backend.widen(longest) / batch_size
     if batch_size > 1:
         sample = objective._replace(problem=problem._replace(table=table.sample(2048)))
-        curvature = curvature + top_curvature(sample, metric, 6)
+        curvature = curvature + top_curvature(sample, 6)
     elif l2 is not None:
-        curvature = curvature + xp.max(l2 * metric[..., :-1, :], axis=-2, keepdims=True)
+        curvature = curvature + xp.max(l2 * objective.metric[..., :-1, :], axis=-2, keepdims=True)
     return xp.broadcast_to(backend.divide(1.0, curvature), (*problem.batch, 1, 1))
 
 

@@ -8,22 +8,11 @@ from typing import Any, NamedTuple
 from xpfit._backend import Backend, kernel
 from xpfit._solvers.descent.gap import estimate_gap
 from xpfit._solvers.descent.objective import Objective, Point
+from xpfit._solvers.descent.state import State
 from xpfit._types import Array
 
 #: A cost this many times that of the start, or of zero, is no fluctuation.
 _BLOWN_UP = 25
-
-
-class State(NamedTuple):
-    """Where each member of a descent stands."""
-
-    point: Point
-    memory: Any
-    anchor: Point
-    steps: Array
-    #: A cost that the minimum is known not to exceed.
-    lowest: Array
-    going: Array
 
 
 class Rule(NamedTuple):
@@ -108,25 +97,18 @@ def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
 
 def _cost_at_zero(objective: Objective) -> Array:
     backend, (table, moments, *_) = objective.backend, objective.problem
-    mean = moments.mean_y + (
-        0.0 if table.centre is None else backend.cast(table.centre.y, backend.wide)
-    )
+    mean = moments.mean_y + (0.0 if table.centre is None else backend.widen(table.centre.y))
     return (moments.var_y + mean * mean) / 2
 
 
 def add_unstable(
-    objective: Objective,
-    metric: Array,
-    point: Point,
-    history: Array,
-    verdict: tuple[Array, Array],
-    limit: Any,
+    objective: Objective, point: Point, history: Array, verdict: tuple[Array, Array], limit: Any
 ) -> Array:
     """The failed members, and those that are shown to diverge though they have not blown up yet."""
     backend = objective.backend
-    objective, metric, point, limit = backend.detach((objective, metric, point, limit))
+    objective, point, limit = backend.detach((objective, point, limit))
     rising = _is_rising(backend, history[..., -2:], *verdict)
-    return backend.branch(rising, lambda: _is_steeper(objective, metric, point, limit), verdict[0])
+    return backend.branch(rising, lambda: _is_steeper(objective, point, limit), verdict[0])
 
 
 @kernel
@@ -135,8 +117,8 @@ def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array
 
 
 @kernel
-def _is_steeper(objective: Objective, metric: Array, point: Point, limit: Any) -> Array:
+def _is_steeper(objective: Objective, point: Point, limit: Any) -> Array:
     """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
-    backend, step = objective.backend, metric * point.gradient
+    backend, step = objective.backend, objective.metric * point.gradient
     curvature = backend.total(step * objective.curve(step))
     return ~backend.every(curvature <= limit * backend.total(step * point.gradient))

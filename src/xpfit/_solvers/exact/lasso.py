@@ -62,9 +62,7 @@ def solve(problem: Problem) -> Solution:
     with backend.widest() as wider:
         if wider.wide != table.dtype:
             solution = map_arrays(
-                lambda array: (
-                    array if array.dtype == backend.xp.bool else backend.cast(array, backend.wide)
-                ),
+                lambda array: array if array.dtype == backend.xp.bool else backend.widen(array),
                 _solve_wider(problem, state.coef, wider),
             )
     if not backend.all(solution.converged):
@@ -78,9 +76,7 @@ def solve(problem: Problem) -> Solution:
 def _solve_wider(problem: Problem, coef: Array, backend: Backend) -> Solution:
     table = problem.table._replace(backend=backend).widened()
     moments = measure(table, problem.moments.xx is not None)._replace(varies=problem.moments.varies)
-    penalty, coef = map_arrays(
-        lambda array: backend.cast(array, backend.wide), (problem.penalty, coef)
-    )
+    penalty, coef = map_arrays(lambda array: backend.widen(array), (problem.penalty, coef))
     problem = Problem(table, moments, penalty)
     problem = problem._replace(start=problem.through_means(coef))
     return _conclude(problem, _descend(problem, _begin(problem)), False)
@@ -225,12 +221,12 @@ def _violations(problem: Problem, coef: Array, gradient: Array) -> Array:
     met = backend.xp.abs(problem.penalty.subgradient(backend, coef, gradient)) <= gradient_noise(
         problem, coef
     )
-    return backend.total(backend.cast(~met, backend.wide))
+    return backend.total(backend.widen(~met))
 
 
 def _wanted(problem: Problem, coef: Array, violations: Array) -> Array:
     backend = problem.backend
-    active = backend.total(backend.cast(coef != 0, backend.wide))
+    active = backend.total(backend.widen(coef != 0))
     if problem.moments.xx is None:  # a round then costs a pass, so there should be few
         room = max(_LEAST_WORKING_SET, min(problem.table.rows // 2, 256))
         wanted = active + backend.at_least(active / 2, room)
@@ -267,5 +263,5 @@ def _conclude(problem: Problem, state: _Round, traced: bool) -> Solution:
     if backend.eps(problem.table.dtype) > 1e-10:
         converged = converged & ~_is_blurred(problem, state)
     coef = backend.xp.where(converged, state.coef, math.nan) if traced else state.coef
-    rank = backend.total(backend.cast(coef != 0, backend.wide))
+    rank = backend.total(backend.widen(coef != 0))
     return Solution(problem.through_means(coef), rank=rank, steps=state.count, converged=converged)

@@ -25,6 +25,8 @@ class Dual(NamedTuple):
     ridge: Array
     #: The square roots of weights that sum to one, (..., n, 1).
     share: Array
+    #: The eigenvalue given to the direction that centring leaves empty.
+    filler: Array
     #: The inverse of the upper Cholesky factor, and the error that it leaves in a solution.
     root: Array
     slack: Array
@@ -53,7 +55,7 @@ def factorise(problem: Problem, keep: Array, ridge_floor: float | None = None) -
         reach = xp.where(keep, reach, 0.0)
     share = backend.full((table.rows, 1), 1 / table.rows, backend.wide)
     if table.weights is not None:
-        share = backend.cast(table.weights, backend.wide) / (table.mean_weight * table.present)
+        share = backend.widen(table.weights) / (table.mean_weight * table.present)
     share = xp.sqrt(share)
 
     gram = _reduce_columns(problem, reach, backend.upper_gram)
@@ -69,7 +71,7 @@ def factorise(problem: Problem, keep: Array, ridge_floor: float | None = None) -
     noise = xp.max(moments.noise * reach * reach, axis=-2, keepdims=True)
     resolved = noise * backend.total(inverse) < 1
     slack = xp.where(resolved, gain * (2 * backend.eps(table.dtype)), xp.inf)
-    return Dual(reach, ridge, share, root, slack)
+    return Dual(reach, ridge, share, size * float(table.intercept), root, slack)
 
 
 def _metric(problem: Problem, ridge_floor: float | None) -> tuple[Array, Array]:
@@ -82,9 +84,7 @@ def _metric(problem: Problem, ridge_floor: float | None) -> tuple[Array, Array]:
     if l2 is None:
         return _lengths(problem), backend.full((1, 1), 0, backend.wide)
     penalised = ~backend.every(l2 == 0)
-    return xp.where(penalised, 1 / xp.sqrt(l2), _lengths(problem)), backend.cast(
-        penalised, backend.wide
-    )
+    return xp.where(penalised, 1 / xp.sqrt(l2), _lengths(problem)), backend.widen(penalised)
 
 
 def _lengths(problem: Problem) -> Array:
@@ -92,7 +92,7 @@ def _lengths(problem: Problem) -> Array:
     backend, xp, unit = problem.backend, problem.backend.xp, problem.table.unit
     if unit is None:
         return xp.ones_like(problem.moments.var_x)
-    return backend.cast(unit.x / xp.max(unit.x, axis=-1, keepdims=True), backend.wide).mT
+    return backend.widen(unit.x / xp.max(unit.x, axis=-1, keepdims=True)).mT
 
 
 def _reduce_columns(problem: Problem, reach: Array, measure: Callable[[Array], T]) -> T:
@@ -135,7 +135,7 @@ def gather(problem: Problem, dual: Dual, coef: Array, targets: bool = False) -> 
     backend, table = problem.backend, problem.table
     plane = problem.through_means(coef) if targets else Plane(coef, -problem.moments.mean_x @ coef)
     values = table.map(lambda block: fitted(table, block, plane) - (block.y if targets else 0.0))
-    return dual.share * backend.cast(values, backend.wide)
+    return dual.share * backend.widen(values)
 
 
 @kernel
@@ -170,7 +170,7 @@ def _by_cholesky(problem: Problem, dual: Dual) -> tuple[Array, Array, Array]:
 
 def _determined(problem: Problem, dual: Dual) -> Array:
     backend = problem.backend
-    return backend.total(backend.cast(dual.reach > 0, backend.wide))
+    return backend.total(backend.widen(dual.reach > 0))
 
 
 @kernel
@@ -186,7 +186,7 @@ def _by_svd(problem: Problem, dual: Dual) -> tuple[Array, Array]:
     rest = x - span @ (span.mT @ x)
     penalised, _, _ = _operator(problem, rest, backend.divide(1.0, xp.sqrt(l2)), 1.0)
     coef = penalised(y - span @ (span.mT @ y))
-    return coef + free(y - x @ coef), rank + backend.total(backend.cast(l2 > 0, backend.wide))
+    return coef + free(y - x @ coef), rank + backend.total(backend.widen(l2 > 0))
 
 
 def _operator(
