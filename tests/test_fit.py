@@ -131,5 +131,5 @@ def test_memory_stays_far_below_the_table(solver, features, monkeypatch):
 
 def test_import_loads_no_heavy_package():
     heavy = {"torch", "jax", "sklearn", "matplotlib", "dask", "scipy", "pandas"}
-    code = f"import sys, xpfit; print(sorted({heavy} & set(sys.modules)))"
+    code = f"import sys; from xpfit import *; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

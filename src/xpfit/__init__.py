@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 from importlib import import_module
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
-from xpfit._errors import ConvergenceWarning, DivergenceError
-from xpfit._features.polynomial import Polynomial
-from xpfit._features.simple import Interaction, Sinusoid, Sqrt
-from xpfit._inference.infer import infer
-from xpfit._inference.result import Inference
-from xpfit._model.fitting import fit
-from xpfit._model.loading import load
-from xpfit._model.result import Fit
-from xpfit._model.sources import moments
-from xpfit._selection.path import Path, path
-from xpfit._selection.validation import CrossValidation, cross_validate
-from xpfit._solvers.descent.batch import BatchGD
-from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
-from xpfit._streams.moments import Moments
-from xpfit._windows.grouped import grouped
-from xpfit._windows.rolling import rolling
+if TYPE_CHECKING:
+    from xpfit._errors import ConvergenceWarning, DivergenceError
+    from xpfit._features.polynomial import Polynomial
+    from xpfit._features.simple import Interaction, Sinusoid, Sqrt
+    from xpfit._inference.infer import infer
+    from xpfit._inference.result import Inference
+    from xpfit._model.fitting import fit
+    from xpfit._model.loading import load
+    from xpfit._model.result import Fit
+    from xpfit._model.sources import moments
+    from xpfit._selection.path import Path, path
+    from xpfit._selection.validation import CrossValidation, cross_validate
+    from xpfit._solvers.descent.batch import BatchGD
+    from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
+    from xpfit._streams.moments import Moments
+    from xpfit._windows.grouped import grouped
+    from xpfit._windows.rolling import rolling
 
 __version__ = "0.1.0"
 
@@ -49,9 +50,35 @@ __all__ = [
     "rolling",
 ]
 
+#: Each is loaded when one of its names is first used.
+_MODULES = {
+    "_errors": ["ConvergenceWarning", "DivergenceError"],
+    "_features.polynomial": ["Polynomial"],
+    "_features.simple": ["Interaction", "Sinusoid", "Sqrt"],
+    "_inference.infer": ["infer"],
+    "_inference.result": ["Inference"],
+    "_model.fitting": ["fit"],
+    "_model.loading": ["load"],
+    "_model.result": ["Fit"],
+    "_model.sources": ["moments"],
+    "_selection.path": ["Path", "path"],
+    "_selection.validation": ["CrossValidation", "cross_validate"],
+    "_solvers.descent.batch": ["BatchGD"],
+    "_solvers.descent.stochastic": ["SGD", "MiniBatchGD"],
+    "_streams.moments": ["Moments"],
+    "_windows.grouped": ["grouped"],
+    "_windows.rolling": ["rolling"],
+}
 
-def __getattr__(name: str) -> ModuleType:
-    """Load the submodules on first use, as some import heavy packages."""
+
+def __getattr__(name: str) -> Any:
     if name in ("plot", "sklearn", "textbook"):
         return import_module(f"xpfit.{name}")
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"xpfit.{module}"), name))
     raise AttributeError(f"module 'xpfit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "plot", "sklearn", "textbook"]

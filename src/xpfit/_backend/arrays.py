@@ -171,6 +171,10 @@ class Arrays(Flow):
         """`scratch` says that `matrix` may be overwritten."""
         return matrix - row
 
+    def add_into(self, scratch: Array, row: Array) -> Array:
+        """The sum, for which `scratch` may be overwritten."""
+        return scratch + row
+
     def with_ones(self, matrix: Array) -> Array:
         """`matrix` with a last column of ones."""
         return self.xp.concat([matrix, self.xp.ones_like(matrix[..., :1])], axis=-1)

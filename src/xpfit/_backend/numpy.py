@@ -142,6 +142,9 @@ class NumpyBackend(Backend):
             return np.subtract(matrix, row, out=matrix)
         return _with_row(np.subtract, matrix, row)
 
+    def add_into(self, scratch: Array, row: Array) -> Array:
+        return np.add(scratch, row, out=scratch if row.ndim == 2 else None)
+
     def times_row(self, matrix: Array, row: Array) -> Array:
         return _with_row(np.multiply, matrix, row)
 
@@ -193,6 +196,11 @@ class NumpyBackend(Backend):
             # NumPy does half the work when both sides are one array.
             return super().upper_gram(np.sqrt(weights) * matrix)
         return super().upper_gram(matrix, weights)
+
+    def _per_member(self, function: Callable[..., Array], *stacks: Array) -> Array:
+        if all(stack.ndim == 3 and len(stack) == len(stacks[0]) for stack in stacks):
+            return np.array(list(map(function, *stacks)))
+        return super()._per_member(function, *stacks)
 
     def cholesky(self, matrix: Array) -> Array:
         if matrix.ndim > 2 or matrix.shape[-1] > 96:

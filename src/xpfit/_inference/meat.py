@@ -41,7 +41,7 @@ class Fitted(NamedTuple):
 
 
 def _outer(backend: Backend, scores: Array) -> Array:
-    return backend.cross(scores, scores)
+    return backend.mirror(backend.upper_gram(scores))
 
 
 @kernel

@@ -90,21 +90,34 @@ class Columns:
         return Columns(schema, arrays, self.shape[0])
 
     def simplified(self) -> Array:
-        """A plain array, if that is small or needs no copy."""
+        """A plain array, if that is small and hides no column's rounding."""
         if self.dtype == np.float64 and self.stored_eps.max() > 1e-10:
             return self
-        if self.shape[0] * self.shape[1] <= 2**16:
-            return self.astype(self.dtype)
-        first = self.arrays[0]
-        kinds = {(id(array.base), array.dtype, array.strides) for array in self.arrays}
-        if not self._numeric or len(kinds) > 1 or (first.base is None and len(self.arrays) > 1):
-            return self
-        steps = set(np.diff([array.ctypes.data for array in self.arrays]).tolist()) or {0}
-        if len(steps) > 1:
-            return self
-        # They are evenly spaced in one buffer, as when the frame was made from an array.
-        strides = (first.strides[0], steps.pop())
-        return np.lib.stride_tricks.as_strided(first, self.shape, strides, writeable=False)
+        return self.astype(self.dtype) if self.shape[0] * self.shape[1] <= 2**16 else self
+
+
+class Solid(Columns):
+    """Numeric columns that are one array already."""
+
+    def __init__(self, schema: Schema, matrix: Array) -> None:
+        self.schema, self.shape, self.dtype, self._matrix = (
+            schema,
+            matrix.shape,
+            matrix.dtype,
+            matrix,
+        )
+
+    def __getitem__(self, key: Any) -> Array:
+        return self._matrix[key]
+
+    def observed(self, present: Array) -> Columns:
+        return self
+
+    def recoded(self, schema: Schema) -> Columns:
+        return self
+
+    def simplified(self) -> Array:
+        return self._matrix
 
 
 def recode(codes: Array, old: tuple[str, ...], new: tuple[str, ...]) -> Array:

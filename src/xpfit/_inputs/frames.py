@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from xpfit._inputs.columns import MISSING, UNSEEN, Columns, Field, Schema, recode
+from xpfit._inputs.columns import MISSING, UNSEEN, Columns, Field, Schema, Solid, recode
 from xpfit._types import Array
 
 MOST_LEVELS = 1000
 _UNNAMED = "x0"
+#: How pandas names its row labels in Arrow and Parquet.
+_STORED_INDEX = "__index_level_"
 
 
 def is_frame(value: Any) -> bool:
@@ -33,6 +35,8 @@ def is_frame(value: Any) -> bool:
 
 def read_frame(value: Any, name: str, schema: Schema | None = None) -> Columns:
     """Its columns, or those of `schema` by name."""
+    if (solid := _solid(value, schema)) is not None:
+        return solid
     available, rows = _by_name(value, name)
     if (
         schema
@@ -52,6 +56,8 @@ def read_frame(value: Any, name: str, schema: Schema | None = None) -> Columns:
 
 def read_numbers(value: Any, name: str) -> Array:
     """A numeric frame as a matrix, or a series as a vector."""
+    if (solid := _solid(value, None)) is not None:
+        return solid.simplified()
     available, _ = _by_name(value, name)
     arrays = [_numbers(series, label, name) for label, series in available.items()]
     for label, array in zip(available, arrays, strict=True):
@@ -62,7 +68,10 @@ def read_numbers(value: Any, name: str) -> Array:
 
 def column_names(value: Any) -> tuple[str, ...]:
     """Those of a frame, or none."""
-    return tuple(_by_name(value, "y")[0]) if hasattr(value, "columns") and is_frame(value) else ()
+    if not hasattr(value, "columns") or not is_frame(value):
+        return ()
+    names = map(str, value.column_names if hasattr(value, "num_columns") else value.columns)
+    return tuple(name for name in names if not name.startswith(_STORED_INDEX))
 
 
 def check_indexes(**arguments: Any) -> None:
@@ -83,6 +92,23 @@ def check_indexes(**arguments: Any) -> None:
             )
 
 
+def _solid(value: Any, schema: Schema | None) -> Solid | None:
+    """A pandas frame that is one array of floats needs no look at each of its columns."""
+    if not type(value).__module__.startswith("pandas") or value.ndim != 2 or 0 in value.shape:
+        return None
+    first, names = value.iloc[:1].to_numpy(), list(map(str, value.columns.tolist()))
+    if first.dtype.kind != "f" or not np.may_share_memory(first, value.iloc[:, 0].to_numpy()):
+        return None
+    if schema is not None:
+        return (
+            Solid(schema, value.to_numpy())
+            if schema == tuple((name, None, None) for name in names)
+            else None
+        )
+    plain = len(set(names)) == len(names) and not names[-1].startswith(_STORED_INDEX)
+    return Solid(tuple(map(Field, names)), value.to_numpy()) if plain else None
+
+
 def _by_name(value: Any, name: str) -> tuple[dict[str, Any], int]:
     import narwhals  # noqa: PLC0415
 
@@ -99,10 +125,7 @@ def _by_name(value: Any, name: str) -> tuple[dict[str, Any], int]:
         label for label, count in Counter(label for label, _ in columns).items() if count > 1
     ]:
         raise ValueError(f"{name} has more than one column named {repeated[0]!r}. Rename them.")
-    # That is how pandas stores its row numbers in Arrow and Parquet.
-    return {label: one for label, one in columns if not label.startswith("__index_level_")}, len(
-        value
-    )
+    return {label: one for label, one in columns if not label.startswith(_STORED_INDEX)}, len(value)
 
 
 def _wrapped(series: Any) -> Any:

@@ -62,10 +62,7 @@ def predict(model: Model, X: Any) -> Array:
             )
         table = table._replace(whole=backend.may_differentiate(X))
         _check_narrowing(table, given, model)
-        centred = model.anchor is not None and (
-            backend.traced or table.is_small or backend.any(_cancels(table, model, 64.0))
-        )
-        values, total = _predict(table, model, centred)
+        values, total = _predict(table, _anchored_if_needed(table, model))
         if not backend.traced and backend.any(total):
             raise_on_bad_value(table, design)
         return values
@@ -97,7 +94,7 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
         _check_narrowing(table, given, model)
         table = _in_precision_of(table, model)
         table = table._replace(whole=backend.may_differentiate(table))
-        value = measure(table, model)
+        value = measure(table, _anchored_if_needed(table, model))
         if not backend.traced and backend.any(~backend.xp.isfinite(value)):
             raise_on_bad_value(table, design)
         return backend.cast(value, table.precision)[..., 0, 0]
@@ -129,9 +126,21 @@ def _check_narrowing(table: Table, given: Model, model: Model) -> None:
         )
 
 
-def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
+def _anchored_if_needed(table: Table, model: Model) -> Model:
+    """Measuring from the anchor costs a copy of each block, so a large table first asks."""
     backend = table.backend
-    if not centred or model.anchor is None:
+    if model.anchor is None or backend.traced or table.is_small or table.offset is not None:
+        return model
+    return (
+        model
+        if backend.any(_cancels(table, model, backend.eps(table.precision) ** -0.25))
+        else model._replace(anchor=None)
+    )
+
+
+def _plane(table: Table, model: Model) -> tuple[Table, Plane]:
+    backend = table.backend
+    if model.anchor is None:
         return table, Plane(model.coef, model.intercept)
     centre = backend.cast(backend.detach(model.anchor.origin), table.dtype)
     origin, level, coef, intercept, here, new_coef, new_intercept = [
@@ -153,7 +162,7 @@ def _plane(table: Table, model: Model, centred: bool) -> tuple[Table, Plane]:
 def _cancels(table: Table, model: Model, factor: float) -> Array:
     """Whether the terms of X·coef + intercept are `factor` times as large as their sum."""
     backend, xp = table.backend, table.backend.xp
-    sample, plane = _plane(table._replace(y=None).sample(64), model, centred=True)
+    sample, plane = _plane(table._replace(y=None).sample(16), model)
     swing = fitted(sample, sample.block(0, sample.rows), Plane(plane.coef, 0 * plane.level))
     terms = xp.abs(backend.cast(sample.origin, table.dtype)) @ xp.abs(
         backend.cast(model.coef, table.dtype)
@@ -165,21 +174,26 @@ def _cancels(table: Table, model: Model, factor: float) -> Array:
 
 
 @kernel
-def _predict(table: Table, model: Model, centred: bool) -> tuple[Array, Array]:
+def _predict(table: Table, model: Model) -> tuple[Array, Array]:
     """The predictions, and whether any is not finite."""
     backend = table.backend
-    table, plane = _plane(table, model, centred)
-    if not centred and not table.terms and table.X.dtype == table.dtype and hasattr(table.X, "mT"):
+    table, plane = _plane(table, model)
+    if (
+        model.anchor is None
+        and not table.terms
+        and table.X.dtype == table.dtype
+        and hasattr(table.X, "mT")
+    ):
         table = table._replace(whole=True)  # nothing is copied, so one product is fastest
     values = table.map(lambda block: backend.cast(fitted(table, block, plane), table.precision))
-    return values, ~backend.xp.isfinite(backend.xp.sum(values))
+    return values, ~backend.xp.isfinite(backend.xp.sum(values[..., :1]))
 
 
 @kernel
 def mean_squares(table: Table, model: Model) -> Array:
     """The weighted mean of the squared errors, (..., 1, k)."""
     backend = table.backend
-    table, plane = _plane(table, model, centred=True)
+    table, plane = _plane(table, model)
 
     def squares(block: Block) -> Array:
         residual = fitted(table, block, plane) - block.y
@@ -215,7 +229,7 @@ def _score(table: Table, model: Model) -> Array:
             xp.maximum,
         )
     )
-    table, plane = _plane(table, model, centred=True)
+    table, plane = _plane(table, model)
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
         residual, offset = (fitted(table, block, plane) - block.y) / unit, (block.y - middle) / unit

@@ -28,7 +28,7 @@ class Misfit(NamedTuple):
 def fitted(table: Table, block: Block, plane: Plane) -> Array:
     backend = table.backend
     values = backend.matmul(block.x, backend.cast(plane.coef, table.dtype))
-    return values + backend.cast(plane.level, table.dtype)
+    return backend.add_into(values, backend.cast(plane.level, table.dtype))
 
 
 @kernel

@@ -171,9 +171,8 @@ def validate(
     best, simplest = _choose(grid, backend.to_host(errors), backend.to_host(stderr))
     points, slots = np.unique([best, simplest], return_inverse=True)
     outcome = refit(grid.select(points))
-    fits = [
-        assemble(whole, design, flat, _pick(whole, outcome, slot)) for slot in slots.reshape(2, -1)
-    ]
+    choices = slots.reshape(2, -1)[: 1 if np.array_equal(best, simplest) else 2]
+    fits = [assemble(whole, design, flat, _pick(whole, outcome, slot)) for slot in choices]
 
     def public(array: Array) -> Array:
         return backend.cast(array if per_target and not flat else array[..., 0], table.precision)
@@ -188,7 +187,7 @@ def validate(
         None if each is None else public(each),
         fits[0],
         index(best),
-        fits[1],
+        fits[-1],
         index(simplest),
         any(_is_at_edge(values, best) for values in (grid.l1, grid.l2)),
     )

@@ -82,13 +82,16 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         single = fit.coef.ndim == 2 and fit.coef.shape[1] == 1 and not self._keeps_target_axis
         self.fit_ = fit
         self.coef_ = fit.coef if fit.coef.ndim == 1 else fit.coef[:, 0] if single else fit.coef.mT
-        self.intercept_ = fit.intercept[()] if self.fit_intercept else 0.0
+        self.intercept_ = self._intercept = fit.intercept[()] if self.fit_intercept else 0.0
         return self
 
     def _current(self) -> Fit[Any]:
         """The fit, with any changes that were made to `coef_` or `intercept_`."""
-        check_is_fitted(self)
+        if not hasattr(self, "fit_"):
+            check_is_fitted(self, "fit_")
         fit, backend = self.fit_, backend_of(self.fit_.coef)
+        if self.coef_ is fit.coef and self.intercept_ is self._intercept:
+            return fit
         coef, intercept = [
             read_array(backend, one, "coef_") for one in (self.coef_, self.intercept_)
         ]

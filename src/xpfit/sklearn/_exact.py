@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any, Self
+
+import numpy as np
 
 import xpfit
 from xpfit._backend import backend_of
@@ -20,20 +23,35 @@ class _Exact(Estimator):
         X, y, weights = self._data(X, y, sample_weight)
         if is_dask(X):
             return self._fit_moments(xpfit.moments(X, y, sample_weight=weights))
-        rows, width = X.shape
+        (rows, width), options = X.shape, self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
-        moments = xpfit.moments(X, y, sample_weight=weights) if width < rows else None
-        options = self._options(total_weight(X, weights))
-        if moments is not None and moments.count and rows * width > 2**16 and rows > 2 * width:
-            fit = xpfit.fit(moments, **options)
-        else:
-            fit = xpfit.fit(X, y, sample_weight=weights, **options)
-        self._moments = moments
+        kept: Any = None
+        large = rows * width > 2**16 and rows > 2 * width
+        if rows > width and not large and type(X) is np.ndarray:
+            kept = copy.deepcopy((X, y, weights))  # cheaper than moments that may never be used
+        elif rows > width:
+            kept = xpfit.moments(X, y, sample_weight=weights)
+        fit = (
+            xpfit.fit(kept, **options)
+            if large and kept.count
+            else xpfit.fit(X, y, sample_weight=weights, **options)
+        )
+        self._kept = kept
         return self._finish(fit, (X, y, weights))
+
+    @property
+    def _moments(self) -> Any:
+        kept = getattr(self, "_kept", Moments())
+        return xpfit.moments(*kept[:2], sample_weight=kept[2]) if isinstance(kept, tuple) else kept
+
+    def __getstate__(self) -> Any:
+        """A pickle holds no rows."""
+        state = super().__getstate__()
+        return state | {"_kept": self._moments} if "_kept" in state else state
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Add rows. The result is exactly the fit of all rows so far."""
-        before = getattr(self, "_moments", Moments())
+        before = self._moments
         if before is None:
             raise ValueError(
                 "partial_fit cannot follow a fit of more columns than rows. Use it from the start."
@@ -46,7 +64,7 @@ class _Exact(Estimator):
 
     def _fit_moments(self, moments: Moments) -> Self:
         fit = xpfit.fit(moments, **self._options(moments.weight or 1.0))
-        self._moments = moments
+        self._kept = moments
         return self._finish(fit, None)
 
     def _options(self, weight: float) -> dict[str, Any]:
@@ -83,7 +101,7 @@ class LinearRegression(_Exact):
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         self.rank_ = int(fit.rank)  # type: ignore[arg-type]
-        if self._moments is None:
+        if self._kept is None:
             X, y, weights = data
             table = read_data(backend_of(X), X, y, weights, intercept=self.fit_intercept).table
             self._singular = singular_values(table, total_weight(X, weights))
