@@ -42,7 +42,10 @@ def _load(options: argparse.Namespace) -> Any:
             from sklearn.datasets import load_diabetes  # noqa: PLC0415
         frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
     else:
-        frame, target = pandas.read_csv(options.csv, sep=options.separator), options.target
+        frame, target = (
+            pandas.read_csv(options.csv, sep=options.separator, skipinitialspace=True),
+            options.target,
+        )
     numeric = list(frame.select_dtypes(["number", "bool"]).dropna(axis=1, how="all"))
     inputs = options.inputs or [name for name in numeric if name != target]
     for name in (target, *inputs):
@@ -76,7 +79,7 @@ def _compare(frame: Any, output: Path) -> None:
     test, train = np.split(np.random.default_rng(0).permutation(values), [len(values) // 5])
     parts = (train[:, :-1], train[:, -1], test[:, :-1], test[:, -1])
     print(f"{target} from {', '.join(inputs)}: {len(train)} training rows, {len(test)} test rows\n")
-    print("backend  dtype    solver     epochs          cost   test R²  first ms  warm ms")
+    print("backend  dtype    solver     epochs          cost   test R2  first ms  warm ms")
     for library, convert in installed_libraries().items():
         X, y, X_test, y_test = map(convert, parts)
         for solver in SOLVERS:
