@@ -130,6 +130,13 @@ def test_terms_beside_a_factor():
         pd.DataFrame(COLUMNS), PRICE, features=[xpfit.Interaction("town", "rooms"), xpfit.Sqrt(1)]
     )
     assert fit.feature_names[5:] == ["town[north]*rooms", "town[west]*rooms", "sqrt(area)"]
+    assert xpfit.fit(pd.DataFrame(COLUMNS), PRICE, features=xpfit.Sinusoid(1)).feature_names[
+        5:
+    ] == ["sin(area)", "sin(rooms)", "sin(new)"]
+    with pytest.raises(ValueError, match="init was fitted on"):
+        xpfit.fit(
+            pd.DataFrame(COLUMNS).iloc[:, ::-1], PRICE, init=xpfit.fit(pd.DataFrame(COLUMNS), PRICE)
+        )
     with pytest.raises(ValueError, match="'town', which is categorical"):
         xpfit.fit(pd.DataFrame(COLUMNS), PRICE, features=xpfit.Sqrt("town"))
 

@@ -1,6 +1,8 @@
 """Saved fits and moments, and the progress bar."""
 
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -97,3 +99,9 @@ def test_progress(unit, call, capsys, monkeypatch):
     monkeypatch.setattr(_progress, "_PATIENCE", 0)
     assert shows_bar()
     assert not shows_bar(progress=False)
+
+
+def test_loading_is_the_first_thing_that_a_process_does(tmp_path):
+    xpfit.fit([0.0, 1, 2], [0.0, 1, 4], features=xpfit.Polynomial(2)).save(tmp_path / "fit")
+    code = f"import xpfit; print(xpfit.load({str(tmp_path / 'fit')!r}).predict([3.0])[0])"
+    assert float(subprocess.check_output([sys.executable, "-c", code])) == pytest.approx(9)

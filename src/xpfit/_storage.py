@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of
+from xpfit._features import TERMS
 from xpfit._features.design import Design
 from xpfit._features.function import Function
-from xpfit._features.term import Term
 from xpfit._inputs.columns import Field
 from xpfit._types import Array, T
 
@@ -70,10 +70,6 @@ def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
     )
 
 
-def _term_kinds() -> dict[str, type[Term]]:
-    return {kind.__name__: kind for kind in Term.__subclasses__() if kind is not Function}
-
-
 def _describe(design: Design) -> dict[str, Any]:
     terms = []
     for term in design.terms:
@@ -81,6 +77,10 @@ def _describe(design: Design) -> dict[str, Any]:
             raise ValueError(
                 f"The feature {term.label} is a plain function, which a file cannot hold. "
                 "Add its columns to X beforehand, or use pickle."
+            )
+        if type(term) not in TERMS.values():
+            raise ValueError(
+                f"{term} is not one of xpfit's terms, so a file cannot hold it. Use pickle."
             )
         terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
     return {
@@ -94,7 +94,7 @@ def _describe(design: Design) -> dict[str, Any]:
 def _design(described: dict[str, Any]) -> Design:
     terms = []
     for fields in described["terms"]:
-        term = object.__new__(_term_kinds()[fields.pop("kind")])
+        term = object.__new__(TERMS[fields.pop("kind")])
         for name, value in fields.items():
             object.__setattr__(term, name, tuple(value) if isinstance(value, list) else value)
         terms.append(term.bind(None, described["inputs"]))

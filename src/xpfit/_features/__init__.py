@@ -1,1 +1,8 @@
 """The columns of a model: its inputs, and the terms that are built from them."""
+from __future__ import annotations
+
+from xpfit._features.polynomial import Polynomial
+from xpfit._features.simple import Interaction, Sinusoid, Sqrt
+
+#: The terms that a file can hold, by the name that they have there.
+TERMS = {kind.__name__: kind for kind in (Interaction, Polynomial, Sinusoid, Sqrt)}

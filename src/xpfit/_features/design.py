@@ -11,7 +11,7 @@ from xpfit._backend import Backend
 from xpfit._features.function import PROBE_ROWS, Function
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
-from xpfit._inputs.columns import NO_LEVEL, Schema
+from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
 from xpfit._types import Array, DType
 
 Feature = Term | Callable[[Any], Any]
@@ -38,7 +38,7 @@ class Design:
         """The names of the inputs."""
         if self.schema is None:
             return [f"x{index}" for index in range(self.inputs)]
-        return [label for field in self.schema for label in field.labels]
+        return labels_of(self.schema)
 
     @property
     def names(self) -> list[str]:
@@ -51,7 +51,7 @@ class Design:
 
     def with_schema(self, schema: Schema) -> Design:
         """The same terms, on inputs among which they find their columns by name."""
-        old, new = self.labels, [label for field in schema for label in field.labels]
+        old, new = self.labels, labels_of(schema)
         terms = [
             term.reading(old[at] for at in term.columns).bind(new, len(new)) for term in self.terms
         ]
@@ -103,6 +103,9 @@ def _by_label(term: Term, schema: Schema | None) -> list[Term]:
     if schema is None or all(field.levels is None for field in schema):
         return [term]
     fields = {field.name: field for field in schema}
+    if not term.columns:  # all columns, of those that are numbers
+        numeric = [field.name for field in schema if field.levels is None]
+        return [term.reading(numeric)] if numeric else []
     choices = []
     for column in term.columns:
         name = (

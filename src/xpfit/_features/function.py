@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from xpfit._backend import Backend
-from xpfit._features.term import Columns, Term
+from xpfit._features.term import ColumnList, Term
 from xpfit._inputs.arrays import read_array
 from xpfit._types import Array
 
@@ -21,7 +21,7 @@ class Function(Term):
 
     function: Callable[[Any], Any]
     count: int = 0
-    columns: Columns = ()
+    columns: ColumnList = ()
     #: Whether it may hold parameters that derivatives are taken of.
     live: bool = field(default=False, compare=False)
     #: Neither cached in a compiled program nor called from another thread.
@@ -40,7 +40,11 @@ class Function(Term):
     def compute(self, backend: Backend, inputs: Array) -> Array:
         xp, X = backend.xp, inputs.mT
         rows = xp.reshape(X, (-1, X.shape[-1]))  # so that `X[:, 0]` works for stacks too
-        built = read_array(backend, self.function(rows), f"the result of {self.label}")
+        try:
+            built = read_array(backend, self.function(rows), f"the result of {self.label}")
+        except IndexError as error:
+            error.add_note("A feature function gets a plain matrix, even of a frame: use X[:, 0].")
+            raise
         if built.ndim not in (1, 2) or built.shape[0] != rows.shape[0]:
             raise ValueError(
                 f"The feature function {self.label} gave shape {tuple(built.shape)} for "

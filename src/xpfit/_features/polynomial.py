@@ -12,7 +12,7 @@ from typing import Self
 import numpy as np
 
 from xpfit._backend import Backend
-from xpfit._features.term import Column, Columns, Term, read_columns
+from xpfit._features.term import Column, ColumnList, Term, read_columns
 from xpfit._inputs.arrays import read_host
 from xpfit._inputs.options import check_count
 from xpfit._types import Array
@@ -29,7 +29,7 @@ class Polynomial(Term):
     """
 
     degree: int
-    columns: Columns
+    columns: ColumnList
     center: tuple[float, ...]
 
     def __init__(

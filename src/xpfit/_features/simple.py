@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from xpfit._backend import Backend
-from xpfit._features.term import Column, Columns, Term, read_columns
+from xpfit._features.term import Column, ColumnList, Term, read_columns
 from xpfit._inputs.options import check_count
 from xpfit._types import Array
 
@@ -16,7 +16,7 @@ class Sinusoid(Term):
     """sin(k·x) of each of `columns` (all by default), for k = 1, then 2, up to `degree`."""
 
     degree: int
-    columns: Columns
+    columns: ColumnList
 
     def __init__(self, degree: int, columns: Column | Iterable[Column] | None = None) -> None:
         object.__setattr__(self, "degree", check_count("degree", degree))
@@ -43,7 +43,7 @@ class Sqrt(Term):
     array([[3.]])
     """
 
-    columns: Columns
+    columns: ColumnList
 
     def __init__(self, *columns: Column) -> None:
         object.__setattr__(self, "columns", read_columns("Sqrt", columns or None))
@@ -66,7 +66,7 @@ class Interaction(Term):
     array([[6.]])
     """
 
-    columns: Columns
+    columns: ColumnList
 
     def __init__(self, *columns: Column) -> None:
         if len(columns) < 2:

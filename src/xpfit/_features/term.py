@@ -10,17 +10,18 @@ from typing import Any, Self
 
 from xpfit._backend import Backend, backend_of
 from xpfit._inputs.arrays import read_matrix, result_dtype
+from xpfit._inputs.columns import labels_of
 from xpfit._types import Array
 
 Column = int | str
-Columns = tuple[Any, ...]
+ColumnList = tuple[Any, ...]
 
 
 class Term(ABC):
     """Adds columns that are a function of each row's inputs. Subclasses are frozen dataclasses."""
 
     #: Names or positions of the inputs that it reads, none for all. Positions once it is bound.
-    columns: Columns
+    columns: ColumnList = ()
 
     @abstractmethod
     def width(self) -> int:
@@ -53,7 +54,9 @@ class Term(ABC):
         """The columns that this term adds to X."""
         backend = backend_of(X)
         X, schema = read_matrix(backend, X)
-        labels = None if schema is None else [label for field in schema for label in field.labels]
+        if any(field.levels is not None for field in schema or ()):
+            raise TypeError("To use a term on a frame with categories, pass it to fit as features.")
+        labels = None if schema is None else labels_of(schema)
         return self.bind(labels, X.shape[-1]).build(
             backend, backend.cast(X, result_dtype(backend, X))
         )
@@ -72,7 +75,7 @@ class Term(ABC):
         return names.index(column)
 
 
-def read_columns(term: str, columns: Any) -> Columns:
+def read_columns(term: str, columns: Any) -> ColumnList:
     """One column, several, or None for all."""
     if columns is None:
         return ()

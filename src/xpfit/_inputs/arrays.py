@@ -86,6 +86,10 @@ def as_matrix(X: Array, name: str = "X") -> Array:
     return X[:, None] if X.ndim == 1 else X
 
 
+def broadcasts(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
+    return not any(1 != a != b != 1 for a, b in zip(left[::-1], right[::-1], strict=False))
+
+
 def _sparse(name: str, method: str) -> TypeError:
     return TypeError(f"{name} is sparse, and xpfit takes dense data only. Pass {name}{method}.")
 

@@ -27,6 +27,11 @@ class Field(NamedTuple):
 
 Schema = tuple[Field, ...]
 
+
+def labels_of(schema: Schema) -> list[str]:
+    return [label for field in schema for label in field.labels]
+
+
 #: Codes that stand for no level.
 MISSING, UNSEEN = -1, -2
 #: A reference level that no row has.

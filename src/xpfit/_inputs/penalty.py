@@ -6,7 +6,7 @@ import math
 from typing import Any, NamedTuple
 
 from xpfit._backend import Backend
-from xpfit._inputs.arrays import read_array
+from xpfit._inputs.arrays import broadcasts, read_array
 from xpfit._inputs.options import check_flag, check_number
 from xpfit._types import Array
 
@@ -98,7 +98,7 @@ def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name:
     elif layout.flat and strength.ndim == len(layout.batch) + 1:  # shaped like coef
         strength = strength[..., None]
     *batch, width, targets = strength.shape
-    clash = any(1 != a != b != 1 for a, b in zip(batch[::-1], layout.batch[::-1], strict=False))
+    clash = not broadcasts(tuple(batch), layout.batch)
     if clash or width not in (1, layout.width) or targets not in (1, layout.targets):
         raise ValueError(
             f"{name} has shape {given}, but coef has shape {layout.describe()}. Give a number, one "

@@ -109,7 +109,9 @@ def fit(
     method = choose_solver(solver)
     if progress is not None:
         check_flag("progress", progress)
+    named = None
     if isinstance(init, Fit):
+        named = init._design if init._design.schema else None
         init = (init.coef, init.intercept)
 
     streamed = None
@@ -129,9 +131,12 @@ def fit(
             layout = Layout(table.batch, table.width, table.y.shape[-1], flat)
             check_memory(table, method.needs_square(table, Penalty()))
             penalty = read_penalty(backend, table.X, layout, l1, l2, positive, standardize)
-            instead = method.stops_on_values(penalty)
+            method.check(penalty)
+            instead = method.traceable_alternative(penalty)
             if instead and not backend.can_stop:
                 return backend.untraced(run, instead)
+            if named and design.schema and named.labels != design.labels:
+                raise ValueError(f"init was fitted on {named.labels}, but X has {design.labels}.")
             start = (
                 None
                 if init is None
@@ -166,7 +171,7 @@ def _read_stream(
     """Moments serve every solver but the stochastic ones, which need the rows."""
     if isinstance(method, Descent):
         check_reiterable(X)
-    if not hasattr(method, "batch_size"):
+    if method.rows_per_step is None:
         total = moments(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
@@ -179,7 +184,7 @@ def _read_stream(
         X, weights = Blocks(X, y, weights), None
     refuse_weights(weights)
     return table_of_chunks(
-        X, features, check_flag("fit_intercept", intercept), missing, method.batch_size
+        X, features, check_flag("fit_intercept", intercept), missing, method.rows_per_step
     )
 
 

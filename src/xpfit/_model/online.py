@@ -69,7 +69,7 @@ def one_more_epoch(
 
 
 def steps_per_epoch(data: Data, solver: Any) -> int:
-    return int(-(-data.table.count // getattr(solver, "batch_size", data.table.count)))
+    return int(-(-data.table.count // (solver.rows_per_step or data.table.count)))
 
 
 def _safe_rate(data: Data, scaling: Scaling, l2: Any) -> float:

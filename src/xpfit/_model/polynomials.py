@@ -28,7 +28,7 @@ def check_terms(table: Table, design: Design) -> None:
 
 
 def check_polynomials(table: Table, design: Design, solver: Solver, outcome: Outcome) -> Outcome:
-    """Raise if the powers of a column are independent, but too alike for the type to tell apart."""
+    """`check_terms` after a fit. A descent that cannot resolve a power warns; a trace gives NaN."""
     if not design.terms or solver.is_unrolled:  # a given recurrence is right as it is
         return outcome
     backend, xp, solution = table.backend, table.backend.xp, outcome.solution

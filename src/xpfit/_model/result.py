@@ -49,7 +49,7 @@ class Fit(Generic[A]):
         (...), or (..., k). Zero if none was fitted.
     rank
         How many directions of coef the data and the penalty determine. With l1 or `positive`,
-        how many coefficients are not zero. None for a descent.
+        how many are not zero, for the sparsest target. None for a descent.
     cost_history
         (..., epochs): J on all rows after each epoch, summed over the targets.
     n_iter
@@ -229,8 +229,8 @@ def assemble(
     coef, intercept, rank, history, steps, converged, *matrices = _public_arrays(
         backend, solution, table.precision, flat
     )
-    rescaled = not gaps and not backend.traced and solution.converged is not None
-    if rescaled and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
+    doubtful = not gaps and not backend.traced and solution.converged is not None
+    if doubtful and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
         raise ValueError(
             f"The coefficients are beyond the range of {table.precision_name}. Rescale X or y."
         )

@@ -77,6 +77,10 @@ def score(model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
 
 
 def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing: str) -> Array:
+    if y is None:
+        raise TypeError(
+            "y is None. cost and score need rows and their targets, not moments or chunks."
+        )
     summed = (
         Blocks(X, y, weights).moments(model.design, missing)._stand_in(True) if is_dask(X) else None
     )

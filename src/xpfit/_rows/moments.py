@@ -15,7 +15,7 @@ from xpfit._types import Array
 _PILOT_ROWS = 256
 
 
-class Moments(NamedTuple):
+class Covariances(NamedTuple):
     """Weighted averages over a table's rows as they are read, in the widest float.
 
     Without an intercept the means are zero, and the rest is taken about zero.
@@ -36,7 +36,7 @@ class Moments(NamedTuple):
     varies: Array = None
 
 
-def survey(table: Table, design: Design, square: bool) -> tuple[Table, Moments]:
+def survey(table: Table, design: Design, square: bool) -> tuple[Table, Covariances]:
     """Centre the table and take its moments, in units where no square overflows or vanishes."""
     backend = table.backend
     if backend.traced:  # there is no second try, and the division costs nothing once compiled
@@ -72,7 +72,7 @@ def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
     return mean * unit, moments.var_x.mT * unit * unit, deviation(table, moments).mT * unit
 
 
-def deviation(table: Table, moments: Moments) -> Array:
+def deviation(table: Table, moments: Covariances) -> Array:
     """The population deviation of each feature, or one of the user's units if it is constant."""
     backend, xp, varies = table.backend, table.backend.xp, moments.var_x > moments.noise
     one = 1.0 if table.unit is None else 1 / backend.widen(table.unit.x).mT
@@ -84,7 +84,7 @@ def _in_units(table: Table, sizes: Pair) -> Table:
 
 
 @kernel
-def measure(table: Table, square: bool) -> Moments:
+def measure(table: Table, square: bool) -> Covariances:
     """The moments of a table that is centred near its means, so that nothing cancels."""
     backend, in_strips = table.backend, square and not table.is_small
 
@@ -120,7 +120,7 @@ def measure(table: Table, square: bool) -> Moments:
     if table.centre is not None:
         centre = (backend.widen(table.centre.x) + mean_x).mT
         size = size + centre * centre
-    return Moments(
+    return Covariances(
         mean_x, mean_y, var_x, yy, xx if square else None, xy, size * rounding(table) ** 2
     )
 
@@ -140,7 +140,7 @@ def rounding(table: Table) -> Any:
     return max(eps, backend.eps(stored) / (2 if backend.eps(stored) > 1e-4 else 1))
 
 
-def recentre(table: Table, moments: Moments, centre: Pair) -> tuple[Table, Moments]:
+def recentre(table: Table, moments: Covariances, centre: Pair) -> tuple[Table, Covariances]:
     """The same table and moments about another centre."""
     backend = table.backend
     assert table.centre is not None
@@ -154,7 +154,7 @@ def recentre(table: Table, moments: Moments, centre: Pair) -> tuple[Table, Momen
 
 
 @kernel
-def centre_and_measure(table: Table, square: bool) -> tuple[Table, Moments, Array]:
+def centre_and_measure(table: Table, square: bool) -> tuple[Table, Covariances, Array]:
     backend = table.backend
     if table.intercept:
         table = table._replace(centre=guess_means(backend.detach(table)))
@@ -188,7 +188,7 @@ def _safe_range(table: Table) -> tuple[float, float]:
 
 
 @kernel
-def _is_out_of_range(table: Table, moments: Moments) -> Array:
+def _is_out_of_range(table: Table, moments: Covariances) -> Array:
     """False where every variance is safe, or small only because its column is constant."""
     backend, (low, high) = table.backend, _safe_range(table)
     size_y = moments.var_y + (0 if table.centre is None else backend.widen(table.centre.y) ** 2)

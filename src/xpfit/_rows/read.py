@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from xpfit._backend import HOST, Backend
 from xpfit._features.design import Design, make_design
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import as_matrix, read_array, read_matrix, result_dtype
+from xpfit._inputs.arrays import as_matrix, broadcasts, read_array, read_matrix, result_dtype
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
@@ -161,7 +161,7 @@ def _beside(X: Array, other: Array, name: str, flat: bool) -> Array:
 
 def check_members(first: Array, second: Array, first_name: str, second_name: str) -> None:
     left, right = tuple(first.shape[:-2]), tuple(second.shape[:-2])
-    if any(1 != a != b != 1 for a, b in zip(left[::-1], right[::-1], strict=False)):
+    if not broadcasts(left, right):
         raise ValueError(
             f"The leading axes of {first_name}, {left}, and of {second_name}, {right}, "
             "do not broadcast. Each must be equal, or of size 1."

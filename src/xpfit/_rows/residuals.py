@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import kernel
-from xpfit._rows.moments import Moments
+from xpfit._rows.moments import Covariances
 from xpfit._rows.table import Block, Table
 from xpfit._types import Array
 
@@ -63,7 +63,7 @@ def misfits(table: Table, *asked: tuple[Plane, bool]) -> list[Misfit]:
     )
 
 
-def skip_centring(table: Table, moments: Moments, digits: float | None = None) -> Table:
+def skip_centring(table: Table, moments: Covariances, digits: float | None = None) -> Table:
     """The table marked `near_zero`, if its offsets cost only `digits`, or a sixth of them all."""
     if table.backend.traced or table.is_small or table.centre is None:
         return table
@@ -72,5 +72,5 @@ def skip_centring(table: Table, moments: Moments, digits: float | None = None) -
 
 
 @kernel
-def _is_far(table: Table, moments: Moments, limit: float) -> Array:
+def _is_far(table: Table, moments: Covariances, limit: float) -> Array:
     return (table.origin.mT / limit) ** 2 > moments.var_x

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._rows.moments import Moments, measure, rounding, survey
+from xpfit._rows.moments import Covariances, measure, rounding, survey
 from xpfit._rows.residuals import Plane, misfit, skip_centring
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import Triangle, balanced_rows, reduce_rows, triangulate
@@ -54,7 +54,7 @@ def _as_they_are(table: Table) -> tuple[Triangle, Array, Array]:
     return Triangle(x, y, 0 * y[:1, :]), mean_x, mean_y
 
 
-def _from_moments(table: Table, moments: Moments) -> Triangle | None:
+def _from_moments(table: Table, moments: Covariances) -> Triangle | None:
     backend = table.backend
     triangle, plane, trusted, blurred = _by_cholesky(table, moments)
     if not backend.all(trusted):
@@ -66,7 +66,7 @@ def _from_moments(table: Table, moments: Moments) -> Triangle | None:
 
 
 @kernel
-def _by_cholesky(table: Table, moments: Moments) -> tuple[Triangle, Plane, Array, Array]:
+def _by_cholesky(table: Table, moments: Covariances) -> tuple[Triangle, Plane, Array, Array]:
     backend, xp, eps = table.backend, table.backend.xp, table.backend.eps(table.dtype)
     r, c, coef, gain = _factorise(backend, moments.xx, moments.xy, moments.mean_x.mT**2)
     square = moments.var_y - backend.total(c * c)

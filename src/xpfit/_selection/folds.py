@@ -50,6 +50,7 @@ class Folds:
         heights = {part.triangle.r.shape[0] for part in self._parts}
         if len(heights) != 1 or self._table.y.shape[-1] > 1:
             yield from pairs
+            return
         while group := list(itertools.islice(pairs, max(1, min(8, 2**19 // self._table.width**2)))):
             yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
 
@@ -97,7 +98,7 @@ def _split(
         if not 2 <= int(folds) <= len(rows):
             raise ValueError(f"folds must be from 2 to the {len(rows)} rows, but is {folds}.")
         tests = np.array_split(rows, int(folds))
-    elif hasattr(folds, "split") or _is_list_of_splits(folds):
+    elif hasattr(folds, "split") or is_list_of_splits(folds):
         pairs = folds
         if hasattr(folds, "split"):
             y = table.backend.to_host(table.backend.widen(table.y))
@@ -128,7 +129,7 @@ def _split(
     return [tests[at] for at in kept], trains and [trains[at] for at in kept]
 
 
-def _is_list_of_splits(folds: Any) -> bool:
+def is_list_of_splits(folds: Any) -> bool:
     return isinstance(folds, list) and all(
-        isinstance(pair, tuple) and len(pair) == 2 for pair in folds
+        isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in folds
     )

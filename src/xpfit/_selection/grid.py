@@ -67,7 +67,7 @@ def read_values(given: Any, name: str) -> Any:
 def zeroing_l1(table: Table, design: Design, base: Penalty) -> Any:
     """The smallest l1 that zeroes all coefficients, for each target that needs any; or else one."""
     backend, xp = table.backend, table.backend.xp
-    problem, _ = pose(*survey(table, design, False), _ones(table, base), None)
+    problem, _ = pose(*survey(table, design, False), unit_penalty(table, base), None)
     slope = problem.moments.xy if base.positive else xp.abs(problem.moments.xy)
     if problem.moments.varies is not None:
         slope = xp.where(problem.moments.varies, slope, 0.0)
@@ -80,7 +80,7 @@ def _automatic(table: Table, design: Design, base: Penalty, name: str) -> Any:
         each = zeroing_l1(table, design, base)
         return np.geomspace(each.max(), max(each.min() / 1e3, each.max() / 1e12), _AUTO_POINTS)
     backend = table.backend
-    problem, _ = pose(*survey(table, design, False), _ones(table, base), None)
+    problem, _ = pose(*survey(table, design, False), unit_penalty(table, base), None)
     moments = problem.moments
     spreads = backend.to_host(moments.var_x / problem.penalty.l2)[
         backend.to_host(moments.var_x > moments.noise)
@@ -90,6 +90,6 @@ def _automatic(table: Table, design: Design, base: Penalty, name: str) -> Any:
     return np.geomspace(100 * spreads.sum(), 1e-6 * spreads.min(), _AUTO_POINTS)
 
 
-def _ones(table: Table, base: Penalty) -> Penalty:
+def unit_penalty(table: Table, base: Penalty) -> Penalty:
     ones = table.backend.full((table.width, 1), 1, table.backend.wide)
     return base._replace(l1=ones, l2=ones)

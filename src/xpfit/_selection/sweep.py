@@ -12,11 +12,11 @@ from xpfit._inputs.penalty import Penalty
 from xpfit._progress import track
 from xpfit._rows.moments import survey
 from xpfit._rows.table import Table
-from xpfit._selection.grid import Grid
+from xpfit._selection.grid import Grid, unit_penalty
 from xpfit._selection.spectrum import Spectrum, decompose, ridge_solutions
 from xpfit._solvers import SOLVERS
 from xpfit._solvers.pipeline import in_users_units, pose
-from xpfit._solvers.problem import Outcome, Problem, Solution
+from xpfit._solvers.problem import Outcome, Problem
 from xpfit._solvers.targets import apart, together
 from xpfit._types import Array
 
@@ -35,7 +35,7 @@ class Ridge:
     """A table that is decomposed once, for any grid of l2."""
 
     def __init__(self, table: Table, design: Design, base: Penalty) -> None:
-        ones = table.backend.full((table.width, 1), 1, table.backend.wide)
+        ones = unit_penalty(table, base).l2
         self.problem, self.penalty = pose(
             *survey(table, design, False), base._replace(l2=ones), None
         )
@@ -50,42 +50,30 @@ class Ridge:
 
 def _one_by_one(table: Table, design: Design, grid: Grid, progress: bool | None) -> Outcome:
     """From the largest l1 down, each starting where the last ended."""
-    backend, exact, base = table.backend, SOLVERS["normal"], grid.base
-    if not (tall := table.width <= table.rows):
-        table = table.materialised()
-    ones = backend.full((table.width, 1), 1, backend.wide)
-    # A penalty is either fixed, or a multiple of ones.
-    l1, l2 = [
-        (np.ones_like(values), fixed) if fixed is not None else (values, ones)
-        for values, fixed in zip(grid[:2], base[:2], strict=True)
-    ]
-    problem, users = pose(*survey(table, design, tall), base._replace(l1=l1[1], l2=l2[1]), None)
+    backend, base, tall = table.backend, grid.base, table.width <= table.rows
+    # Each point multiplies a penalty: a fixed one by one, and a penalty of ones by its value.
+    ones = unit_penalty(table, base)
+    multiplied = ones._replace(
+        **{name: fixed for name, fixed in (("l1", base.l1), ("l2", base.l2)) if fixed is not None}
+    )
+    l1 = grid.l1 if base.l1 is None else np.ones_like(grid.l1)
+    l2 = grid.l2 if base.l2 is None else np.ones_like(grid.l2)
+    problem, users = pose(
+        *survey(table if tall else table.materialised(), design, tall), multiplied, None
+    )
 
-    solutions: dict[int, Solution] = {}
+    order = np.lexsort((-l1, -l2)) if len(set(l2)) < len(l2) else np.argsort(-l1)
+    solutions: list[Any] = [None] * len(order)
     start = None
-    order = (
-        np.lexsort((-grid.l1, -grid.l2))
-        if len(set(grid.l2)) < len(grid.l2)
-        else np.argsort(-grid.l1)
-    )
     for point in track(order, len(order), "penalty", backend, progress):
-        penalty = _scaled(problem.penalty, float(l1[0][point]), float(l2[0][point]))
-        found = exact.solve(problem._replace(penalty=penalty, start=start), False)
-        count, start = 0 * found.plane.level, found.plane
-        solutions[point] = Solution(
-            start,
-            rank=found.rank + count,
-            steps=count if found.steps is None else found.steps,
-            converged=count == 0 if found.converged is None else found.converged,
-        )
-    stacked = map_arrays(
-        lambda *arrays: backend.stack(list(arrays)),
-        *[solutions[point] for point in range(len(order))],
-    )
+        penalty = _scaled(problem.penalty, float(l1[point]), float(l2[point]))
+        found = SOLVERS["normal"].solve(problem._replace(penalty=penalty, start=start), False)
+        solutions[point], start = found._replace(intercept=None).completed(), found.plane
+    stacked = map_arrays(lambda *arrays: backend.stack(list(arrays)), *solutions)
     lead = (slice(None),) + (None,) * len(table.batch) + (...,)
     penalty = users._replace(
-        l1=(_stacked(problem, l1[0])[lead] * users.l1) if l1[0].any() else None,
-        l2=(_stacked(problem, l2[0])[lead] * users.l2) if l2[0].any() else None,
+        l1=_stacked(problem, l1)[lead] * users.l1 if l1.any() else None,
+        l2=_stacked(problem, l2)[lead] * users.l2 if l2.any() else None,
     )
     return Outcome(*in_users_units(problem._replace(penalty=Penalty()), stacked), penalty)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic
 
@@ -17,7 +17,7 @@ from xpfit._model.scoring import mean_squares, model_of
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
 from xpfit._progress import track
 from xpfit._rows.table import Table
-from xpfit._selection.folds import Folds
+from xpfit._selection.folds import Folds, is_list_of_splits
 from xpfit._selection.grid import Grid, read_grid
 from xpfit._selection.loo import decomposed, leave_one_out
 from xpfit._selection.path import grid_arrays
@@ -99,18 +99,10 @@ def cross_validate(
 
     The other options are those of `fit`.
     """
-    with open_source(
-        X,
-        y,
-        sample_weight,
-        features,
-        fit_intercept,
-        missing,
-        progress,
-        "cross_validate",
-        True,
-        folds if groups is None and not isinstance(folds, list) else groups,
-    ) as source:
+    folds = list(folds) if isinstance(folds, Iterator) else folds
+    labels = folds if groups is None and not is_list_of_splits(folds) else groups
+    data = (X, y, sample_weight, features, fit_intercept, missing, progress)
+    with open_source(*data, "cross_validate", rows=True, labels=labels) as source:
         base = read_shared_penalty(source, l1, l2, positive, standardize)
 
         def make_grid(table: Table) -> Grid:

@@ -8,7 +8,7 @@ from typing import Any
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
-from xpfit._rows.moments import Moments, centre_and_measure, deviation, measure, survey
+from xpfit._rows.moments import Covariances, centre_and_measure, deviation, measure, survey
 from xpfit._rows.residuals import Plane
 from xpfit._rows.table import Table
 from xpfit._solvers.derivative import follow_minimum
@@ -63,7 +63,7 @@ def _follow(live: Problem, value: tuple[Plane, Array]) -> tuple[Plane, Array]:
 
 
 def pose(
-    table: Table, moments: Moments, penalty: Penalty, start: Plane | None
+    table: Table, moments: Covariances, penalty: Penalty, start: Plane | None
 ) -> tuple[Problem, Penalty]:
     """The problem in the table's units, and its penalty on coef in the user's."""
     backend = table.backend
@@ -92,7 +92,7 @@ def _wide_units(table: Table) -> tuple[Array, Array]:
     return x.mT, y
 
 
-def _deviations(table: Table, moments: Moments) -> Array:
+def _deviations(table: Table, moments: Covariances) -> Array:
     if not table.intercept:
         moments = centre_and_measure(table._replace(intercept=True), False)[1]
     elif table.whole:  # `moments` may be detached

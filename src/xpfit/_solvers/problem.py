@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, batch_shape
 from xpfit._inputs.penalty import Penalty
-from xpfit._rows.moments import Moments
+from xpfit._rows.moments import Covariances
 from xpfit._rows.residuals import Misfit, Plane, misfit
 from xpfit._rows.table import Table
 from xpfit._types import Array
@@ -18,7 +18,7 @@ class Problem(NamedTuple):
     """A cost to minimise, all in the table's units. Several targets share one Hessian."""
 
     table: Table
-    moments: Moments
+    moments: Covariances
     penalty: Penalty
     start: Plane | None = None
 
@@ -80,6 +80,13 @@ class Solution(NamedTuple):
     steps: Array = None
     converged: Array = None
 
+    def completed(self) -> Solution:
+        """With a rank, steps and a flag for every member, so that exact solutions can be stacked."""
+        zero = 0 * self.plane.level[..., :1]
+        steps = zero if self.steps is None else self.steps
+        converged = zero == 0 if self.converged is None else self.converged
+        return self._replace(rank=self.rank + zero, steps=steps, converged=converged)
+
 
 class Outcome(NamedTuple):
     """A solution in the user's units, whose plane refers to `origin`."""
@@ -109,13 +116,26 @@ class Solver(ABC):
         """Settings that may be arrays."""
         return ()
 
-    @abstractmethod
-    def stops_on_values(self, penalty: Penalty) -> str | None:
-        """Raise if it cannot take `penalty`. If it loops until a test holds, say what does not."""
+    def check(self, penalty: Penalty) -> None:
+        """Raise unless it can take `penalty`. Any solver must take l2."""
+        if not penalty.is_smooth:
+            raise ValueError(
+                f"{type(self).__name__} takes neither l1 nor positive=True. "
+                'Use solver="normal" or solver="batch".'
+            )
 
-    @abstractmethod
+    def traceable_alternative(self, penalty: Penalty) -> str | None:
+        """If it loops until a test on values holds: what to pass where that cannot be traced."""
+        return None
+
     def needs_square(self, table: Table, penalty: Penalty) -> bool:
-        """Whether it works on the d × d covariances."""
+        """Whether it works on the d × d covariances, `moments.xx`."""
+        return True
+
+    @property
+    def rows_per_step(self) -> int | None:
+        """None unless its steps depend on single rows, so that moments cannot stand in for them."""
+        return None
 
     @abstractmethod
     def solve(self, problem: Problem, progress: bool | None) -> Solution:

@@ -47,7 +47,16 @@ def grouped(
     (['a', 'b'], [[1.0], [3.0]])
     """
     with open_source(
-        X, y, sample_weight, features, fit_intercept, missing, None, "grouped", True, groups
+        X,
+        y,
+        sample_weight,
+        features,
+        fit_intercept,
+        missing,
+        None,
+        "grouped",
+        rows=True,
+        labels=groups,
     ) as source:
         table, design, backend = source.table, source.design, source.table.backend
         penalty = read_shared_penalty(source, l1, l2, positive, standardize)
@@ -115,14 +124,9 @@ def _fit_stack(
 
 def _complete(table: Table, outcome: Outcome) -> Outcome:
     """With every array given for every member, so that outcomes can be joined."""
-    backend, xp, solution = table.backend, table.backend.xp, outcome.solution
-    zero = 0 * solution.plane.level[..., :1]
-    solution = solution._replace(
-        steps=zero if solution.steps is None else solution.steps,
-        converged=zero == 0 if solution.converged is None else solution.converged,
-    )
-    origin = None if outcome.origin is None else backend.widen(outcome.origin)
+    backend, members = table.backend, table.X.shape[0]
+    origin = map_arrays(backend.widen, outcome.origin)
     return map_arrays(
-        lambda array: xp.broadcast_to(array, (zero.shape[0], *array.shape[-2:])),
-        Outcome(solution, origin, outcome.penalty),
+        lambda array: backend.xp.broadcast_to(array, (members, *array.shape[-2:])),
+        Outcome(outcome.solution.completed(), origin, outcome.penalty),
     )

@@ -17,7 +17,7 @@ from xpfit._inputs.options import check_count
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
 from xpfit._rows.limits import check_size
-from xpfit._rows.moments import Moments, rounding, survey
+from xpfit._rows.moments import Covariances, rounding, survey
 from xpfit._rows.residuals import Plane
 from xpfit._rows.summary import Summary, stand_in, stored_eps
 from xpfit._rows.table import Pair, Table
@@ -54,7 +54,7 @@ def rolling(
     array([nan,  1.,  3.,  5.])
     """
     with open_source(
-        X, y, sample_weight, features, fit_intercept, missing, None, "rolling", True
+        X, y, sample_weight, features, fit_intercept, missing, None, "rolling", rows=True
     ) as source:
         table, xp = source.table, source.table.backend.xp
         least = table.width + table.intercept if window is None else check_count("window", window)
@@ -188,7 +188,7 @@ def _by_cholesky(problem: Problem, parts: Part, full: Array) -> tuple[tuple[Arra
     var_x, origin = backend.diagonal(xx), middle[..., :width]
     noise = (var_x + origin.mT**2) * rounding(table) ** 2
     varies = var_x > noise
-    moments = Moments(0 * origin, None, var_x, None, xx, xy, noise, varies)
+    moments = Covariances(0 * origin, None, var_x, None, xx, xy, noise, varies)
     members = problem._replace(moments=moments)
     factor = by_cholesky(members, members.determined)
     coef = factor.root @ (factor.root.mT @ xy)

@@ -13,6 +13,7 @@ from xpfit._backend import backend_of
 from xpfit._inputs.options import check_choice
 from xpfit._model.online import Seen, observe, one_more_epoch, steps_per_epoch
 from xpfit._solvers import SOLVERS
+from xpfit._solvers.descent.driver import Descent
 from xpfit._streams.dask import is_dask
 from xpfit.sklearn._base import Estimator, has_no_rows
 
@@ -91,9 +92,8 @@ class GDRegressor(Estimator):
         }
 
     def _solver(self, epochs_before: int) -> Any:
-        kind: Any = type(
-            SOLVERS[check_choice("solver", self.solver, ("batch", "sgd", "minibatch"))]
-        )
+        descents = [name for name, solver in SOLVERS.items() if isinstance(solver, Descent)]
+        kind: Any = type(SOLVERS[check_choice("solver", self.solver, descents)])
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(2**31)

@@ -52,6 +52,9 @@ class BatchGD(Descent):
         if self.momentum is not None:
             check_number("momentum", self.momentum, below=1)
 
+    def check(self, penalty: Penalty) -> None:
+        """It takes every penalty."""
+
     def needs_square(self, table: Table, penalty: Penalty) -> bool:
         """The covariances give the same steps at O(d²) each, if there are enough to repay them."""
         steps = self.epoch_limit if self.is_unrolled else min(self.epoch_limit, 40)

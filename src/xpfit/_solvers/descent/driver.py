@@ -86,7 +86,7 @@ class Descent(Solver):
     def epoch_limit(self) -> int:
         return int(self.epochs or (500 if self.is_unrolled else 2000))
 
-    def stops_on_values(self, penalty: Penalty) -> str | None:
+    def traceable_alternative(self, penalty: Penalty) -> str | None:
         return "a learning_rate and epochs, and no tol" if self.stops_itself else None
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:

@@ -69,13 +69,9 @@ class MiniBatchGD(Descent):
         if self.average is not None:
             check_flag("average", self.average)
 
-    def stops_on_values(self, penalty: Penalty) -> str | None:
-        if not penalty.is_smooth:
-            raise ValueError(
-                f"{type(self).__name__} takes neither l1 nor positive=True, as its noisy steps never "
-                'settle on exact zeros. Use solver="normal" or solver="batch".'
-            )
-        return super().stops_on_values(penalty)
+    @property
+    def rows_per_step(self) -> int:
+        return int(self.batch_size)
 
     def needs_square(self, table: Table, penalty: Penalty) -> bool:
         return False

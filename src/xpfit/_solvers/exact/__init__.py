@@ -9,7 +9,10 @@ from xpfit._solvers.problem import Problem, Solution, Solver
 
 
 class NormalEquation(Solver):
-    def stops_on_values(self, penalty: Penalty) -> str | None:
+    def check(self, penalty: Penalty) -> None:
+        """It takes every penalty."""
+
+    def traceable_alternative(self, penalty: Penalty) -> str | None:
         return None if penalty.is_smooth else "solver=BatchGD(learning_rate, epochs)"
 
     def needs_square(self, table: Table, penalty: Penalty) -> bool:
