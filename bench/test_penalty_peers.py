@@ -106,6 +106,8 @@ def test_ridge_leave_one_out(race, scaled, place, case, contender):
     (X, y), grid = native(place, contender, problem.X, problem.y), np.geomspace(1e-6, 10, 20)
     if contender == "himalaya" and place.backend != "torch":
         pytest.skip("himalaya is run on PyTorch only")
+    if contender == "himalaya" and len(y) > 5000:
+        pytest.skip("on tall tables himalaya builds matrices of n × n order, up to 256 GB here")
 
     def run():
         if contender == "xpfit":
