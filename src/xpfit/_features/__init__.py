@@ -1,4 +1,5 @@
 """The columns of a model: its inputs, and the terms that are built from them."""
+
 from __future__ import annotations
 
 from xpfit._features.polynomial import Polynomial
