@@ -56,6 +56,10 @@ def split(solution):
     return solution[:-1], solution[-1]
 
 
+def large_table(scaled, place, rows, columns):
+    return problems.ordinary(scaled(rows, large=True, least=2 * columns), columns, place.dtype)
+
+
 def run_exact(race, job, place, problem, contender):
     def check_product(product):
         assert host(product[0, 0]) == pytest.approx(
@@ -78,30 +82,21 @@ def run_exact(race, job, place, problem, contender):
     ["xpfit", "scikit-learn", pytest.param("scikit-learn-intelex", marks=pytest.mark.full), BARE],
 )
 def test_normal(race, scaled, place, case, contender):
-    problem = problems.ordinary(
-        scaled(case[0], large=True, least=2 * case[1]), case[1], place.dtype
-    )
-    run_exact(race, "fit", place, problem, contender)
+    run_exact(race, "fit", place, large_table(scaled, place, *case), contender)
 
 
 @pytest.mark.places(backends="torch jax", devices="cpu")
 @pytest.mark.parametrize("case", SHAPES, ids=str)
 @pytest.mark.parametrize("contender", ["xpfit", "lstsq", BARE])
 def test_normal_native(race, scaled, place, case, contender):
-    problem = problems.ordinary(
-        scaled(case[0], large=True, least=2 * case[1]), case[1], place.dtype
-    )
-    run_exact(race, "fit", place, problem, contender)
+    run_exact(race, "fit", place, large_table(scaled, place, *case), contender)
 
 
 @pytest.mark.places(devices="gpu", dtypes="float32")
 @pytest.mark.parametrize("case", GPU_SHAPES, ids=str)
 @pytest.mark.parametrize("contender", ["xpfit", "lstsq", BARE])
 def test_normal_large(race, scaled, place, case, contender):
-    problem = problems.ordinary(
-        scaled(case[0], large=True, least=2 * case[1]), case[1], place.dtype
-    )
-    run_exact(race, "fit", place, problem, contender)
+    run_exact(race, "fit", place, large_table(scaled, place, *case), contender)
 
 
 @pytest.mark.places(backends="numpy", dtypes="float64")
