@@ -87,7 +87,12 @@ def test_shapes_follow_y(solver, tail):
     assert fit.predict(np.ones(7)).shape == (7, *tail)
     assert fit.predict(np.ones((0, 1))).shape == (0, *tail)
     assert fit.cost_history.shape == (fit.n_iter,)
-    assert all(type(array) is np.ndarray for array in (fit.intercept, fit.n_iter, fit.converged))
+    assert type(fit.intercept) is (np.ndarray if tail else np.float64)
+    assert [type(one) for one in (fit.n_iter, fit.converged, fit.nobs)] == [
+        np.int64,
+        np.bool_,
+        np.int64,
+    ]
 
 
 def test_predict_follows_its_own_input(lib):

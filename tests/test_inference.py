@@ -80,6 +80,8 @@ def test_equals_statsmodels(lib, kind):
     )
     assert (table.df_resid, table.names) == (36, ["intercept", "x0", "x1", "x0*x1"])
     predictions = [one.get_prediction(design(new), weights=1) for one in expected]
+    for prediction in predictions:  # statsmodels takes the clusters into account only in conf_int
+        prediction.dist_args = (8 if kind == "cluster" else 36,)
     for interval in ("prediction", "mean"):
         ends = np.stack([one.conf_int(obs=interval == "prediction") for one in predictions], 1)
         lib.assert_close(table.interval(lib(new), kind=interval), ends, 1e-9, 1e-4)

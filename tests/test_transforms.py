@@ -144,7 +144,7 @@ def test_every_jax_product_has_full_precision(name):
 
 def test_other_functions_refuse_a_trace():
     with pytest.raises(TypeError, match="cannot be traced"):
-        jax.jit(lambda X, y: xpfit.path(X, y, l2_grid=[1]).coef)(X[0], y[0])
+        jax.jit(lambda X, y: xpfit.cross_validate(X, y, l2_grid=[1]).errors)(X[0], y[0])
 
 
 def test_an_averaged_fit_predicts_by_its_coefficients():

@@ -35,7 +35,7 @@ def test_rolling(lib, window):
     assert_equals(
         lib,
         rolled,
-        each_window(X, y, window, window or 4, weights, l2=0.01),
+        each_window(X, y, window, window or 5, weights, l2=0.01),
         double=1e-10,
         single=1e-4,
     )
@@ -76,7 +76,7 @@ def test_a_window_of_absent_rows_is_nan():
     X, y = oracles.table(30, 1)
     y[10:20] = np.nan
     rolled = xpfit.rolling(X, y, 5, missing="drop")
-    assert np.flatnonzero(~rolled.converged).tolist() == [0, 1, 2, 3, *range(14, 20)]
+    assert np.flatnonzero(~rolled.converged).tolist() == [0, 1, 2, 3, *range(13, 21)]
     np.testing.assert_allclose(rolled[22].predict(X), xpfit.fit(X[20:23], y[20:23]).predict(X))
     with pytest.raises(ValueError, match="row 10"):
         xpfit.rolling(X, y, 5)

@@ -12,6 +12,8 @@ from xpfit._backend.flow import Flow
 from xpfit._backend.trees import map_arrays
 from xpfit._types import Array, DType, T
 
+Shape = tuple[int, ...]
+
 
 class Arrays(Flow):
     """Matrices are the last two axes. Any before them are the members of a batch."""
@@ -67,6 +69,10 @@ class Arrays(Flow):
     def total(self, array: Array, axis: int = -2) -> Array:
         """The sum along an axis, which stays."""
         return self.xp.sum(array, axis=axis, keepdims=True)
+
+    def largest(self, matrix: Array) -> Array:
+        """The maximum of each column, as a row."""
+        return self.xp.max(matrix, axis=-2, keepdims=True)
 
     def moveaxis(self, array: Array, source: int, destination: int) -> Array:
         return self.xp.moveaxis(array, source, destination)
@@ -132,34 +138,60 @@ class Arrays(Flow):
             parts = [xp.broadcast_to(part, (*batch, *part.shape[-2:])) for part in parts]
         return xp.concat(parts, axis=axis)
 
-    def redo(self, mask: Array, function: Callable[..., T], inputs: Any, current: T) -> T:
-        """`function(*inputs)` for the members in `mask`, at no cost to the others."""
+    def redo(
+        self, mask: Array, function: Callable[..., T], inputs: Any, current: T, most: int = 2**62
+    ) -> T:
+        """`function(*inputs)` for the members in `mask`, `most` at a time, at no cost to others."""
         xp, batch = self.xp, tuple(mask.shape[:-2])
         if self.traced or math.prod(batch) == 1:
             return self.branch(mask, lambda: function(*inputs), current)
         flat = xp.reshape(mask, (-1,))
         members = xp.nonzero(flat)[0]
-        if members.shape[0] in (0, flat.shape[0]):
-            return function(*inputs) if members.shape[0] else current
-        slots = xp.cumulative_sum(self.cast(flat, members.dtype)) - 1
+        if members.shape[0] == 0:
+            return current
+        if members.shape[0] == flat.shape[0] <= most:
+            return function(*inputs)
+        slots = xp.where(flat, xp.cumulative_sum(self.cast(flat, members.dtype)) - 1, 0)
 
-        def pick(array: Array) -> Array:
-            if array.ndim < 3:
-                return array
-            stack = xp.reshape(array, (-1, *array.shape[-2:]))
-            if stack.shape[0] == 1:
-                return stack
-            owner = xp.broadcast_to(
-                xp.reshape(self.arange(stack.shape[0]), array.shape[:-2]), batch
-            )
-            return xp.take(stack, xp.take(xp.reshape(owner, (-1,)), members), axis=0)
-
-        def put(old: Array, new: Array) -> Array:
-            new = xp.broadcast_to(new, (members.shape[0], *new.shape[-2:]))
-            new = xp.take(new, xp.where(flat, slots, 0), axis=0)
+        def put(old: Array, *groups: Array) -> Array:
+            new = xp.take(xp.concat(groups), slots, axis=0)
             return xp.where(mask, xp.reshape(new, (*batch, *new.shape[-2:])), old)
 
-        return map_arrays(put, current, function(*map_arrays(pick, inputs)))
+        return map_arrays(put, current, *self.map_members(function, inputs, batch, members, most))
+
+    def map_members(
+        self, function: Callable[..., T], inputs: Any, batch: Shape, members: Array, most: int
+    ) -> list[T]:
+        """`function(*inputs)` for each group of `most` of these members, with one leading axis."""
+        results = []
+        for start in range(0, members.shape[0], most):
+            group = members[start : min(start + most, members.shape[0])]
+            result = function(*self.take_members(inputs, batch, group))
+            results.append(self.for_each_member(result, (group.shape[0],)))
+        return results
+
+    def take_members(self, tree: T, batch: Shape, members: Array) -> T:
+        """The members at these positions in the flattened batch. What all share is not repeated."""
+        xp = self.xp
+
+        def take(array: Array) -> Array:
+            count = math.prod(array.shape[:-2])
+            if count == 1:
+                return xp.reshape(array, (1, *array.shape[-2:])) if array.ndim > 3 else array
+            owner = xp.broadcast_to(xp.reshape(self.arange(count), array.shape[:-2]), batch)
+            index = xp.take(xp.reshape(owner, (-1,)), members)
+            taken = self.take_rows(xp.reshape(array, (count, -1)), index)
+            return xp.reshape(taken, (members.shape[0], *array.shape[-2:]))
+
+        return map_arrays(take, tree)
+
+    def for_each_member(self, tree: T, batch: Shape) -> T:
+        """With all the leading axes on every array, so that such trees can be joined."""
+        return map_arrays(lambda one: self.xp.broadcast_to(one, (*batch, *one.shape[-2:])), tree)
+
+    def public(self, array: Array) -> Array:
+        """A result as the library's own functions give it."""
+        return array
 
     def rows(self, matrix: Array, start: Any, count: int) -> Array:
         return matrix[..., start : start + count, :]

@@ -36,7 +36,12 @@ class Factorisations(Products):
             )
 
     def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
-        return self.xp.linalg.solve(lower.mT if transposed else lower, right)
+        xp = self.xp
+        if transposed:
+            return xp.linalg.solve(lower.mT, right)
+        # Pivoting would mix rows of unequal scale. An upper triangle leaves no choice of pivot.
+        upper = xp.flip(lower, axis=(-2, -1))
+        return xp.flip(xp.linalg.solve(upper, xp.flip(right, axis=-2)), axis=-2)
 
     def small_solve(self, like: Array) -> Callable[[Array, Array], Array]:
         """`solve_unit_lower` with the least overhead, for right sides like `like`."""

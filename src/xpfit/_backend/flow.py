@@ -132,9 +132,10 @@ class Flow:
 
     def fold_blocks(self, step: Callable[[T, Any, int], T], state: T, rows: int, size: int) -> T:
         """Run `step(state, start, count)` over consecutive blocks of `size` rows."""
+        if rows <= size:
+            return step(state, 0, rows) if rows else state
         full, rest = divmod(rows, size)
-        if full:
-            state = self.loop(lambda state, index: step(state, index * size, size), state, full)
+        state = self.loop(lambda state, index: step(state, index * size, size), state, full)
         return step(state, full * size, rest) if rest else state
 
     def reduce_blocks(
@@ -146,6 +147,8 @@ class Flow:
         parallel: bool = False,
     ) -> T:
         """Combine `measure(start, count)` over all blocks."""
+        if rows <= size:
+            return measure(0, rows)
         before = (rows - 1) // size * size
         return self.fold_blocks(
             lambda total, start, count: map_arrays(combine, total, measure(start, count)),
@@ -158,5 +161,7 @@ class Flow:
         self, compute: Callable[[Any, int], Array], rows: int, size: int, parallel: bool = False
     ) -> Array:
         """Join `compute(start, count)` of all blocks along the rows."""
+        if rows <= size:
+            return compute(0, rows)
         parts = [compute(start, min(size, rows - start)) for start in range(0, rows, size)]
-        return parts[0] if len(parts) == 1 else self.xp.concat(parts, axis=-2)
+        return self.xp.concat(parts, axis=-2)

@@ -89,6 +89,9 @@ class NumpyBackend(Backend):
     def to_host(self, array: Array) -> Any:
         return array
 
+    def public(self, array: Array) -> Array:
+        return array if array.ndim else array[()]
+
     def cast(self, array: Array, dtype: DType) -> Array:
         return array.astype(dtype, copy=False)
 
@@ -100,6 +103,9 @@ class NumpyBackend(Backend):
 
     def total(self, array: Array, axis: int = -2) -> Array:
         return np.add.reduce(array, axis, keepdims=True)
+
+    def largest(self, matrix: Array) -> Array:
+        return np.maximum.reduce(matrix, -2, keepdims=True)
 
     def at_least(self, array: Array, floor: float) -> Array:
         return np.maximum(array, floor)

@@ -30,7 +30,7 @@ class TorchBackend(Backend):
             or any(_is_batched(value) for value in leaves(inputs))
         )
         self.can_stop = not self._traced
-        if self._traced:  # a tracer would unroll the loop over blocks
+        if self._traced:  # a tracer would unroll any loop over blocks
             self.block_bytes = 2**44
 
     @property

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from xpfit._types import Array, T
 
 
@@ -26,5 +28,7 @@ def leaves(tree: object) -> list[Any]:
 
 
 def is_array(value: object) -> bool:
+    if isinstance(value, (int, float)) and not isinstance(value, np.generic):
+        return False  # `torch.compile` cannot ask a size that may vary for its attributes
     # NumPy's dtypes have a shape too, and its scalar types an unbound one.
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)

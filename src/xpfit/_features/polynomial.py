@@ -17,6 +17,9 @@ from xpfit._inputs.arrays import read_host
 from xpfit._inputs.options import check_count
 from xpfit._types import Array
 
+#: No float tells apart the powers of a column beyond a few dozen.
+_HIGHEST_DEGREE = 1000
+
 
 @dataclass(frozen=True, init=False)
 class Polynomial(Term):
@@ -44,7 +47,7 @@ class Polynomial(Term):
             centers = read_host(center, "center").astype(float).ravel().tolist()
         if not all(math.isfinite(one) for one in centers):
             raise ValueError(f"center must be finite, but is {center}.")
-        object.__setattr__(self, "degree", check_count("degree", degree))
+        object.__setattr__(self, "degree", check_count("degree", degree, most=_HIGHEST_DEGREE))
         object.__setattr__(self, "columns", read_columns("Polynomial", columns))
         object.__setattr__(self, "center", tuple(centers))
 
@@ -60,6 +63,20 @@ class Polynomial(Term):
     def width(self) -> int:
         count = len(self.columns)
         return math.comb(count + self.degree, count) - count - 1
+
+    def powers(self) -> list[list[int]]:
+        """For each of its inputs, where its powers from the second on are among its columns."""
+        count = len(self.columns)
+        return [
+            [
+                math.comb(count + power, count)
+                - count
+                - 1
+                - math.comb(count - at + power - 1, power)
+                for power in range(2, self.degree + 1)
+            ]
+            for at in range(count)
+        ]
 
     def names(self, inputs: Sequence[str]) -> list[str]:
         bases = [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import numbers
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
@@ -11,6 +12,7 @@ from typing import Any, Self
 from xpfit._backend import Backend, backend_of
 from xpfit._inputs.arrays import read_matrix, result_dtype
 from xpfit._inputs.columns import labels_of
+from xpfit._inputs.limits import check_size
 from xpfit._types import Array
 
 Column = int | str
@@ -57,9 +59,10 @@ class Term(ABC):
         if any(field.levels is not None for field in schema or ()):
             raise TypeError("To use a term on a frame with categories, pass it to fit as features.")
         labels = None if schema is None else labels_of(schema)
-        return self.bind(labels, X.shape[-1]).build(
-            backend, backend.cast(X, result_dtype(backend, X))
-        )
+        bound = self.bind(labels, X.shape[-1])
+        request = f"{type(self).__name__} with {bound.width():,} columns"
+        check_size(backend, math.prod(X.shape[:-1]) * bound.width(), request, "Lower the degree", 2)
+        return bound.build(backend, backend.cast(X, result_dtype(backend, X)))
 
     def position(self, column: Column, names: Sequence[str] | None, count: int) -> int:
         if not isinstance(column, str):

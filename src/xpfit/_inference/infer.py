@@ -14,16 +14,18 @@ from xpfit._inference import meat
 from xpfit._inference.covariance import Covariance
 from xpfit._inference.result import Inference, Uncertainty
 from xpfit._inference.whitening import Whitening, whiten
+from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Penalty
 from xpfit._model.result import assemble
 from xpfit._model.sources import Missing, open_source
 from xpfit._rows.limits import check_memory
-from xpfit._rows.moments import centre_and_measure, survey
+from xpfit._rows.moments import centre_and_measure, target_rounding
 from xpfit._rows.residuals import Plane, misfit, skip_centring
 from xpfit._solvers.exact import ladder
-from xpfit._solvers.pipeline import in_users_units
+from xpfit._solvers.pipeline import in_users_units, surveyed
 from xpfit._solvers.problem import Outcome, Problem, Solution
+from xpfit._solvers.terms import check_terms
 from xpfit._types import Array
 
 
@@ -67,12 +69,21 @@ def infer(
     ) as source:
         backend, xp, design = source.table.backend, source.table.backend.xp, source.design
         check_memory(source.table, square=True)
-        problem = Problem(*survey(source.table, design, square=True), Penalty())
+        problem = Problem(*surveyed(source.table, design, True, source.summary), Penalty())
+        check_terms(problem, design)
+        check_size(
+            backend,
+            source.table.y.shape[-1] * source.table.width**2 * by_rows,
+            "A covariance matrix for each target",
+            "Take some targets at a time",
+        )
         table, found = problem.table, ladder.climb(problem, problem.determined)
         solution, origin = in_users_units(
             problem, Solution(found.plane, found.intercept, found.factor.rank)
         )
-        fit = assemble(table, design, source.flat, Outcome(solution, origin, Penalty()))
+        fit = assemble(
+            table, design, source.flat, Outcome(solution, origin, Penalty()), source.nobs()
+        )
         whitening = whiten(problem, found.factor)
 
         rows, rank = source.count(), int(found.factor.rank[0, 0]) + table.intercept
@@ -93,7 +104,7 @@ def infer(
 
         def public(array: Array) -> Array:
             array = backend.cast(array, table.precision)
-            return array[..., 0] if source.flat else array
+            return backend.public(array[..., 0]) if source.flat else array
 
         p, f_p = _p_values(backend, params / stderr, fvalue, df_model, covariance.freedom)
         adjusted = 1 - (1 - null.r2) * ((rows - null.constants) / (rows - rank or math.nan))
@@ -114,7 +125,9 @@ def infer(
             **{name: public(row[0, :]) for name, row in overall.items()},
             leverage=None if each_row is None else backend.cast(each_row[:, 0], table.precision),
             cooks_distance=None if each_row is None else public(each_row[:, 1:]),
-            _uncertainty=Uncertainty(whitening, covariance, table.unit, table.centre),
+            _uncertainty=Uncertainty(
+                whitening, covariance, table.unit, table.centre, source.mean_weight()
+            ),
         )
 
 
@@ -150,7 +163,7 @@ def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Nul
             level = backend.widen(centred.centre.y)  # type: ignore[union-attr]
     kept = backend.widen(backend.total(root * root) > 0)
     tested = backend.eye(table.width, backend.wide) * kept - constant.mT @ constant
-    rounding = (backend.eps(table.precision) * level) ** 2
+    rounding = (target_rounding(table) * level) ** 2
     r2 = xp.where(moments.var_y <= rounding / 16, 1.0, 1 - residual / moments.var_y)
     return _Null(constants, r2, tested, tested @ (root.mT @ problem.moments.xy))
 

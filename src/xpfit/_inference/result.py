@@ -10,11 +10,13 @@ import numpy as np
 from xpfit._backend import Backend, adopt, backend_of
 from xpfit._inference.covariance import Covariance
 from xpfit._inference.whitening import Whitening
+from xpfit._inputs.arrays import read_array
+from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.options import check_choice, check_number
 from xpfit._model.result import Fit
 from xpfit._model.tables import Report, shown
 from xpfit._rows.read import read_inputs
-from xpfit._rows.table import Block, Pair
+from xpfit._rows.table import Block, Pair, Table
 from xpfit._types import A, Array
 
 
@@ -25,6 +27,8 @@ class Uncertainty(NamedTuple):
     covariance: Covariance
     unit: Pair | None
     centre: Pair | None
+    #: The average of the fitted weights as they were given.
+    mean_weight: float = 1.0
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -75,11 +79,17 @@ class Inference(Generic[A]):
         ends: A = _ends(backend_of(stderr), self.params, half)
         return ends
 
-    def interval(self, X: Any, kind: str = "prediction", level: float = 0.95) -> Any:
-        """(..., 2): the ends for a new observation of weight one at each row, or for its "mean"."""
+    def interval(
+        self, X: Any, kind: str = "prediction", level: float = 0.95, sample_weight: Any = None
+    ) -> Any:
+        """(..., 2): the ends for a new observation at each row, or for its "mean".
+
+        `sample_weight` is a number, or one per row, on the scale of the weights that were fitted.
+        By default a new row has their average.
+        """
         check_choice("kind", kind, ("prediction", "mean"))
         quantile, values, backend = (
-            _quantile(level, self.df_resid),
+            _quantile(level, self._uncertainty.covariance.freedom),
             self.fit.predict(X),
             backend_of(X),
         )
@@ -91,21 +101,23 @@ class Inference(Generic[A]):
                 raise ValueError(
                     f"interval takes the rows of one problem, but X has shape {table.X.shape}."
                 )
-            whitening, covariance, unit, centre = adopt(backend, self._uncertainty, table.X)
+            whitening, covariance, unit, centre, mean_weight = adopt(
+                backend, self._uncertainty, table.X
+            )
             table = table._replace(unit=unit, centre=centre).widened()
             level_ = float(centre is not None)
 
-            def deviation(block: Block) -> Array:
+            def variance(block: Block) -> Array:
                 u = whitening.rows(backend, block.x, level_)
-                variance = covariance.of(backend, u) + (
-                    covariance.variance if kind == "prediction" else 0.0
-                )
                 known = whitening.identifies(backend, block.x, level_, u, 16.0)
-                return backend.xp.where(known, backend.xp.sqrt(variance), np.nan)
+                return backend.xp.where(known, covariance.of(backend, u), np.nan)
 
-            half = (
-                quantile * table.map(deviation) * (1.0 if unit is None else backend.widen(unit.y))
-            )
+            noise = covariance.variance if kind == "prediction" else 0.0
+            if sample_weight is not None:
+                check_indexes(X=X, sample_weight=sample_weight)
+                noise = noise * (mean_weight / _read_new_weights(table, sample_weight))
+            half = quantile * backend.xp.sqrt(table.map(variance) + noise)
+            half = half if unit is None else half * backend.widen(unit.y)
             return _ends(
                 backend, values, backend.cast(half[:, 0] if self.fit._flat else half, values.dtype)
             )
@@ -160,6 +172,19 @@ class Inference(Generic[A]):
                 Report(title, ["", "estimate", "stderr", "t", "p", "2.5%", "97.5%"], rows, notes)
             )
         return reports
+
+
+def _read_new_weights(table: Table, weights: Any) -> Array:
+    backend = table.backend
+    weights = backend.widen(read_array(backend, weights, "sample_weight", table.X))
+    if tuple(weights.shape) not in ((), (table.rows,), (table.rows, 1)):
+        raise ValueError(
+            f"sample_weight has shape {tuple(weights.shape)}. Give a number, or one for each of "
+            f"the {table.rows} rows."
+        )
+    if not backend.all((weights > 0) & (weights < np.inf)):
+        raise ValueError("sample_weight must be positive and finite for every new row.")
+    return backend.xp.reshape(weights, (-1, 1))
 
 
 def _ends(backend: Backend, middle: Array, half: Array) -> Array:

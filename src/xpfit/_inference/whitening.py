@@ -9,7 +9,6 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
-from xpfit._rows.triangle import triangulate
 from xpfit._solvers.exact.factor import Factor, by_svd, directions
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
@@ -55,7 +54,7 @@ def whiten(problem: Problem, factor: Factor) -> Whitening:
 @kernel
 def _by_rotations(problem: Problem) -> tuple[Whitening, Array]:
     backend, xp = problem.backend, problem.backend.xp
-    triangle, mean_x, _ = triangulate(problem.table)
+    triangle, mean_x, _ = problem.triangle()
     found = directions(problem, triangle, problem.determined)
     factor, _ = by_svd(problem, triangle, found)
     level = xp.max(xp.where(found.present, 0.0, found.noise), axis=-2, keepdims=True)

@@ -71,6 +71,30 @@ def read_host(value: Any, name: str) -> Array:
     return array
 
 
+class Live(ValueError):
+    """An input takes part in a derivative that the result could not carry."""
+
+
+def is_live(value: Any) -> bool:
+    """Whether it is an array that a derivative may be taken in, or that is being traced."""
+    backend = backend_of(value)
+    return backend.traced or backend.may_differentiate(value)
+
+
+def refuse_live(backend: Backend, inputs: Any, caller: str) -> None:
+    """For a `caller` that has no derivatives. To detach its inputs would make others wrong."""
+    if backend.traced:
+        raise TypeError(
+            f"{caller} reads values as it goes, so it cannot be traced or differentiated. Call it "
+            "outside the transformation, on detached arrays, or use xpfit.fit or xpfit.path."
+        )
+    if backend.may_differentiate(inputs):
+        raise Live(
+            f"{caller} has no derivatives, but an input requires them. Call .detach() on it, or "
+            "use torch.no_grad(). xpfit.fit, xpfit.path and xpfit.grouped have derivatives."
+        )
+
+
 def result_dtype(backend: Backend, *arrays: Array) -> DType:
     """float32 if no array needs more, or else the widest float that the device has."""
     for array in arrays:

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 
 
-def check_count(name: str, value: Any, least: int = 1) -> int:
+def check_count(name: str, value: Any, least: int = 1, most: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be a whole number, but is {value!r}.")
     if int(value) < least:
         raise ValueError(f"{name} must be at least {least}, but is {value}.")
+    if int(value) > most:
+        raise ValueError(f"{name} must be at most {most:,}, but is {int(value):,}.")
     return int(value)
 
 

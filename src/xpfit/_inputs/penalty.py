@@ -104,11 +104,21 @@ def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name:
             f"{name} has shape {given}, but coef has shape {layout.describe()}. Give a number, one "
             f"value per feature ({layout.width},), or values per target (1, {layout.targets})."
         )
-    bad = ~((strength >= 0) & (strength < math.inf))
-    if backend.traced:
-        strength = xp.where(bad, math.nan, strength)
-    elif backend.any(bad):
-        raise ValueError(f"{name} must be zero or positive and finite, but is {value}.")
-    elif not backend.may_differentiate(strength) and not backend.any(strength != 0):
+    strength = checked_strength(backend, strength, name, value)
+    if (
+        not backend.traced
+        and not backend.may_differentiate(strength)
+        and not backend.any(strength != 0)
+    ):
         return None
     return xp.broadcast_to(strength, (*batch, layout.width, targets))
+
+
+def checked_strength(backend: Backend, strength: Array, name: str, given: Any) -> Array:
+    """Under a trace nothing can be raised, so a bad value becomes NaN."""
+    bad = ~((strength >= 0) & (strength < math.inf))
+    if backend.traced:
+        return backend.xp.where(bad, math.nan, strength)
+    if backend.any(bad):
+        raise ValueError(f"{name} must be zero or positive and finite, but is {given}.")
+    return strength

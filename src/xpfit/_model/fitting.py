@@ -9,20 +9,28 @@ from numpy.typing import NDArray
 
 from xpfit._backend import Backend, backend_of
 from xpfit._features.design import Design, Features
+from xpfit._features.function import Function
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
-from xpfit._model.polynomials import check_polynomials
 from xpfit._model.result import Fit, assemble
-from xpfit._model.sources import Missing, is_in_memory, moments, refuse_weights, source_of
+from xpfit._model.sources import (
+    Missing,
+    Source,
+    is_in_memory,
+    moments,
+    read_shared_penalty,
+    refuse_weights,
+    source_of,
+)
 from xpfit._rows.limits import check_memory
-from xpfit._rows.read import Data, read_data
+from xpfit._rows.read import read_data
 from xpfit._rows.residuals import Plane
-from xpfit._solvers import choose_solver
-from xpfit._solvers.descent.driver import Descent
+from xpfit._solvers import SOLVERS, choose_solver
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.problem import Solver
 from xpfit._streams.dask import Blocks, is_dask
+from xpfit._streams.live import joined_if_live
 from xpfit._streams.moments import Moments
 from xpfit._streams.pieces import check_reiterable, table_of_chunks
 from xpfit._types import A, Array
@@ -103,8 +111,8 @@ def fit(
     Examples
     --------
     >>> line = fit([0.0, 1.0, 2.0], [1.0, 3.0, 5.0])
-    >>> line.coef, line.intercept
-    (array([2.]), array(1.))
+    >>> print(line.coef, round(line.intercept, 6))
+    [2.] 1.0
     """
     method = choose_solver(solver)
     if progress is not None:
@@ -116,24 +124,26 @@ def fit(
 
     streamed = None
     if not is_in_memory(X, y):
-        streamed = _read_stream(
-            X, y, method, features, sample_weight, fit_intercept, missing, progress
-        )
+        X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
+        if not is_in_memory(X, y):
+            streamed = _read_stream(
+                X, y, method, features, sample_weight, fit_intercept, missing, progress
+            )
 
     def run() -> Fit[Any]:
         backend = backend_of(
             streamed.table.X if streamed else X, y, sample_weight, l1, l2, init, method.inputs
         )
         with backend.exact():
-            table, design, flat = streamed or read_data(
-                backend, X, y, sample_weight, features, fit_intercept, missing
+            source = streamed or Source(
+                *read_data(backend, X, y, sample_weight, features, fit_intercept, missing)
             )
-            layout = Layout(table.batch, table.width, table.y.shape[-1], flat)
-            check_memory(table, method.needs_square(table, Penalty()))
+            table, design = source.table, source.design
+            layout = Layout(table.batch, table.width, table.y.shape[-1], source.flat)
             penalty = read_penalty(backend, table.X, layout, l1, l2, positive, standardize)
-            method.check(penalty)
             instead = method.traceable_alternative(penalty)
             if instead and not backend.can_stop:
+                method.check(penalty)
                 return backend.untraced(run, instead)
             if named and design.schema and named.labels != design.labels:
                 raise ValueError(f"init was fitted on {named.labels}, but X has {design.labels}.")
@@ -142,20 +152,55 @@ def fit(
                 if init is None
                 else _read_start(backend, table.X, layout, init, table.intercept)
             )
-            if backend.traced and all(
-                one is None or isinstance(one, float) for one in method.inputs
-            ):
-                # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
-                outcome = backend.call(
-                    minimise, table, Design(design.inputs), penalty, method, start, False
-                )
-            else:
-                outcome = minimise(table, design, penalty, method, start, progress)
-            if table.offset is None:  # a stand-in was checked when it was made
-                outcome = check_polynomials(table, design, method, outcome)
-            return assemble(table, design, flat, outcome)
+            return fit_source(source, penalty, method, start, progress)
 
     return run()
+
+
+def fit_source(
+    source: Source,
+    penalty: Penalty,
+    solver: Solver,
+    start: Plane | None = None,
+    progress: bool | None = None,
+) -> Fit[Any]:
+    """`fit`, once its arguments are read."""
+    table, design, backend = source.table, source.design, source.table.backend
+    check_memory(table, solver.needs_square(table, Penalty()), *penalty[:2])
+    solver.check(penalty)
+    arguments = (table, design, penalty, solver, start)
+    if backend.traced and _can_be_cached(design, solver):
+        # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
+        outcome = backend.call(minimise, *arguments, False, source.summary)
+    else:
+        outcome = minimise(*arguments, progress, source.summary)
+    return assemble(table, design, source.flat, outcome, source.nobs())
+
+
+def fit_summarised(
+    X: Any,
+    y: Any,
+    weights: Any,
+    total: Moments,
+    fit_intercept: bool,
+    positive: bool,
+    l1: Any = 0,
+    l2: Any = 0,
+) -> Fit[Any]:
+    """The exact fit of rows whose moments are at hand. They are read only to refine it."""
+    backend = backend_of(X)
+    total = total if check_flag("fit_intercept", fit_intercept) else total._without_intercept()
+    with backend.exact():
+        source = Source(*read_data(backend, X, y, weights, total._design, fit_intercept), total)
+        return fit_source(
+            source, read_shared_penalty(source, l1, l2, positive, False), SOLVERS["normal"]
+        )
+
+
+def _can_be_cached(design: Design, solver: Solver) -> bool:
+    """Whether the settings hold no function, which may give something else the next time."""
+    plain = all(one is None or isinstance(one, float) for one in solver.inputs)
+    return plain and not any(isinstance(term, Function) for term in design.terms)
 
 
 def _read_stream(
@@ -167,15 +212,15 @@ def _read_stream(
     intercept: bool,
     missing: Missing,
     progress: bool | None,
-) -> Data:
+) -> Source:
     """Moments serve every solver but the stochastic ones, which need the rows."""
-    if isinstance(method, Descent):
+    if method.is_descent:
         check_reiterable(X)
     if method.rows_per_step is None:
         total = moments(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
-        return Data(*source_of(total, intercept)[:3])
+        return source_of(total, intercept, None if method.is_descent else X, missing)
     if isinstance(X, Moments):
         raise TypeError(
             'A stochastic solver needs the rows. Moments take solver="normal" or "batch".'
@@ -183,9 +228,8 @@ def _read_stream(
     if is_dask(X):
         X, weights = Blocks(X, y, weights), None
     refuse_weights(weights)
-    return table_of_chunks(
-        X, features, check_flag("fit_intercept", intercept), missing, method.rows_per_step
-    )
+    intercept = check_flag("fit_intercept", intercept)
+    return Source(*table_of_chunks(X, features, intercept, missing, method.rows_per_step))
 
 
 def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept: bool) -> Plane:

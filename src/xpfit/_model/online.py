@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xpfit._backend import backend_of
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.penalty import Layout, read_penalty
 from xpfit._model.fitting import fit
 from xpfit._model.result import Fit
@@ -54,6 +55,8 @@ def one_more_epoch(
     """`options` are those of `fit`. A schedule carries on from the steps so far."""
     features: Any = () if start is None else start._design
     data, seen = observe(X, y, options["sample_weight"], features, options["fit_intercept"], before)
+    # The coordinates and the rate depend on the rows, and are kept from one call to the next.
+    refuse_live(data.table.backend, data.table, "partial_fit")
     scaling = seen.scaling if solver.precondition else Scaling(0 * seen.mean, 0 * seen.mean + 1)
     given = solver.learning_rate
     safe = _safe_rate(data, scaling, options["l2"]) if given is None else 0.0

@@ -10,7 +10,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from xpfit import _storage
-from xpfit._backend import Backend, backend_of, kernel, map_arrays
+from xpfit._backend import HOST, Backend, backend_of, is_array, kernel, map_arrays
 from xpfit._backend.pytrees import register_pytree
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
@@ -56,6 +56,9 @@ class Fit(Generic[A]):
         Epochs taken, or rounds of the lasso solver.
     converged
         Whether the solver's stopping rule is met.
+    nobs
+        The rows that counted: those of positive weight that were not dropped. None if the fit was
+        loaded from a file that does not say.
     """
 
     coef: A
@@ -68,6 +71,7 @@ class Fit(Generic[A]):
     _design: Design
     #: Whether y came without an axis for its targets.
     _flat: bool
+    nobs: A | None = None
 
     @property
     def feature_names(self) -> list[str]:
@@ -94,21 +98,16 @@ class Fit(Generic[A]):
         batch = tuple(self.converged.shape)
         if not batch:
             raise TypeError("This Fit is of one problem, so it has no members to index.")
-        xp = backend_of(self.coef).xp
+        backend = backend_of(self.coef)
         if isinstance(index, numbers.Integral):
             index = range(batch[0])[int(index)]
 
         def member(array: Array) -> Array:
-            return array[index, ...]
+            return backend.public(array[index, ...])
 
-        arrays = map_arrays(
-            member,
-            (self.coef, self.intercept, self.rank, self.cost_history, self.n_iter, self.converged),
-        )
-        extras = map_arrays(
-            lambda array: member(xp.broadcast_to(array, (*batch, *array.shape[-2:]))), self._extras
-        )
-        return Fit(*arrays, extras, self._design, self._flat)
+        *arrays, nobs = map_arrays(member, (*_arrays(self)[:6], self.nobs))
+        extras = map_arrays(member, backend.for_each_member(self._extras, batch))
+        return Fit(*arrays, extras, self._design, self._flat, nobs)  # type: ignore[call-arg]
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .npz file, which `xpfit.load` reads back with NumPy arrays."""
@@ -173,6 +172,7 @@ _ARRAYS = (
     "n_iter",
     "converged",
     *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2"),
+    "nobs",
 )
 
 
@@ -185,13 +185,14 @@ def _arrays(fit: Fit[Any]) -> list[Array]:
         fit.n_iter,
         fit.converged,
         *fit._extras,
+        fit.nobs,
     ]
 
 
 def restore_fit(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Fit[Any]:
     fit = _unflatten(
         ([name in arrays for name in _ARRAYS], design, facts["flat"]),
-        [arrays[name] for name in _ARRAYS if name in arrays],
+        [HOST.public(arrays[name]) for name in _ARRAYS if name in arrays],
     )
     model = fit._model()
     if (
@@ -212,22 +213,24 @@ def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
 
 def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
     (present, design, flat), remaining = rest, iter(arrays)
-    coef, intercept, rank, history, steps, converged, *extras = [
+    coef, intercept, rank, history, steps, converged, *extras, nobs = [
         next(remaining) if one else None for one in present
     ]
-    return Fit(coef, intercept, rank, history, steps, converged, Extras(*extras), design, flat)
+    return Fit(
+        coef, intercept, rank, history, steps, converged, Extras(*extras), design, flat, nobs
+    )
 
 
 register_pytree(Fit, _flatten, _unflatten)
 
 
 def assemble(
-    table: Table, design: Design, flat: bool, outcome: Outcome, gaps: bool = False
+    table: Table, design: Design, flat: bool, outcome: Outcome, nobs: Any, gaps: bool = False
 ) -> Fit[Any]:
-    """`gaps` says that some members are meant to be NaN."""
+    """`nobs` is a number, or (..., 1, 1). `gaps` says that some members are meant to be NaN."""
     backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
-    coef, intercept, rank, history, steps, converged, *matrices = _public_arrays(
-        backend, solution, table.precision, flat
+    coef, intercept, rank, history, steps, converged, nobs, *matrices = _public_arrays(
+        backend, solution, nobs, table.precision, flat
     )
     doubtful = not gaps and not backend.traced and solution.converged is not None
     if doubtful and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
@@ -236,21 +239,23 @@ def assemble(
         )
     origin, level = outcome.origin, solution.plane.level
     extras = Extras(origin, level, matrices[0], matrices[1], penalty.l1, penalty.l2)
-    return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat)
+    return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat, nobs)
 
 
 @kernel
 def _public_arrays(
-    backend: Backend, solution: Any, precision: Any, flat: bool
+    backend: Backend, solution: Any, nobs: Any, precision: Any, flat: bool
 ) -> tuple[Array, ...]:
     xp, coef = backend.xp, backend.cast(solution.plane.coef, precision)
     batch = tuple(coef.shape[:-2])
 
     def per_member(value: Array, default: Any, dtype: Any) -> Array:
-        if value is None:
-            return backend.full(batch, default, dtype)
-        value = backend.cast(value, dtype)
-        return xp.broadcast_to(value[..., 0, 0], batch) if batch else value[..., 0, 0]
+        if not is_array(value):
+            return backend.public(
+                backend.full(batch, default if value is None else int(value), dtype)
+            )
+        value = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
+        return xp.broadcast_to(value, batch) if batch else backend.public(value)
 
     history = backend.full((*batch, 0), 0, precision)
     if solution.history is not None:
@@ -258,11 +263,12 @@ def _public_arrays(
     intercept = backend.cast(solution.intercept, precision)
     return (
         coef[..., 0] if flat else coef,
-        intercept[..., 0, 0] if flat else intercept[..., 0, :],
+        backend.public(intercept[..., 0, 0]) if flat else intercept[..., 0, :],
         None if solution.rank is None else per_member(solution.rank, 0, backend.integer),
         history,
         per_member(solution.steps, 0, backend.integer),
         per_member(solution.converged, True, xp.bool),
+        per_member(nobs, 0, backend.integer),
         coef,
         intercept,
     )

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from xpfit._backend import Backend, adopt, backend_of, batch_shape, kernel
 from xpfit._features.design import Design
 from xpfit._inputs.arrays import result_dtype
+from xpfit._inputs.limits import check_size
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.faults import raise_on_bad_value
-from xpfit._rows.moments import guess_means
+from xpfit._rows.moments import CLEAR_OF_ROUNDING, largest_present, target_rounding
 from xpfit._rows.read import check_members, read_data, read_inputs
 from xpfit._rows.residuals import Plane, fitted
 from xpfit._rows.table import Block, Pair, Table
@@ -60,6 +61,10 @@ def predict(model: Model, X: Any) -> Array:
             return backend.full(
                 (*batch_shape(X, model.coef), 0, model.coef.shape[-1]), 0, table.precision
             )
+        count = math.prod(batch_shape(X, model.coef)) * table.rows * model.coef.shape[-1]
+        check_size(
+            backend, count, "The predictions", "Predict fewer rows, or with fewer members", 1
+        )
         table = table._replace(whole=backend.may_differentiate(X))
         _check_narrowing(table, given, model)
         values, total = _predict(table, _anchored_if_needed(table, model))
@@ -101,7 +106,7 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
         value = measure(table, _anchored_if_needed(table, model))
         if not backend.traced and backend.any(~backend.xp.isfinite(value)):
             raise_on_bad_value(table, design)
-        return backend.cast(value, table.precision)[..., 0, 0]
+        return backend.public(backend.cast(value, table.precision)[..., 0, 0])
 
 
 def _in_precision_of(table: Table, model: Model) -> Table:
@@ -123,7 +128,7 @@ def _check_narrowing(table: Table, given: Model, model: Model) -> None:
     if not model.design.terms or model.anchor is None or backend.traced:
         return
     narrowed = backend.eps(model.coef.dtype) > backend_of(given.coef).eps(given.coef.dtype)
-    if narrowed and backend.any(_cancels(table, model, 1e3)):
+    if narrowed and backend.any(_cancels(table, model, 1e3, _swing(table, model))):
         raise ValueError(
             "This device has no float64, and in float32 the terms of this fit cancel to nothing. "
             "Predict in float64, or fit again with centred columns or with Polynomial's center=."
@@ -133,13 +138,17 @@ def _check_narrowing(table: Table, given: Model, model: Model) -> None:
 def _anchored_if_needed(table: Table, model: Model) -> Model:
     """Measuring from the anchor costs a copy of each block, so a large table first asks."""
     backend = table.backend
-    if model.anchor is None or backend.traced or table.is_small or table.offset is not None:
+    if model.anchor is None or backend.traced or table.is_small or table.is_stand_in:
         return model
-    return (
-        model
-        if backend.any(_cancels(table, model, backend.eps(table.precision) ** -0.25))
-        else model._replace(anchor=None)
+    if table.dtype != table.precision:  # the intercept has fewer digits than the level
+        return model
+    cancels = _cancels(
+        table._replace(X=None, y=None, weights=None),
+        model,
+        backend.eps(table.precision) ** -0.25,
+        0.0,
     )
+    return model if backend.any(cancels) else model._replace(anchor=None)
 
 
 def _plane(table: Table, model: Model) -> tuple[Table, Plane]:
@@ -163,17 +172,22 @@ def _plane(table: Table, model: Model) -> tuple[Table, Plane]:
 
 
 @kernel
-def _cancels(table: Table, model: Model, factor: float) -> Array:
-    """Whether the terms of X·coef + intercept are `factor` times as large as their sum."""
-    backend, xp = table.backend, table.backend.xp
-    sample, plane = _plane(table._replace(y=None).sample(16), model)
-    swing = fitted(sample, sample.block(0, sample.rows), Plane(plane.coef, 0 * plane.level))
-    terms = xp.abs(backend.cast(sample.origin, table.dtype)) @ xp.abs(
-        backend.cast(model.coef, table.dtype)
-    )
-    return terms > factor * (
-        xp.max(xp.abs(swing), axis=-2, keepdims=True)
-        + xp.abs(backend.cast(plane.level, table.dtype))
+def _cancels(table: Table, model: Model, factor: float, swing: Array) -> Array:
+    """Whether at the anchor, the terms of X·coef are `factor` times the prediction plus `swing`."""
+    backend, anchor = table.backend, model.anchor
+    assert anchor is not None
+    terms = backend.length(backend.widen(anchor.origin).mT * backend.widen(model.coef))
+    return terms > factor * (backend.xp.abs(_plane(table, model)[1].level) + swing)
+
+
+@kernel
+def _swing(table: Table, model: Model) -> Array:
+    """How far the predictions stray from that at the anchor."""
+    backend, (table, plane) = table.backend, _plane(table._replace(y=None), model)
+    flat = Plane(plane.coef, 0 * plane.level)
+    return table.reduce(
+        lambda block: largest_present(backend, fitted(table, block, flat), block.weights),
+        backend.xp.maximum,
     )
 
 
@@ -214,25 +228,33 @@ def _cost(table: Table, model: Model) -> Array:
     return backend.total(mean_squares(table, model) / 2 + penalty, -1)
 
 
+def _locate_targets(table: Table) -> tuple[Array, Array, Array]:
+    """A shift and a scale with which no square of y cancels or overflows, and the range of y."""
+    backend, xp = table.backend, table.backend.xp
+    targets = table._replace(
+        X=table.y,
+        terms=(),
+        width=table.y.shape[-1],
+        y=None,
+        offset=table.offset and Pair(table.offset.y, None),
+    )
+
+    def ends(block: Block) -> tuple[Array, Array]:
+        both = block.x, -block.x
+        if block.weights is not None:
+            both = [xp.where(block.weights != 0, side, -math.inf) for side in both]
+        return backend.largest(both[0]), backend.largest(both[1])
+
+    high, minus_low = targets.reduce(ends, xp.maximum)
+    unit = backend.power_of_two(xp.maximum(high, minus_low))
+    total = targets.reduce(lambda block: backend.column_sums(block.x / unit, block.weights))
+    return backend.cast(total / table.present, table.dtype) * unit, unit, high + minus_low
+
+
 @kernel
 def _score(table: Table, model: Model) -> Array:
     backend, xp = table.backend, table.backend.xp
-    # A typical target serves as shift and scale, so that no square cancels or overflows.
-    targets = backend.detach(
-        table._replace(
-            X=table.y,
-            terms=(),
-            width=table.y.shape[-1],
-            offset=table.offset and Pair(table.offset.y, table.offset.y),
-        )
-    )
-    middle = guess_means(targets).y
-    unit = backend.power_of_two(
-        targets.reduce(
-            lambda block: xp.max(xp.abs(block.weighted(block.y)), axis=-2, keepdims=True),
-            xp.maximum,
-        )
-    )
+    middle, unit, spread = _locate_targets(backend.detach(table))
     table, plane = _plane(table, model)
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
@@ -243,8 +265,10 @@ def _score(table: Table, model: Model) -> Array:
 
     residual, square, mean = [total / table.present for total in table.reduce(sums)]
     variance = square - mean * mean
-    rounding = (backend.eps(table.precision) * backend.widen(middle / unit)) ** 2
-    constant = variance <= rounding / 16
+    rounding = (target_rounding(table) * backend.widen(middle / unit)) ** 2
+    # A rare step makes a small variance, but is no rounding.
+    steps = backend.widen(spread / unit) ** 2 > CLEAR_OF_ROUNDING**2 * rounding
+    constant = (variance <= 0) | ((variance <= rounding / 16) & ~steps)
     matched = xp.where(xp.isfinite(residual), backend.widen(residual <= 256 * rounding), residual)
     scores = xp.where(constant, matched, 1 - residual / xp.where(constant, 1.0, variance))
     return backend.total(scores, -1) / scores.shape[-1]

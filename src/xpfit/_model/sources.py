@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
 from xpfit._backend import backend_of
 from xpfit._features.design import Design, Features
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
-from xpfit._model.polynomials import check_terms
 from xpfit._rows.limits import check_memory
+from xpfit._rows.moments import survey
 from xpfit._rows.read import read_data
+from xpfit._rows.summary import Summary
 from xpfit._rows.table import Table
 from xpfit._rows.weights import log_weight_sum
+from xpfit._solvers.problem import Problem
+from xpfit._solvers.terms import check_terms
 from xpfit._streams.chunks import is_stream, moments_of_chunks
 from xpfit._streams.dask import Blocks, is_dask
 from xpfit._streams.moments import Moments, moments_of
+from xpfit._streams.pieces import read_again
 
 Missing = Literal["raise", "drop"]
 
@@ -73,11 +77,29 @@ class Source(NamedTuple):
     table: Table
     design: Design
     flat: bool
-    #: What the table stands in for, if it does not hold the rows themselves.
+    #: What the rows were reduced to, if they came as chunks or moments.
     moments: Moments | None = None
+
+    @property
+    def summary(self) -> Summary | None:
+        """What saves the first pass over a tall table whose rows can be read again."""
+        table = self.table
+        if self.moments is None or table.is_stand_in or not table.is_tall:
+            return None
+        return self.moments._summary
 
     def count(self) -> int:  # type: ignore[override]
         return self.table.count if self.moments is None else self.moments.count
+
+    def nobs(self) -> Any:
+        """The rows that count, of each member."""
+        return self.table.present if self.moments is None else float(self.moments.count)
+
+    def mean_weight(self) -> float:
+        """Of the positive weights, as they were given."""
+        if self.moments is not None:
+            return self.moments.weight / self.moments.count
+        return 1.0 if self.table.weights is None else float(self.table.mean_weight[0, 0])
 
     def log_weights(self) -> float:
         """The sum of the logarithms of the positive weights, scaled to average one."""
@@ -88,17 +110,18 @@ class Source(NamedTuple):
         )
 
 
-def source_of(total: Moments, intercept: bool) -> Source:
+def source_of(
+    total: Moments, intercept: bool, chunks: Any = None, missing: str = "raise"
+) -> Source:
+    """A list of `chunks` can be read again, if their moments prove not to be accurate enough."""
     total = total if check_flag("fit_intercept", intercept) else total._without_intercept()
     table, design = total._stand_in(intercept), total._design
-    if design.terms:
-        # The rows are gone. Evenly spaced values with their mean and spread show the same losses.
-        backend, summary = table.backend, total._summary
-        assert summary is not None
-        steps = (backend.arange(64, backend.wide)[:, None] / 31.5 - 1) * math.sqrt(3)
-        X = summary.centre.x + summary.mean.x + steps * backend.length(summary.triangle.r)
-        with backend.exact():
-            check_terms(table._replace(X=X[:, : design.inputs], y=None, offset=None), design)
+    with table.backend.exact():
+        if isinstance(chunks, (list, tuple)):
+            table = read_again(chunks, total, table, missing)
+        elif design.terms:
+            problem = Problem(*survey(table, design, table.width <= table.rows), Penalty())
+            check_terms(problem, design, counts=total._count_values)
     return Source(table, design, total._flat, total)
 
 
@@ -114,10 +137,12 @@ def open_source(
     caller: str,
     rows: bool = False,
     labels: Any = None,
+    live: tuple[Any, ...] | None = None,
 ) -> Iterator[Source]:
-    """One problem, detached from any derivative, in a scope of full precision.
+    """One problem, in a scope of full precision.
 
-    `rows` says that `caller` needs the rows themselves.
+    `rows` says that `caller` needs the rows themselves. If it has derivatives, `live` holds its
+    other arguments that they may be taken in; if not, inputs that need them are refused.
     """
     if progress is not None:
         check_flag("progress", progress)
@@ -129,15 +154,13 @@ def open_source(
         total = moments(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
-        source = source_of(total, intercept)
+        source = source_of(total, intercept, X, missing)
         with source.table.backend.exact():
             yield source
         return
-    backend = backend_of(X, y, weights)
-    if backend.traced:
-        raise TypeError(
-            f"xpfit.{caller} reads values as it goes, so it cannot be traced. Only fit can."
-        )
+    backend = backend_of(X, y, weights, live)
+    if live is None:
+        refuse_live(backend, (), f"xpfit.{caller}")
     with backend.exact():
         table, design, flat = read_data(
             backend, X, y, weights, features, intercept, missing, labels
@@ -147,21 +170,19 @@ def open_source(
                 f"xpfit.{caller} takes one problem, but X has shape {tuple(table.X.shape)}. "
                 "Only fit takes leading axes."
             )
-        table = backend.detach(table)
-        check_terms(table, design)
+        if live is None:
+            refuse_live(backend, table, f"xpfit.{caller}")
         yield Source(table, design, flat)
 
 
 def read_shared_penalty(
     source: Source, l1: Any, l2: Any, positive: bool, standardize: bool
 ) -> Penalty:
-    """A penalty without leading axes, detached."""
+    """A penalty without leading axes."""
     table = source.table
     check_memory(table, table.width <= table.rows)
     layout = Layout((), table.width, table.y.shape[-1], source.flat)
-    penalty = table.backend.detach(
-        read_penalty(table.backend, table.X, layout, l1, l2, positive, standardize)
-    )
+    penalty = read_penalty(table.backend, table.X, layout, l1, l2, positive, standardize)
     if any(strength is not None and strength.ndim > 2 for strength in penalty[:2]):
         raise ValueError("l1 and l2 take leading axes only in xpfit.fit.")
     return penalty

@@ -1,43 +1,36 @@
-"""Refusing, before anything is allocated, a fit that the device cannot hold."""
+"""The memory that a fit of a table needs, beyond the table."""
 
 from __future__ import annotations
 
 import math
 
-from xpfit._backend import Backend, batch_shape
+from xpfit._backend import batch_shape
+from xpfit._inputs.limits import check_size
 from xpfit._rows.table import Table
+from xpfit._types import Array
 
-#: Matrices of its largest size that a solver holds at once.
-_COPIES = 4
-
-
-def check_memory(table: Table, square: bool) -> None:
-    width, rows = table.width, table.rows
-    if width < 512:
-        return
-    if square:
-        elements = width * width
-    elif table.terms:  # a wide solver builds all features at once
-        elements = width * (rows if width > rows else 256)
-    else:
-        return
-    members = math.prod(batch_shape(table.X, table.weights))
-    remedy = (
-        "Use fewer columns or a lower degree"
-        + ', or solver="minibatch", which builds no d × d matrix' * square
-    )
-    check_size(table.backend, elements * members, f"A fit of {width:,} features", remedy)
+#: Rows of terms that are built at once, unless a wide solver builds them all.
+_BUILT_ROWS = 256
 
 
-def check_size(backend: Backend, elements: int, request: str, remedy: str) -> None:
-    if (need := _COPIES * 8 * elements) > (limit := backend.memory()):
-        raise ValueError(
-            f"{request} would need {_size(need)} of memory, but the device has {_size(limit)}. {remedy}."
+def check_memory(table: Table, square: bool, *penalties: Array) -> None:
+    """`square` says that the solver holds d × d matrices."""
+    width, rows, targets = table.width, table.rows, table.y.shape[-1]
+    if square or table.terms:
+        height = width if square else rows if width > rows else _BUILT_ROWS
+        members = math.prod(batch_shape(table.X, table.weights))
+        remedy = (
+            "Use fewer columns or a lower degree"
+            + ', or solver="minibatch", which builds no d × d matrix' * square
         )
+        check_size(table.backend, width * height * members, f"A fit of {width:,} features", remedy)
+    if (count := math.prod(batch_shape(table.X, table.y, table.weights, *penalties)) * targets) > 1:
+        # Each has its coefficients, and its part of a block of rows.
+        elements = count * (width + min(rows, table.block_size(square)) // 4)
+        request = f"A fit of {count:,} targets or problems"
+        check_size(table.backend, elements, request, "Fit some of them at a time")
 
 
-def _size(count: int) -> str:
-    for unit, power in (("GB", 9), ("TB", 12), ("PB", 15)):
-        if count < 10 ** (power + 3):
-            return f"{count / 10**power:,.1f} {unit}"
-    return f"about 1e{math.log10(count):.0f} bytes"
+def check_results(table: Table, count: int, request: str, remedy: str) -> None:
+    """For `count` fits that are returned together."""
+    check_size(table.backend, count * (table.width + 1) * table.y.shape[-1], request, remedy)

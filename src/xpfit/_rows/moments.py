@@ -5,14 +5,20 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from xpfit._backend import kernel
+from xpfit._backend import Backend, kernel
 from xpfit._features.design import Design
 from xpfit._inputs.columns import Columns
 from xpfit._rows.faults import raise_on_bad_value
 from xpfit._rows.table import Block, Pair, Table
+from xpfit._rows.triangle import Triangle
 from xpfit._types import Array
 
+#: The mean of this many rows is usually within a sixteenth of a deviation of that of all rows.
 _PILOT_ROWS = 256
+#: A value this many roundings from its column's mean is no rounding, however rare it is.
+CLEAR_OF_ROUNDING = 8
+#: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
+_DWARFED_ROUNDINGS = 64
 
 
 class Covariances(NamedTuple):
@@ -34,13 +40,19 @@ class Covariances(NamedTuple):
     noise: Array
     #: Which features vary by more than that, or None if all do.
     varies: Array = None
+    #: How far each feature strays from its mean, (..., d, 1), if any varies faintly enough to ask.
+    peak: Array = None
+    #: If they come from a summary, its triangle.
+    triangle: Triangle | None = None
+    #: The relative rounding of their sums, if that is not simply that of the table's type.
+    eps: Array = None
 
 
 def survey(table: Table, design: Design, square: bool) -> tuple[Table, Covariances]:
     """Centre the table and take its moments, in units where no square overflows or vanishes."""
     backend = table.backend
     if backend.traced:  # there is no second try, and the division costs nothing once compiled
-        table = _in_units(table, _sizes(backend.detach(table).sample(_PILOT_ROWS)))
+        table = in_units(table, _sizes(backend.detach(table)))
     centred, moments, unusual = centre_and_measure(table, square)
     if not backend.traced:
         if not backend.any(unusual):
@@ -49,12 +61,77 @@ def survey(table: Table, design: Design, square: bool) -> tuple[Table, Covarianc
             sizes = _sizes(backend.detach(table))
             if any(backend.any(backend.xp.isinf(size)) for size in sizes):
                 raise_on_bad_value(table, design)
-            low, high = [math.sqrt(limit) for limit in _safe_range(table)]
-            if any(
-                backend.any((size > high / 2) | ((size > 0) & (size < low * 2))) for size in sizes
-            ):
-                centred, moments, _ = centre_and_measure(_in_units(table, sizes), square)
+            if needs_units(table, sizes):
+                centred, moments, _ = centre_and_measure(in_units(table, sizes), square)
+        if not centred.is_small and backend.any(_is_off_centre(centred, moments)):
+            centred = _centred_on_means(*backend.detach((centred, moments)), centred)
+            moments = measure(centred, square)
+    if not table.is_stand_in:
+        moments = _with_rare_steps(centred, moments)
     return centred, moments._replace(varies=moments.var_x > moments.noise)
+
+
+def needs_units(table: Table, sizes: Pair) -> bool:
+    """Whether columns of these magnitudes have squares near the ends of the type's range."""
+    low, high = [math.sqrt(limit) for limit in _safe_range(table)]
+    return any(
+        table.backend.any((size > high / 2) | ((size > 0) & (size < low * 2))) for size in sizes
+    )
+
+
+@kernel
+def _is_off_centre(table: Table, moments: Covariances) -> Array:
+    """Whether the pilot rows missed a mean by so much that the sums about their guess cancel."""
+    backend, centre = table.backend, table.widened().centre
+    if centre is None:
+        return backend.full((1, 1), False, backend.xp.bool)
+    # No centre comes nearer to the mean than its own rounding, nor a whole one nearer than a half.
+    rounding = CLEAR_OF_ROUNDING * backend.eps(table.dtype)
+    near_x = moments.mean_x**2 <= moments.var_x.mT + (rounding * centre.x) ** 2
+    near_y = moments.mean_y**2 <= 4 * moments.var_y + (rounding * centre.y) ** 2
+    return ~(backend.every(near_x) & backend.every(near_y))
+
+
+def _centred_on_means(fixed: Table, moments: Covariances, table: Table) -> Table:
+    centre = fixed.widened().centre
+    assert centre is not None
+    means = Pair(centre.x + moments.mean_x, centre.y + moments.mean_y)
+    return table._replace(centre=_as_centre(table, means))
+
+
+def _with_rare_steps(table: Table, moments: Covariances) -> Covariances:
+    """A variance below that of rounding may come from a few large steps, which only rows show."""
+    backend, xp = table.backend, table.backend.xp
+    variance, noise = backend.detach((moments.var_x, moments.noise))
+    faint = (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
+    peak = backend.branch(
+        ~backend.every(~faint), lambda: _peaks(*backend.detach((table, moments))), 0 * variance
+    )
+    return moments._replace(noise=noise * real_share(xp, variance, noise, peak), peak=peak)
+
+
+def real_share(xp: Any, variance: Array, noise: Array, peak: Array) -> Array:
+    """The share of `noise` that matters: where few rows hold a column's variance, only theirs."""
+    limit = CLEAR_OF_ROUNDING**2 * noise
+    rare = (variance > 0) & (variance < limit) & (peak * peak > limit)
+    return xp.where(rare, variance / xp.where(rare, peak * peak, 1.0), 1.0)
+
+
+@kernel
+def _peaks(table: Table, moments: Covariances) -> Array:
+    backend, mean = table.backend, table.backend.cast(moments.mean_x, table.dtype)
+    largest = table._replace(y=None).reduce(
+        lambda block: largest_present(backend, block.x - mean, block.weights), backend.xp.maximum
+    )
+    return backend.widen(largest).mT
+
+
+def largest_present(backend: Backend, values: Array, weights: Array) -> Array:
+    """The largest magnitude in each column, among the rows that count. NaN counts as infinite."""
+    xp = backend.xp
+    values = xp.abs(values) if weights is None else xp.where(weights != 0, xp.abs(values), 0.0)
+    largest = xp.max(values, axis=-2, keepdims=True)
+    return xp.where(xp.isnan(largest), xp.inf, largest)
 
 
 class Scaling(NamedTuple):
@@ -79,7 +156,7 @@ def deviation(table: Table, moments: Covariances) -> Array:
     return xp.where(varies, xp.sqrt(xp.where(varies, moments.var_x, 1.0)), one)
 
 
-def _in_units(table: Table, sizes: Pair) -> Table:
+def in_units(table: Table, sizes: Pair) -> Table:
     return table._replace(unit=Pair(*[table.backend.power_of_two(size) for size in sizes]))
 
 
@@ -87,6 +164,7 @@ def _in_units(table: Table, sizes: Pair) -> Table:
 def measure(table: Table, square: bool) -> Covariances:
     """The moments of a table that is centred near its means, so that nothing cancels."""
     backend, in_strips = table.backend, square and not table.is_small
+    coarse = backend.eps(table.dtype) > 1e-10
 
     def sums(block: Block) -> tuple[Array, ...]:
         x, y, weights = block
@@ -99,6 +177,7 @@ def measure(table: Table, square: bool) -> Covariances:
             xx,
             backend.cross(x, weighted_y),
             backend.column_dots(weighted_y, y),
+            backend.widen(backend.largest(weighted_y * y)) if coarse else None,
             *(
                 (backend.column_sums(x, weights), backend.column_sums(y, weights))
                 if table.intercept
@@ -106,7 +185,15 @@ def measure(table: Table, square: bool) -> Covariances:
             ),
         )
 
-    xx, xy, yy, *means = [total / table.present for total in table.reduce(sums, square=square)]
+    totals = table.reduce(sums, square=square)
+    xx, xy, yy, largest, *means = [
+        None if total is None else total / table.present for total in totals
+    ]
+    eps = None
+    if coarse:
+        # Rounding averages out, except where one row dwarfs the many that are added after it.
+        dominance = backend.xp.max(backend.divide(largest, yy), axis=-1, keepdims=True)
+        eps = backend.eps(table.dtype) * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
     if in_strips:
         xx = backend.mirror(xx)
     if table.intercept:
@@ -120,9 +207,8 @@ def measure(table: Table, square: bool) -> Covariances:
     if table.centre is not None:
         centre = (backend.widen(table.centre.x) + mean_x).mT
         size = size + centre * centre
-    return Covariances(
-        mean_x, mean_y, var_x, yy, xx if square else None, xy, size * rounding(table) ** 2
-    )
+    noise = size * rounding(table) ** 2
+    return Covariances(mean_x, mean_y, var_x, yy, xx if square else None, xy, noise, eps=eps)
 
 
 def rounding(table: Table) -> Any:
@@ -130,7 +216,7 @@ def rounding(table: Table) -> Any:
     backend, stored = table.backend, table.X.dtype
     eps = backend.eps(table.precision)
     if table.stored_eps is not None:
-        return backend.at_least(table.stored_eps.mT, eps)
+        return table.stored_eps.mT
     if isinstance(table.X, Columns) and not table.terms and table.columns is None:
         return backend.at_least(table.X.stored_eps, eps)  # a frame may mix types
     # Terms follow their rounded inputs exactly, so that rounding hides nothing among them.
@@ -138,6 +224,11 @@ def rounding(table: Table) -> Any:
         return eps
     # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
     return max(eps, backend.eps(stored) / (2 if backend.eps(stored) > 1e-4 else 1))
+
+
+def target_rounding(table: Table) -> float:
+    """The relative error that a target may carry once it is read."""
+    return table.backend.eps(table.dtype if table.has_integer_targets else table.precision)
 
 
 def recentre(table: Table, moments: Covariances, centre: Pair) -> tuple[Table, Covariances]:
@@ -161,13 +252,17 @@ def centre_and_measure(table: Table, square: bool) -> tuple[Table, Covariances, 
     moments = measure(table, square)
     low, high = _safe_range(table)
     var_x, var_y = moments.var_x, moments.var_y
-    usual = backend.every((var_x > moments.noise + low) & (var_x < high))
-    return table, moments, ~(usual & backend.every((var_y > low) & (var_y < high)))
+    floor_x, floor_y = CLEAR_OF_ROUNDING**2 * moments.noise + low, low
+    if not table.is_small:  # then the means are a guess
+        floor_x, floor_y = floor_x + moments.mean_x.mT**2, floor_y + moments.mean_y**2
+    usual = backend.every((var_x > floor_x) & (var_x < high))
+    return table, moments, ~(usual & backend.every((var_y > floor_y) & (var_y < high)))
 
 
 def guess_means(table: Table) -> Pair:
+    """From some rows, if a second pass can mend a bad guess and weights cannot all lie elsewhere."""
     backend = table.backend
-    if table.weights is None and not table.is_small:  # weights could all lie outside a sample
+    if table.weights is None and not table.is_small and not backend.traced:
         table = table.sample(min(_PILOT_ROWS, table.block_size()))
 
     def sums(block: Block) -> tuple[Array, Array]:
@@ -176,9 +271,16 @@ def guess_means(table: Table) -> Pair:
         )
 
     x, y = table.reduce(sums)
-    return Pair(
-        backend.cast(x / table.present, table.dtype), backend.cast(y / table.present, table.dtype)
-    )
+    return _as_centre(table, Pair(x / table.present, y / table.present))
+
+
+def _as_centre(table: Table, means: Pair) -> Pair:
+    """In the table's type. That of integer targets is whole, so that subtracting it is exact."""
+    backend, (x, y) = table.backend, means
+    if table.has_integer_targets:
+        unit = 1.0 if table.unit is None else backend.widen(table.unit.y)
+        y = backend.xp.round(y * unit) / unit
+    return Pair(backend.cast(x, table.dtype), backend.cast(y, table.dtype))
 
 
 def _safe_range(table: Table) -> tuple[float, float]:
@@ -200,13 +302,8 @@ def _is_out_of_range(table: Table, moments: Covariances) -> Array:
 @kernel
 def _sizes(table: Table) -> Pair:
     """The largest magnitude in each column."""
-    xp = table.backend.xp
-
-    def largest(values: Array, weights: Array) -> Array:
-        values = xp.abs(values) if weights is None else xp.where(weights != 0, xp.abs(values), 0.0)
-        return xp.max(xp.where(xp.isnan(values), xp.inf, values), axis=-2, keepdims=True)
-
+    backend = table.backend
     return table.reduce(
-        lambda block: Pair(largest(block.x, block.weights), largest(block.y, block.weights)),
-        xp.maximum,
+        lambda block: Pair(*[largest_present(backend, side, block.weights) for side in block[:2]]),
+        backend.xp.maximum,
     )

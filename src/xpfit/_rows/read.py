@@ -14,9 +14,13 @@ from xpfit._inputs.columns import Schema
 from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._rows.faults import NoRows
+from xpfit._rows.limits import check_memory
 from xpfit._rows.table import Table
 from xpfit._rows.weights import read_weights, with_weights, without_missing
 from xpfit._types import Array
+
+#: Up to here, float32 holds every integer.
+_WHOLE_IN_FLOAT32 = 2**24
 
 
 class Data(NamedTuple):
@@ -64,7 +68,8 @@ def read_data(
         raise ValueError(
             f"X has no {'members' if X.shape[-1] else 'columns'}: its shape is {tuple(X.shape)}."
         )
-    precision = result_dtype(backend, X, y) if typed else result_dtype(backend, X)
+    whole = not backend.is_float(y.dtype)  # labels and counts take the type of X, as a list does
+    precision = result_dtype(backend, X, y) if typed and not whole else result_dtype(backend, X)
     dtype, rows = backend.working(precision), float(X.shape[-2])
     y = _beside(X, y, "y", flat)
     table = Table(
@@ -79,6 +84,7 @@ def read_data(
         rows,
     )
 
+    check_memory(table, square=False)
     if weights is not None:
         weights = read_weights(backend, weights, X, comparable)
         if weights.ndim == 1:
@@ -106,12 +112,25 @@ def read_data(
         table = table._replace(X=frame.simplified())
     if design.terms or frame:
         table = table._replace(terms=design.terms, width=design.width)
-    if table.dtype != backend.wide and table.is_small:
+        check_memory(table, square=False)
+    if table.dtype != backend.wide and (
+        table.is_small or (whole and _has_long_integers(backend, y))
+    ):
         table = table.widened()
     functions = [term for term in table.terms if isinstance(term, Function)]
     if functions and (table.is_small or any(term.live for term in functions)):
         table = table.materialised()  # as plain arrays they can be compiled and differentiated
     return Data(table, design, flat)
+
+
+def _has_long_integers(backend: Backend, y: Array) -> bool:
+    """Whether float32 may not hold them all."""
+    xp = backend.xp
+    if y.dtype == xp.bool or xp.iinfo(y.dtype).bits <= 16:
+        return False
+    if backend.traced or not xp.isdtype(y.dtype, "signed integer"):
+        return True
+    return backend.any((xp.max(y) > _WHOLE_IN_FLOAT32) | (xp.min(y) < -_WHOLE_IN_FLOAT32))
 
 
 def read_inputs(backend: Backend, X: Any, design: Design) -> Table:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import kernel
@@ -31,6 +32,12 @@ def fitted(table: Table, block: Block, plane: Plane) -> Array:
     return backend.add_into(values, backend.cast(plane.level, table.dtype))
 
 
+def copies_for(table: Table, plane: Plane) -> int:
+    """How many times as large a block gets by the residuals of a stack of planes."""
+    columns = math.prod(plane.coef.shape[:-2]) * plane.coef.shape[-1]
+    return 1 if plane.coef.ndim <= table.X.ndim else 1 + columns // table.width
+
+
 @kernel
 def misfit(table: Table, plane: Plane) -> Misfit:
     return misfits(table, (plane, True))[0]
@@ -54,13 +61,28 @@ def misfits(table: Table, *asked: tuple[Plane, bool]) -> list[Misfit]:
             backend.column_sums(weighted),
         )
 
-    totals = table.reduce(lambda block: tuple([sums(block, *one) for one in asked]))
+    totals = table.reduce(
+        lambda block: tuple([sums(block, *one) for one in asked]),
+        copies=copies_for(table, asked[0][0]),
+    )
     found = [Misfit(*[total / table.present for total in one]) for one in totals]
     return (
         found
         if centre is None
         else [one._replace(slope=one.slope - centre.mT * one.mean) for one in found]
     )
+
+
+def products(table: Table, moments: Covariances, values: Array) -> Array:
+    """The centred features, transposed, times `values` (..., n, k). Weights play no part."""
+    backend, table = table.backend, table._replace(y=None)
+
+    def sums(start: Array, count: int) -> Array:
+        part = backend.cast(backend.rows(values, start, count), table.dtype)
+        return backend.cross(table.block(start, count).x, part)
+
+    total = backend.reduce_blocks(sums, table.rows, table.block_size(), parallel=not table.terms)
+    return total - moments.mean_x.mT * backend.total(values)
 
 
 def skip_centring(table: Table, moments: Covariances, digits: float | None = None) -> Table:

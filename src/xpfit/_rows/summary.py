@@ -8,11 +8,23 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._rows.moments import Covariances, measure, rounding, survey
+from xpfit._rows.accuracy import error_scale, exposed_to_rounding
+from xpfit._rows.moments import (
+    Covariances,
+    in_units,
+    measure,
+    needs_units,
+    real_share,
+    rounding,
+    survey,
+)
 from xpfit._rows.residuals import Plane, misfit, skip_centring
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import Triangle, balanced_rows, reduce_rows, triangulate
 from xpfit._types import Array, DType
+
+#: Up to this gain, QR would be at most four times as accurate as Cholesky.
+_HARMLESS_GAIN = 16
 
 
 class Summary(NamedTuple):
@@ -27,6 +39,10 @@ class Summary(NamedTuple):
     triangle: Triangle
     #: The relative rounding that each feature was stored with, as a row.
     stored_eps: Array
+    #: A distance from its mean that each feature is known to reach, as a row.
+    peak: Array = None
+    #: The relative rounding of the coarsest sums that went into it, (1, 1).
+    eps: Array = None
 
 
 def summarise(table: Table, design: Design) -> Summary:
@@ -38,14 +54,14 @@ def summarise(table: Table, design: Design) -> Summary:
         triangle = _from_moments(table, moments)
         if triangle is None and table.dtype != backend.wide:
             table = table.widened()
-            moments = measure(table, True)._replace(varies=moments.varies)
+            moments = measure(table, True)._replace(varies=moments.varies, peak=moments.peak)
             triangle, means = _from_moments(table, moments), [moments.mean_x, moments.mean_y]
-    if moments.xx is None:  # the rows are no larger than their triangle would be
-        triangle, *means = _as_they_are(table)
-    elif triangle is None:
-        triangle, *means = triangulate(table)
+    if triangle is None:
+        table = table.widened()
+        # Rows that are no larger than their triangle would be stay as they are.
+        triangle, *means = (_as_they_are if moments.xx is None else triangulate)(table)
     assert triangle is not None
-    return _in_users_units(table, Pair(*means), triangle)
+    return _in_users_units(table, Pair(*means), triangle, moments.peak)
 
 
 @kernel
@@ -67,15 +83,24 @@ def _from_moments(table: Table, moments: Covariances) -> Triangle | None:
 
 @kernel
 def _by_cholesky(table: Table, moments: Covariances) -> tuple[Triangle, Plane, Array, Array]:
-    backend, xp, eps = table.backend, table.backend.xp, table.backend.eps(table.dtype)
+    backend, xp = table.backend, table.backend.xp
+    eps = backend.eps(table.dtype) if moments.eps is None else moments.eps
     r, c, coef, gain = _factorise(backend, moments.xx, moments.xy, moments.mean_x.mT**2)
     square = moments.var_y - backend.total(c * c)
-    terms = moments.var_y + backend.total(coef * coef * moments.var_x)
+    size = backend.total(coef * coef * moments.var_x)
+    slack = eps * gain
+    if table.rounds_terms:  # whose rounding is relative to their size, not to their spread
+        slack = slack + xp.sqrt(gain * backend.total(backend.divide(moments.noise, moments.var_x)))
+    scale = error_scale(table, moments.var_x, moments.var_x, coef, moments.var_x > 0)
+    error = slack * slack * exposed_to_rounding(table, moments, size)
+    accurate = backend.every(error <= table.tolerance**2 * scale)
+    if table.dtype == backend.wide:
+        accurate = accurate | (gain <= _HARMLESS_GAIN)
     return (
         Triangle(r, c, xp.sqrt(backend.at_least(square, 0.0))),
         Plane(coef, moments.mean_y - moments.mean_x @ coef),
-        eps * gain <= table.tolerance,
-        eps * terms > 250 * table.tolerance * square,
+        accurate & (slack <= table.tolerance),
+        eps * (moments.var_y + size) > 250 * table.tolerance * square,
     )
 
 
@@ -102,18 +127,21 @@ def _reduce(backend: Backend, x: Array, y: Array) -> Triangle:
 
 
 @kernel
-def _in_users_units(table: Table, mean: Pair, triangle: Triangle) -> Summary:
+def _in_users_units(table: Table, mean: Pair, triangle: Triangle, peak: Array) -> Summary:
     backend = table.backend
     centre = table.widened().centre
     assert centre is not None
     weight = backend.full((1, 1), 1, backend.wide) * table.present
     if table.weights is not None:
         weight = weight * table.mean_weight
+    peak = 0 * mean.x if peak is None else peak.mT
     if table.unit is not None:
         x, y = [backend.widen(unit) for unit in table.unit]
         centre, mean = [Pair(pair.x * x, pair.y * y) for pair in (centre, mean)]
         triangle = Triangle(triangle.r * x, triangle.c * y, triangle.rest * y)
-    return Summary(weight, centre, mean, triangle, stored_eps(table))
+        peak = peak * x
+    eps = backend.full((1, 1), backend.eps(table.dtype), backend.wide)
+    return Summary(weight, centre, mean, triangle, stored_eps(table), peak, eps)
 
 
 def stored_eps(table: Table) -> Array:
@@ -137,16 +165,19 @@ def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
         offsets = (centre - middle) + mean
         rest = shares.mT @ offsets
         within = [roots[at, 0] * part.triangle[side] for at, part in enumerate(parts)]
-        sides.append((middle, rest, xp.concat([*within, roots * (offsets - rest)])))
-    coarsest = xp.max(xp.concat([part.stored_eps for part in parts]), axis=0, keepdims=True)
-    (centre_x, mean_x, x), (centre_y, mean_y, y) = sides
+        apart = offsets - rest
+        sides.append((middle, rest, apart, xp.concat([*within, roots * apart])))
+    (centre_x, mean_x, apart, x), (centre_y, mean_y, _, y) = sides
+    coarsest, peak, eps = map_arrays(
+        lambda *rows: backend.largest(xp.concat(rows)), *[part[4:] for part in parts]
+    )
+    peak = xp.maximum(peak, backend.largest(xp.abs(apart)))
     r, c, rest = _reduce(backend, x, y) if x.shape[0] > x.shape[1] else Triangle(x, y, 0 * mean_y)
     rest = backend.length(
         xp.concat([rest, roots * xp.concat([part.triangle.rest for part in parts])])
     )
-    return Summary(
-        weight, Pair(centre_x, centre_y), Pair(mean_x, mean_y), Triangle(r, c, rest), coarsest
-    )
+    centre, mean = Pair(centre_x, centre_y), Pair(mean_x, mean_y)
+    return Summary(weight, centre, mean, Triangle(r, c, rest), coarsest, peak, eps)
 
 
 def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
@@ -174,5 +205,62 @@ def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bo
         intercept,
         2 * half,
         offset=summary.centre,
-        stored_eps=summary.stored_eps,
+        stored_eps=_eps_that_matters(backend, summary, precision),
+    )
+
+
+def _eps_that_matters(backend: Backend, summary: Summary, precision: DType) -> Array:
+    """The relative rounding of each feature, less where a rare step makes its variance."""
+    xp, eps = backend.xp, backend.at_least(summary.stored_eps, backend.eps(precision))
+    size = xp.abs(summary.centre.x)
+    spread, peak = [
+        backend.divide(row, size) for row in (backend.length(summary.triangle.r), summary.peak)
+    ]
+    return eps * xp.sqrt(real_share(xp, spread * spread, eps * eps, peak))
+
+
+def survey_from(summary: Summary, table: Table) -> tuple[Table, Covariances]:
+    """`survey` without a pass, of a tall table whose summary is at hand."""
+    backend, table = table.backend, table.widened()
+    sizes = _sizes(backend, summary)
+    if needs_units(table, sizes):
+        table = in_units(table, sizes)
+    table, moments = _moments_of(table, summary)
+    return table, moments._replace(varies=None) if backend.all(moments.varies) else moments
+
+
+@kernel
+def _sizes(backend: Backend, summary: Summary) -> Pair:
+    (r, c, rest), (x, y) = summary.triangle, summary.centre
+    return Pair(*[backend.length(backend.xp.concat(side)) for side in ([r, x], [c, rest, y])])
+
+
+@kernel
+def _moments_of(table: Table, summary: Summary) -> tuple[Table, Covariances]:
+    backend, xp = table.backend, table.backend.xp
+    (r, c, rest), centre, mean = summary.triangle, summary.centre, summary.mean
+    if table.unit is not None:
+        x, y = table.unit
+        r, c, rest = r / x, c / y, rest / y
+        centre, mean = [Pair(pair.x / x, pair.y / y) for pair in (centre, mean)]
+    level = (centre.x + mean.x).mT
+    if table.intercept:
+        table = table._replace(centre=centre)
+    else:  # the means are one more row
+        r, c = xp.concat([r, level.mT]), xp.concat([c, centre.y + mean.y])
+        level, mean = 0 * level, Pair(0 * mean.x, 0 * mean.y)
+    xx, var_y = r.mT @ r, backend.total(c * c) + rest * rest
+    var_x = backend.diagonal(xx)
+    noise = (var_x + level * level) * _eps_that_matters(backend, summary, table.precision).mT ** 2
+    return table, Covariances(
+        *mean,
+        var_x,
+        var_y,
+        xx,
+        r.mT @ c,
+        noise,
+        var_x > noise,
+        None,
+        Triangle(r, c, rest),
+        summary.eps,
     )

@@ -15,6 +15,11 @@ from xpfit._features.term import Term
 from xpfit._inputs.columns import Columns
 from xpfit._types import Array, DType, T
 
+#: Up to this many values, a pass costs little more than its calls, so extra care is cheap.
+SMALL_TABLE = 2**16
+#: Without these bits, any integer fits the float of its own size.
+_LOW_BITS = 2**12 - 1
+
 
 class Pair(NamedTuple):
     """One number per column, as a row: `x` is (..., 1, d) and `y` is (..., 1, k)."""
@@ -91,7 +96,26 @@ class Table(NamedTuple):
     @property
     def is_small(self) -> bool:
         """Whether extra care costs next to nothing."""
-        return self.rows * self._row_elements() <= 2**16
+        return self.rows * self._row_elements() <= SMALL_TABLE
+
+    @property
+    def is_tall(self) -> bool:
+        """Whether it has more rows than its stand-in would have."""
+        return self.rows > 2 * self.width + 2
+
+    @property
+    def is_stand_in(self) -> bool:
+        """Whether its rows are made up, to have the moments of others."""
+        return self.offset is not None
+
+    @property
+    def has_integer_targets(self) -> bool:
+        return not self.backend.is_float(self.y.dtype)
+
+    @property
+    def rounds_terms(self) -> bool:
+        """Whether its terms would come out more accurately in the widest float."""
+        return bool(self.terms) and self.dtype != self.backend.wide
 
     @property
     def precision_name(self) -> str:
@@ -211,7 +235,7 @@ class Table(NamedTuple):
         if self.pieces is not None:
             totals = (piece.reduce(measure, combine, square, copies) for piece in self.each_piece())
             return functools.reduce(functools.partial(map_arrays, combine), totals)
-        if self.is_small:
+        if self.rows * self._row_elements() * copies <= SMALL_TABLE:
             return measure(self.block(0, self.rows))
         parallel = self._is_parallel() and not (square and self.width > NARROW)
         return self.backend.reduce_blocks(
@@ -224,6 +248,10 @@ class Table(NamedTuple):
 
     def fold(self, step: Callable[[T, Block], T], state: T) -> T:
         """Carry a d × d state through the blocks, in order."""
+        if self.pieces is not None:
+            for piece in self.each_piece():
+                state = piece.fold(step, state)
+            return state
         return self.backend.fold_blocks(
             lambda state, start, count: step(state, self.block(start, count)),
             state,
@@ -241,7 +269,7 @@ class Table(NamedTuple):
         )
 
     def block_size(self, square: bool = False, copies: int = 1) -> int:
-        if self.whole:
+        if self.whole or not self.backend.can_stop:  # such a tracer would unroll the blocks
             return self.rows
         least = 8 if self.X.ndim == 2 else 256
         if square:  # adding up d × d matrices must cost little beside making them
@@ -278,8 +306,18 @@ class Table(NamedTuple):
             ).mT
         if weights is not None:
             weights = backend.cast(backend.widen(weights) / self.mean_weight, dtype)
-        x = self._adjust(x, weights, 0)
-        return Block(x, None if y is None else self._adjust(y, weights, 1), weights)
+        return Block(
+            self._adjust(x, weights, 0), None if y is None else self._targets(y, weights), weights
+        )
+
+    def _targets(self, y: Array, weights: Array) -> Array:
+        """Long integers are centred before they lose their last bits."""
+        backend = self.backend
+        if self.centre is None or self.dtype != backend.wide or y.dtype != backend.integer:
+            return self._adjust(y, weights, 1)
+        low = y & _LOW_BITS
+        high = self._adjust(y - low, weights, 1)
+        return high + self._replace(centre=None)._adjust(low, weights, 1)
 
     def _adjust(self, values: Array, weights: Array, side: int) -> Array:
         backend, xp = self.backend, self.backend.xp

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -57,6 +58,15 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
     total, present = backend.reduce_blocks(sums, rows, backend.block_bytes // 16)
     sound = (negative <= 0) & (total >= 1)
     return xp.where(sound, total / present * top, xp.nan), present, sound
+
+
+def effective_rows(table: Table) -> Any:
+    """How many rows of the greatest weight would weigh as much as all."""
+    backend = table.backend
+    if table.weights is None:
+        return table.rows
+    each = [backend.widen(backend.largest(piece.weights)) for piece in table.each_piece()]
+    return table.present * (table.mean_weight / functools.reduce(backend.xp.maximum, each))
 
 
 def without_missing(table: Table, schema: Schema | None, weights: Array, labels: Any) -> Array:

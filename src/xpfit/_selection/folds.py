@@ -42,7 +42,7 @@ class Folds:
                 if self._trains
                 else np.setdiff1d(np.flatnonzero(self._present), test)
             )
-            yield condensed(self._rows(train), self._design), self._rows(test)
+            yield _condensed(self._rows(train), self._design), self._rows(test)
 
     def stacked(self) -> Iterator[tuple[Table, Table]]:
         """The same with a few folds along a leading axis, where they are alike. That saves calls."""
@@ -54,8 +54,11 @@ class Folds:
         while group := list(itertools.islice(pairs, max(1, min(8, 2**19 // self._table.width**2)))):
             yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
 
-    def whole(self) -> Table:
-        return self._stand_in(self._parts) if self._parts else condensed(self._table, self._design)
+    def summary(self) -> Summary | None:
+        """Of the whole table, if it is tall."""
+        if self._parts and self._table.is_tall:
+            return merge_all(self._table.backend, self._parts)
+        return summary_if_tall(self._table, self._design)
 
     def _others(self, parts: list[Summary], outside: list[Summary]) -> Iterator[list[Summary]]:
         """For each part, summaries of all other rows. Halving keeps the merges to k·log k."""
@@ -76,11 +79,18 @@ class Folds:
         )
 
 
-def condensed(table: Table, design: Design) -> Table:
+def summary_if_tall(table: Table, design: Design) -> Summary | None:
+    return summarise(table, design) if table.is_tall else None
+
+
+def _condensed(table: Table, design: Design) -> Table:
     """A stand-in for the table, if that is smaller."""
-    if table.rows <= 2 * table.width + 2:
-        return table
-    return stand_in(table.backend, summarise(table, design), table.precision, table.intercept)
+    summary = summary_if_tall(table, design)
+    return (
+        table
+        if summary is None
+        else stand_in(table.backend, summary, table.precision, table.intercept)
+    )
 
 
 def _split(

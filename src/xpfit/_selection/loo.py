@@ -2,22 +2,31 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
-from xpfit._rows.summary import merge_all, stand_in, stored_eps, summarise
+from xpfit._inputs.limits import check_size
+from xpfit._rows.summary import Summary, merge_all, stand_in, stored_eps, summarise
 from xpfit._rows.table import Table
-from xpfit._selection.folds import condensed
-from xpfit._selection.grid import Grid
-from xpfit._selection.spectrum import Spectrum, ridge_solutions
-from xpfit._selection.sweep import Ridge
-from xpfit._solvers.problem import Problem
+from xpfit._selection.folds import summary_if_tall
+from xpfit._selection.grid import Grid, unit_penalty
+from xpfit._solvers import SOLVERS
+from xpfit._solvers.exact import family, wide
+from xpfit._solvers.exact.dual import Dual
+from xpfit._solvers.exact.factor import Factor
+from xpfit._solvers.pipeline import in_users_units, minimise, pose, surveyed
+from xpfit._solvers.problem import Outcome, Problem
+from xpfit._solvers.terms import check_terms
 from xpfit._types import Array
+
+#: Fewer rows at a time would make slow products.
+_LEAST_ROWS = 64
 
 
 class Errors(NamedTuple):
@@ -30,114 +39,177 @@ class Errors(NamedTuple):
     square: Array
 
 
-def decomposed(table: Table, design: Design) -> Table:
-    """The table to decompose. Leverages near one need all the digits that the device has."""
+class _Part(NamedTuple):
+    """Some rows, by their numbers on the host. A row may be in two parts, and zero in one."""
+
+    rows: Any
+    #: (rows, points, k): the prediction without that row, less its target.
+    errors: Array
+    #: The rows' shares of the weight.
+    shares: Array
+
+
+def precise_summary(table: Table, design: Design) -> Summary | None:
+    """Leverages near one need all the digits that the device has."""
     precise = table.widened()._replace(precision=table.backend.wide, stored_eps=stored_eps(table))
-    return condensed(precise, design)._replace(precision=table.precision)
+    return summary_if_tall(precise, design)
 
 
-def leave_one_out(
-    table: Table, design: Design, ridge: Ridge, grid: Grid, per_target: bool
-) -> Errors:
-    """`ridge` is that of the `decomposed` table."""
-    parts = (
-        _average(table.backend, *block, per_target) for block in _blocks(table, design, ridge, grid)
-    )
-    total = next(parts)
-    for part in parts:
-        total = map_arrays(operator.add, total, part)
-    return total
+class LeaveOneOut:
+    """A table that is decomposed once, for a grid of l2. `summary` is its `precise_summary`."""
 
+    def __init__(self, table: Table, design: Design, summary: Summary | None, grid: Grid) -> None:
+        backend, table = table.backend, table.widened()
+        # With as many parameters as rows, all leverages are near one. The dual form does not mind.
+        self._saturated = table.rows <= table.width + table.intercept
+        self._table, self._design = table, design
+        rows = table.materialised() if self._saturated else table
+        ones = unit_penalty(table, grid.base)._replace(l1=None)
+        problem, users = pose(*surveyed(rows, design, not self._saturated, summary), ones, None)
+        check_terms(problem, design)
 
-def held_out_errors(table: Table, design: Design, grid: Grid) -> Array:
-    """For each row, point and target, the prediction without that row less its target."""
-    ridge = Ridge(decomposed(table, design), design, grid.base)
-    return table.backend.xp.concat([errors for errors, _ in _blocks(table, design, ridge, grid)])
+        strengths, pattern = backend.place(grid.l2[:, None, None], backend.wide), problem.penalty.l2
+        self._penalty = users._replace(l2=strengths * users.l2)
+        problem = problem._replace(penalty=problem.penalty._replace(l2=strengths * pattern))
+        self._family = family.Family(problem, grid.l2, pattern)
+        # No refinement mends a leverage, so the factors must be accurate by themselves.
+        self._bands = list(family.bands(self._family, backend.eps(backend.wide) ** (2 / 3)))
+        self._places = backend.place(
+            np.argsort(np.concatenate([band.members for band in self._bands]))
+        )
 
+    def outcome(self, points: Any) -> Outcome:
+        """The fits on all rows at these points, which are in rising order."""
+        problem, backend = self._family.problem, self._table.backend
+        solution = family.solve_bands(self._family, self._bands, points)
+        penalty = backend.take_members(self._penalty, problem.batch, backend.place(points))
+        return Outcome(*in_users_units(problem._replace(penalty=penalty), solution), penalty)
 
-def _blocks(
-    table: Table, design: Design, ridge: Ridge, grid: Grid
-) -> Iterator[tuple[Array, Array]]:
-    """The errors (rows, points, k) of consecutive rows, and the rows' shares of the weight."""
-    backend, problem = table.backend, ridge.problem
-    strengths = backend.place(grid.l2[:, None, None], backend.wide)
-    if table.rows <= table.width + 1:
-        yield _saturated(problem, ridge.spectrum, strengths)
-        return
-    rows = table._replace(unit=problem.table.unit, centre=problem.table.centre).widened()
-    coef, level, slack = _prepare(rows, problem, ridge.spectrum, strengths)
-    refitted = _refit_steep_rows(table.widened(), design, ridge, grid, slack)
-    size = max(256, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
-    for start in range(0, table.rows, size):
-        index = backend.place(np.arange(start, min(start + size, table.rows)))
-        errors, shares = _ratio(rows, coef, level, slack, index)
-        for row in [row for row in refitted if start <= row < start + size]:
-            errors = backend.xp.where((index == row)[:, None, None], refitted[row], errors)
-        yield errors, shares
+    def mean_errors(self, per_target: bool) -> Errors:
+        each = (_average(self._table.backend, *part[1:], per_target) for part in self._parts())
+        return functools.reduce(functools.partial(map_arrays, operator.add), each)
+
+    def errors(self) -> Any:
+        """On the host, the errors of all rows: (n, points, k)."""
+        table, shape = (
+            self._table,
+            (self._table.rows, len(self._family.strengths), self._table.y.shape[-1]),
+        )
+        request = "An error for each row, penalty and target"
+        check_size(table.backend, int(np.prod(shape, dtype=object)), request, "Use fewer penalties")
+        errors = np.zeros(shape)
+        for part in self._parts():
+            errors[part.rows] += table.backend.to_host(part.errors)
+        return errors
+
+    def _parts(self) -> Iterator[_Part]:
+        problem, backend, table = self._family.problem, self._table.backend, self._table
+        factors = tuple(band.factor for band in self._bands)
+        if self._saturated:
+            yield _Part(np.arange(table.rows), *_from_duals(problem, factors, self._places))
+            return
+        every = np.arange(len(self._family.strengths))
+        plane = family.solve_bands(self._family, self._bands, every, refine=False).plane
+        coef, level = _side_by_side(backend, *plane)
+        size = max(_LEAST_ROWS, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
+        steep = []
+        for start in range(0, table.rows, size):
+            rows = np.arange(start, min(start + size, table.rows))
+            block = (
+                problem.table.block(start, len(rows)) if backend.has_views else backend.place(rows)
+            )
+            errors, shares, unsure = _ratios(problem, block, factors, self._places, coef, level)
+            steep.append(rows[backend.to_host(unsure)])
+            yield _Part(rows, errors, shares)
+        yield from self._refitted(np.concatenate(steep))
+
+    def _refitted(self, steep: Any) -> Iterator[_Part]:
+        """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
+        if not len(steep):
+            return
+        table, design, backend = self._table, self._design, self._table.backend
+        bulk = np.setdiff1d(np.flatnonzero(table.present_rows()), steep)
+        common = [summarise(table.part(bulk), design)] if len(bulk) else []
+        for row in steep:
+            rest = steep[steep != row]
+            parts = [*common, summarise(table.part(rest), design)] if len(rest) else common
+            others = stand_in(backend, merge_all(backend, parts), table.precision, table.intercept)
+            x, y, weight = table.take(backend.place(np.array([row])))
+            share = (1.0 if weight is None else float(weight[0, 0])) / table.count
+            penalty = self._penalty._replace(l2=self._penalty.l2 / (1 - share))
+            ((coef, level), *_), origin, _ = minimise(others, design, penalty, SOLVERS["normal"])
+            errors = (x if origin is None else x - origin) @ coef + (level - y)
+            yield _Part(
+                [row], backend.moveaxis(errors, 0, 1), backend.full((1, 1), share, backend.wide)
+            )
 
 
 @kernel
-def _prepare(
-    table: Table, problem: Problem, spectrum: Spectrum, strengths: Array
-) -> tuple[Array, ...]:
-    """The solutions side by side, and 1 − leverage for each row and point."""
-    backend, xp, values = table.backend, table.backend.xp, spectrum.values
-    planes = ridge_solutions(problem, spectrum, strengths).plane
-    coef, level = [xp.reshape(backend.moveaxis(part, 0, 1), (part.shape[1], -1)) for part in planes]
-    basis = spectrum.scale * spectrum.v
-    inverse = xp.where(
-        values > 0, backend.divide(1.0, values * values + strengths[:, :, 0].mT), 0.0
-    )
+def _side_by_side(backend: Backend, coef: Array, level: Array) -> tuple[Array, Array]:
+    """The points' coefficients as the columns of one matrix, and their levels as (points, k)."""
+    return backend.xp.reshape(backend.moveaxis(coef, 0, 1), (coef.shape[1], -1)), level[:, 0, :]
 
-    def slack(start: int, count: int) -> Array:
-        block = table.block(start, count)
-        along = block.x @ basis
-        along -= problem.moments.mean_x @ basis
+
+@kernel
+def _ratios(
+    problem: Problem,
+    rows: Any,
+    factors: tuple[Factor, ...],
+    places: Array,
+    coef: Array,
+    level: Array,
+) -> tuple[Array, Array, Array]:
+    """The errors and shares of a block, or of the rows at an index; and which are too steep to tell."""
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    block = rows if isinstance(rows, tuple) else table.take(rows)
+
+    def distances(factor: Factor) -> Array:
+        along = block.x @ factor.root
+        along -= problem.moments.mean_x @ factor.root
         along *= along
-        return 1 - block.weighted(along @ inverse + float(table.intercept)) / table.present
+        return along @ _scales(xp, factor)
 
-    return coef, level, backend.map_blocks(slack, table.rows, table.block_size())
+    each = [distances(factor) for factor in factors]
+    room = each[0] if len(each) == 1 else xp.take(xp.concat(each, axis=-1), places, axis=-1)
+    shares = block.weighted(xp.ones_like(room[:, :1])) / table.present
+    room += float(table.intercept)
+    room *= -shares
+    room += 1
+    # There the rounding of a leverage would cost more than half of its digits.
+    limit = xp.sqrt(xp.max(xp.stack([xp.max(factor.slack) for factor in factors])))
+    steep = xp.min(room, axis=-1) < limit
+    errors = xp.reshape(block.x @ coef, (*room.shape, -1))
+    errors += level
+    errors -= block.y[:, None, :]
+    errors *= (backend.widen(~steep)[:, None] / xp.where(steep[:, None], 1.0, room))[:, :, None]
+    return _in_users_units(table, errors), shares, steep
+
+
+def _scales(xp: Any, factor: Factor | Dual) -> Array:
+    """With a row for each column of the root, and a column for each point."""
+    scales = factor.scales[:, :, 0].mT
+    return xp.broadcast_to(scales, (factor.root.shape[-1], scales.shape[-1]))
 
 
 @kernel
-def _ratio(
-    table: Table, coef: Array, level: Array, slack: Array, index: Array
-) -> tuple[Array, Array]:
-    backend, xp = table.backend, table.backend.xp
-    block, slack = table.take(index), backend.take_rows(slack, index)
-    errors = xp.reshape(block.x @ coef, (*slack.shape, -1))
-    errors += xp.reshape(level, errors.shape[1:])
-    errors -= block.y[:, None, :]
-    errors *= (1 / slack)[:, :, None]
-    return _in_users_units(table, errors), block.weighted(
-        xp.ones_like(slack[:, :1])
-    ) / table.present
+def _from_duals(problem: Problem, duals: tuple[Dual, ...], places: Array) -> tuple[Array, Array]:
+    """The residual is λ·α, and 1 − leverage is λ times the diagonal of the system's inverse."""
+    backend, xp, table, share = problem.backend, problem.backend.xp, problem.table, duals[0].share
+    y, centring = wide.weighted_targets(problem, duals[0]), share * float(table.intercept)
 
+    def of_band(dual: Dual) -> Array:
+        root = dual.root - centring @ (centring.mT @ dual.root)
+        top = backend.matmul(root, dual.scales * (root.mT @ y))
+        bottom = ((root * root) @ _scales(xp, dual)).mT[:, :, None]
+        if dual.span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
+            outside = 1 - backend.total(dual.span * dual.span, -1) - centring * centring
+            matters = outside > backend.eps(backend.wide) ** 0.75
+            top = xp.where(matters, dual.ridge * top + (y - dual.span @ (dual.span.mT @ y)), top)
+            bottom = xp.where(matters, dual.ridge * bottom + outside, bottom)
+        return -backend.divide(top, share * bottom)
 
-def _refit_steep_rows(
-    table: Table, design: Design, ridge: Ridge, grid: Grid, slack: Array
-) -> dict[int, Array]:
-    """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
-    backend, xp = table.backend, table.backend.xp
-    steep = backend.to_host(xp.min(slack, axis=-1) < backend.eps(backend.wide) ** 0.45)
-    if not steep.any():
-        return {}
-    special, bulk = np.flatnonzero(steep), np.flatnonzero(~steep & table.present_rows())
-    common = [summarise(table.part(bulk), design)] if len(bulk) else []
-    errors = {}
-    for row in special:
-        rest = special[special != row]
-        summary = merge_all(
-            backend, [*common, summarise(table.part(rest), design)] if len(rest) else common
-        )
-        refit = Ridge(
-            stand_in(backend, summary, table.precision, table.intercept), design, ridge.penalty
-        )
-        x, y, weight = table.take(backend.place(np.array([row])))
-        share = (1.0 if weight is None else float(weight[0, 0])) / table.count
-        ((coef, level), *_), origin, _ = refit.outcome(grid._replace(l2=grid.l2 / (1 - share)))
-        errors[int(row)] = ((x if origin is None else x - origin) @ coef + (level - y))[:, 0, :]
-    return errors
+    errors = xp.take(xp.concat([of_band(dual) for dual in duals]), places, axis=0)
+    return _in_users_units(table, backend.moveaxis(errors, 0, 1)), share * share
 
 
 @kernel
@@ -153,22 +225,3 @@ def _average(backend: Backend, errors: Array, shares: Array, per_target: bool) -
 
 def _in_users_units(table: Table, errors: Array) -> Array:
     return errors if table.unit is None else errors * table.backend.cast(table.unit.y, errors.dtype)
-
-
-@kernel
-def _saturated(problem: Problem, spectrum: Spectrum, strengths: Array) -> tuple[Array, Array]:
-    """U spans all rows here, so both parts of the ratio are sums in which nothing cancels."""
-    backend, xp, (_, y, share, _, u, values, _) = problem.backend, problem.backend.xp, spectrum
-    if u.shape[-1] < u.shape[-2]:  # with one row more than features, one direction is left
-        last = backend.svd(backend.eye(u.shape[-2], u.dtype) - u @ u.mT)[0][:, :1]
-        u, values = xp.concat([u, last], axis=-1), xp.concat([values, 0 * values[:1, :]])
-    if problem.table.intercept:
-        u = u - share @ (share.mT @ u)
-    squares = values * values
-    least = xp.min(xp.where(values > 0, squares, xp.inf)) * backend.eps(u.dtype) ** 0.75
-    strengths = xp.maximum(strengths, xp.where(xp.isfinite(least), least, 1.0))
-    kept = strengths / (squares + strengths)
-    errors = backend.divide(
-        backend.matmul(u, kept * (u.mT @ y)), share * backend.matmul(u * u, kept)
-    )
-    return _in_users_units(problem.table, -backend.moveaxis(errors, 0, 1)), share * share

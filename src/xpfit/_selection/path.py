@@ -9,12 +9,16 @@ from typing import Any, Generic
 import numpy as np
 
 from xpfit._features.design import Features
+from xpfit._inputs.arrays import read_array
+from xpfit._model.fitting import fit_source
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import Missing, open_source, read_shared_penalty
 from xpfit._rows.table import Table
-from xpfit._selection.folds import condensed
+from xpfit._selection.folds import summary_if_tall
 from xpfit._selection.grid import Grid, read_grid
 from xpfit._selection.sweep import sweep
+from xpfit._solvers import SOLVERS
+from xpfit._streams.live import joined_if_live
 from xpfit._types import A, Array
 
 
@@ -33,6 +37,8 @@ class Path(Generic[A]):
     l1: A
     l2: A
     fits: Fit[A]
+    #: Whether l1 and l2 are the penalties on standardised columns. Those of `fits` are on coef.
+    _standardized: bool = False
 
     @property
     def coef(self) -> A:
@@ -84,24 +90,35 @@ def path(
     array([[0., 0.],
            [1., 0.]])
     """
-    with open_source(
-        X, y, sample_weight, features, fit_intercept, missing, progress, "path"
-    ) as source:
+    X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
+    data = (X, y, sample_weight, features, fit_intercept, missing, progress)
+    with open_source(*data, "path", live=(l1, l2, l1_grid, l2_grid)) as source:
+        table, design, backend = source.table, source.design, source.table.backend
+        if not backend.can_stop:
+            raise TypeError(
+                "xpfit.path cannot be traced by PyTorch's vmap or compile. Give xpfit.fit a stack "
+                "of penalties, as in l2=values.reshape(-1, 1, 1)."
+            )
         base = read_shared_penalty(source, l1, l2, positive, standardize)
-        table, design = condensed(source.table, source.design), source.design
-        grid = read_grid(table, design, base, l1_grid, l2_grid)
-        fits = assemble(table, design, source.flat, sweep(table, design, grid, progress))
-        return Path(*grid_arrays(table, grid, l1, l2), fits)
+        live = backend.traced or backend.may_differentiate(table)
+        summary = None if live or source.moments else summary_if_tall(table, design)
+        summary = summary or source.summary
+        grid = read_grid(table, design, summary, base, l1_grid, l2_grid)
+        if live or backend.may_differentiate(grid):
+            fits = fit_source(source, grid.penalty(table), SOLVERS["normal"])  # as one stack
+        else:
+            outcome = sweep(table, design, summary, grid, progress)
+            fits = assemble(table, design, source.flat, outcome, source.nobs())
+        return Path(*grid_arrays(table, grid, l1, l2), fits, base.standardize)
 
 
 def grid_arrays(table: Table, grid: Grid, l1: Any, l2: Any) -> tuple[Array, Array]:
     """The penalties of each point. One that is fixed, and given per feature, keeps that axis."""
     backend, arrays = table.backend, []
     for values, fixed, given in zip(grid[:2], grid.base[:2], (l1, l2), strict=True):
+        values = backend.widen(read_array(backend, values, "the grid"))
         if fixed is not None:
-            column = backend.to_host(fixed)[:, 0]
-            values = np.add.outer(
-                values, column if len(getattr(given, "shape", np.shape(given))) else column[0]
-            )
-        arrays.append(backend.place(values, table.precision))
+            per_feature = len(given.shape if hasattr(given, "shape") else np.shape(given))
+            values = values[:, None] + fixed.mT if per_feature else values + fixed[0, 0]
+        arrays.append(backend.cast(values, table.precision))
     return arrays[0], arrays[1]

@@ -11,17 +11,19 @@ import numpy as np
 from xpfit._backend import map_arrays
 from xpfit._errors import warn
 from xpfit._features.design import Features
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_flag
 from xpfit._model.result import Fit, assemble
 from xpfit._model.scoring import mean_squares, model_of
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
 from xpfit._progress import track
+from xpfit._rows.summary import Summary
 from xpfit._rows.table import Table
 from xpfit._selection.folds import Folds, is_list_of_splits
 from xpfit._selection.grid import Grid, read_grid
-from xpfit._selection.loo import decomposed, leave_one_out
+from xpfit._selection.loo import LeaveOneOut, precise_summary
 from xpfit._selection.path import grid_arrays
-from xpfit._selection.sweep import Ridge, sweep
+from xpfit._selection.sweep import sweep
 from xpfit._solvers.problem import Outcome
 from xpfit._types import A, Array
 
@@ -105,8 +107,10 @@ def cross_validate(
     with open_source(*data, "cross_validate", rows=True, labels=labels) as source:
         base = read_shared_penalty(source, l1, l2, positive, standardize)
 
-        def make_grid(table: Table) -> Grid:
-            return read_grid(table, source.design, base, l1_grid, l2_grid)
+        def make_grid(summary: Summary | None) -> Grid:
+            grid = read_grid(source.table, source.design, summary, base, l1_grid, l2_grid)
+            refuse_live(source.table.backend, grid, "xpfit.cross_validate")
+            return grid
 
         result = validate(
             source, make_grid, folds, groups, check_flag("per_target", per_target), progress, l1, l2
@@ -118,7 +122,7 @@ def cross_validate(
 
 def validate(
     source: Source,
-    make_grid: Callable[[Table], Grid],
+    make_grid: Callable[[Summary | None], Grid],
     folds: Any,
     groups: Any,
     per_target: bool,
@@ -130,41 +134,44 @@ def validate(
     backend, xp = table.backend, table.backend.xp
     each = None
     if isinstance(folds, str) and folds == "loo":
-        whole = decomposed(table, design)
-        grid = make_grid(whole)
+        summary = precise_summary(table, design)
+        grid = make_grid(summary)
         count = table.count
         if not grid.is_plain_ridge:
             raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
         if count < 2:
             raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
-        ridge = Ridge(whole, design, grid.base)
-        errors, square = leave_one_out(table, design, ridge, grid, per_target)
-        spread, refit = square - errors * errors, ridge.outcome
+        left_out = LeaveOneOut(table, design, summary, grid)
+        errors, square = left_out.mean_errors(per_target)
+        spread, refit = square - errors * errors, left_out.outcome
     else:
         splits = Folds(table, design, folds, groups)
-        whole, count = splits.whole(), len(splits)
-        grid = make_grid(whole)
+        summary, count = splits.summary(), len(splits)
+        grid = make_grid(summary)
         parts = []
         for train, test in (
-            track(splits, count, "fold", backend, progress)
-            if grid.is_plain_ridge
-            else splits.stacked()
+            track(splits, count, "fold", backend, progress) if grid.is_smooth else splits.stacked()
         ):
-            squares = mean_squares(test, model_of(sweep(train, design, grid, progress), design))
+            squares = mean_squares(
+                test, model_of(sweep(train, design, None, grid, progress), design)
+            )
             parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
         each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
         each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
         errors, spread = xp.mean(each, axis=0), xp.var(each, axis=0)
 
-        def refit(grid: Grid) -> Outcome:
-            return sweep(whole, design, grid)
+        def refit(points: Any) -> Outcome:
+            return sweep(table, design, summary, grid.select(points))
 
     stderr = xp.sqrt(backend.at_least(spread, 0.0) / max(1, count - 1))
     best, simplest = _choose(grid, backend.to_host(errors), backend.to_host(stderr))
     points, slots = np.unique([best, simplest], return_inverse=True)
-    outcome = refit(grid.select(points))
+    outcome = refit(points)
     choices = slots.reshape(2, -1)[: 1 if np.array_equal(best, simplest) else 2]
-    fits = [assemble(whole, design, flat, _pick(whole, outcome, slot)) for slot in choices]
+    fits = [
+        assemble(table, design, flat, _pick(table, outcome, slot), source.nobs())
+        for slot in choices
+    ]
 
     def public(array: Array) -> Array:
         return backend.cast(array if per_target and not flat else array[..., 0], table.precision)
@@ -208,7 +215,7 @@ def _pick(table: Table, outcome: Outcome, slots: Any) -> Outcome:
     def pick(stack: Array) -> Array:
         return backend.gather(stack, index, 0)[0, ...]
 
-    solution = map_arrays(pick, solution)
+    solution = map_arrays(pick, backend.for_each_member(solution, solution.plane.coef.shape[:1]))
     flags = solution._replace(
         rank=xp.min(solution.rank, axis=-1, keepdims=True),
         steps=None if solution.steps is None else xp.max(solution.steps, axis=-1, keepdims=True),

@@ -13,8 +13,8 @@ import numpy as np
 
 from xpfit._rows.moments import measure
 from xpfit._rows.residuals import Plane, misfit
-from xpfit._rows.triangle import balanced_rows
-from xpfit._solvers.exact import ladder, lasso, wide
+from xpfit._solvers.exact import dual as duals
+from xpfit._solvers.exact import ladder, wide, working_set
 from xpfit._solvers.exact.factor import TRUSTED
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
@@ -51,28 +51,43 @@ def _zeros_are_firm(problem: Problem, plane: Plane, keep: Array) -> Array:
     backend, penalty = problem.backend, problem.penalty
     gradient = problem.gradient(plane.coef, misfit(problem.table, plane))
     pressure = -gradient if penalty.positive else backend.xp.abs(gradient)
-    noise = lasso.gradient_noise(
-        problem._replace(moments=problem.moments._replace(varies=None)), plane.coef
-    )
+    everywhere = problem._replace(moments=problem.moments._replace(varies=None))
+    noise = working_set.gradient_noise(everywhere, plane.coef, backend.eps(problem.table.dtype))
     return backend.every(keep | (pressure + noise < (0.0 if penalty.l1 is None else penalty.l1)))
 
 
 def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     """Refine the n × n system of the live rows from zero, with the factor of the fixed ones."""
-    l2 = fixed.penalty.l2
-    dual = wide.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
-    x, y, share, mean_x, mean_y = balanced_rows(live.table)
-    xp, unique = fixed.backend.xp, dual.slack < TRUSTED
-    reach = dual.reach
+    backend, xp, l2 = fixed.backend, fixed.backend.xp, fixed.penalty.l2
+    dual = duals.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
+    unique, reach = dual.slack < TRUSTED, dual.reach
     if l2 is not None:
-        unique = unique & fixed.backend.every(l2 > 0)
+        unique = unique & backend.every(l2 > 0)
         reach = xp.where(unique, live.penalty.l2, 1.0) ** -0.5
     root = xp.where(unique, dual.root, 0.0)  # a NaN here would spoil the value too
-    x, alpha, length = x * reach.mT, 0 * y, 0 * reach * mean_y
-    for _ in range(5):
-        damped = dual.ridge * alpha + dual.filler * share * (share.mT @ alpha)
-        step = root @ (root.mT @ (y - x @ length - damped))
-        alpha, length = alpha + step, length + x.mT @ step
+
+    table = live.table.widened()
+    x, y, weights = table.block(0, table.rows)
+    weights = (xp.ones_like(x[..., :1]) if weights is None else weights) / table.present
+    mean_x, mean_y = [weights.mT @ side * float(table.intercept) for side in (x, y)]
+    x, y = (x - mean_x) * reach.mT, y - mean_y
+    # A square root has no derivative at zero, so absent rows stay out of the system. Each pulls on
+    # the solution with its weight times its residual, which is zero but has a derivative.
+    present, filler = dual.share > 0, dual.size * float(table.intercept)
+    share = xp.where(present, xp.sqrt(xp.where(present, weights, 1.0)), 0.0)
+    absent = xp.where(present, 0.0, weights) * dual.ridge
+
+    alpha, length = 0 * share * y, 0 * reach * mean_y
+    pull = alpha
+    for _ in range(6):
+        residual = y - x @ length
+        if table.masked:
+            new = absent * residual
+            length, pull = length + x.mT @ (new - pull), new
+            residual = y - x @ length
+        damped = dual.ridge * alpha + filler * share * backend.total(share * alpha + pull)
+        step = root @ (root.mT @ (share * residual - damped))
+        alpha, length = alpha + step, length + x.mT @ (share * step)
     return Plane(reach * length, mean_y - mean_x @ (reach * length)), unique
 
 
@@ -89,7 +104,7 @@ def _wide_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
     """By Woodbury's identity. That needs some penalty everywhere; further steps undo it."""
     backend = problem.backend
     problem = problem._replace(table=problem.table.materialised().widened())
-    dual = wide.factorise(problem, keep, math.sqrt(backend.eps(backend.wide)))
+    dual = duals.factorise(problem, keep, math.sqrt(backend.eps(backend.wide)))
 
     def inverse(gradient: Array) -> Array:
         values = wide.gather(problem, dual, dual.reach * dual.reach * gradient)

@@ -10,10 +10,18 @@ from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.moments import Covariances, centre_and_measure, deviation, measure, survey
 from xpfit._rows.residuals import Plane
+from xpfit._rows.summary import Summary, survey_from
 from xpfit._rows.table import Table
 from xpfit._solvers.derivative import follow_minimum
 from xpfit._solvers.problem import Outcome, Problem, Solution, Solver, intercept_of
-from xpfit._solvers.targets import apart, columns_apart, together
+from xpfit._solvers.targets import (
+    apart,
+    columns_apart,
+    columns_together,
+    differ_by_target,
+    solve_targets,
+)
+from xpfit._solvers.terms import check_terms
 from xpfit._types import Array
 
 
@@ -24,39 +32,45 @@ def minimise(
     solver: Solver,
     start: Plane | None = None,
     progress: bool | None = None,
+    summary: Summary | None = None,
 ) -> Outcome:
-    """`start` refers to the origin: its level is the intercept."""
-    backend = table.backend
-    if table.y.shape[-1] > 1 and not penalty.is_shared:
-        members = minimise(
-            apart(table), design, columns_apart(penalty), solver, columns_apart(start), progress
-        )
-        return together(backend, members)
+    """`start` refers to the origin: its level is the intercept. A `summary` saves the first pass."""
+    backend, square = table.backend, solver.needs_square(table, penalty)
     differentiable = backend.may_differentiate((table, penalty, start, solver.inputs))
-    if solver.is_unrolled or not differentiable:
-        table = table._replace(whole=differentiable)
-        problem, penalty = pose(
-            *survey(table, design, solver.needs_square(table, penalty)), penalty, start
+    implicit = differentiable and not solver.is_unrolled
+    given = (
+        backend.detach((table, penalty, start))
+        if implicit
+        else (table._replace(whole=differentiable), penalty, start)
+    )
+    problem, users = pose(*surveyed(given[0], design, square, summary), *given[1:])
+    # A given recurrence is right as it is, whatever its terms.
+    doubts = None if solver.is_unrolled else check_terms(problem, design, solver.is_descent)
+    solution = solve_targets(solver, problem, progress)
+    if implicit:
+        table = table._replace(unit=problem.table.unit, centre=problem.table.centre, whole=True)
+        live, users = pose(table, problem.moments, penalty, None)
+        intercept = (
+            intercept_of(table, solution.plane)
+            if solution.intercept is None
+            else solution.intercept
         )
-        return Outcome(*in_users_units(problem, solver.solve(problem, progress)), penalty)
+        plane, intercept = backend.with_derivative((solution.plane, intercept), _follow, live)
+        solution = solution._replace(plane=plane, intercept=intercept)
+    if doubts is not None:
+        solution = doubts.applied_to(backend, solution)
+    return Outcome(*in_users_units(problem, solution), users)
 
-    fixed = backend.detach(table)
-    problem, _ = pose(
-        *survey(fixed, design, solver.needs_square(table, penalty)),
-        *backend.detach((penalty, start)),
-    )
-    solution = solver.solve(problem, progress)
-    table = table._replace(unit=problem.table.unit, centre=problem.table.centre, whole=True)
-    live, penalty = pose(table, problem.moments, penalty, None)
-    intercept = (
-        intercept_of(table, solution.plane) if solution.intercept is None else solution.intercept
-    )
-    plane, intercept = backend.with_derivative((solution.plane, intercept), _follow, live)
-    solution = solution._replace(plane=plane, intercept=intercept)
-    return Outcome(*in_users_units(problem, solution), penalty)
+
+def surveyed(
+    table: Table, design: Design, square: bool, summary: Summary | None
+) -> tuple[Table, Covariances]:
+    return survey(table, design, square) if summary is None else survey_from(summary, table)
 
 
 def _follow(live: Problem, value: tuple[Plane, Array]) -> tuple[Plane, Array]:
+    if differ_by_target(live):
+        return columns_together(_follow(apart(live), columns_apart(value)))
     fixed = live.backend.detach(live)
     plane = follow_minimum(fixed._replace(table=fixed.table._replace(whole=False)), live, value[0])
     return plane, intercept_of(live.table, plane)

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import Backend, batch_shape
+from xpfit._backend import Backend, batch_shape, map_arrays
 from xpfit._inputs.penalty import Penalty
+from xpfit._rows.accuracy import error_scale
 from xpfit._rows.moments import Covariances
 from xpfit._rows.residuals import Misfit, Plane, misfit
 from xpfit._rows.table import Table
+from xpfit._rows.triangle import Triangle, triangulate
+from xpfit._rows.weights import effective_rows
 from xpfit._types import Array
 
 
@@ -41,6 +45,39 @@ class Problem(NamedTuple):
         """Which coefficients the data or the penalty says anything about, or None if all."""
         varies, l2 = self.moments.varies, self.penalty.l2
         return varies if varies is None or l2 is None else varies | (l2 > 0)
+
+    @property
+    def eps(self) -> Any:
+        """The relative rounding of the sums in its moments."""
+        known = self.moments.eps
+        return self.backend.eps(self.table.dtype) if known is None else known
+
+    def triangle(self) -> tuple[Triangle, Array, Array]:
+        """The triangle and the means of features and targets. They take a pass unless known."""
+        moments = self.moments
+        if moments.triangle is None:
+            return triangulate(self.table)
+        return moments.triangle, moments.mean_x, moments.mean_y
+
+    def error_scale(self, coef: Array, free: Array, in_data: bool = False) -> Array:
+        """`in_data` says that only the data's sums have rounded, whose errors a penalty damps."""
+        curvature = self.curvature
+        variance = self.moments.var_x if in_data else curvature
+        return error_scale(self.table, variance, curvature, coef, free)
+
+    def residual_square(self, coef: Array) -> Array:
+        """About the mean squared residual at the minimum `coef`, from the moments."""
+        backend, moments = self.backend, self.moments
+        return backend.xp.abs(moments.var_y - backend.total(coef * moments.xy))
+
+    def rounding_of_a_pass(self, coef: Array, gain: Array) -> Array:
+        """The squared error that refinement in the table's own arithmetic cannot get below."""
+        backend, table, moments = self.backend, self.table, self.moments
+        size = backend.total(coef * coef * self.curvature) + moments.mean_y**2
+        # Rounding in the residuals, and in their products with the features, mostly averages out.
+        # A part does not, because equal rows round alike.
+        averaged = gain * (4 * size + 64 * gain * self.residual_square(coef))
+        return backend.eps(table.dtype) ** 2 * (size / 4 + averaged / effective_rows(table))
 
     def through_means(self, coef: Array) -> Plane:
         """`coef` with the level that is best for it."""
@@ -80,12 +117,36 @@ class Solution(NamedTuple):
     steps: Array = None
     converged: Array = None
 
-    def completed(self) -> Solution:
-        """With a rank, steps and a flag for every member, so that exact solutions can be stacked."""
+    def completed(self, table: Table) -> Solution:
+        """With all that any exact solution has, for every member, so that they can be stacked."""
         zero = 0 * self.plane.level[..., :1]
         steps = zero if self.steps is None else self.steps
         converged = zero == 0 if self.converged is None else self.converged
-        return self._replace(rank=self.rank + zero, steps=steps, converged=converged)
+        intercept = intercept_of(table, self.plane) if self.intercept is None else self.intercept
+        return Solution(self.plane, intercept, self.rank + zero, None, steps, converged)
+
+
+def members_at_once(backend: Backend, matrix_size: int) -> int:
+    """As many as fill a block with their matrices."""
+    return max(1, backend.block_bytes // (8 * matrix_size))
+
+
+def joined(backend: Backend, groups: list[Solution], batch: tuple[int, ...]) -> Solution:
+    """Solutions of consecutive members as one. A short history is padded with its last cost."""
+    xp = backend.xp
+
+    def join(*parts: Array) -> Array:
+        length = max(part.shape[-1] for part in parts)
+        whole = xp.concat([padded(part, length) for part in parts])
+        return xp.reshape(whole, (*batch, *whole.shape[-2:]))
+
+    def padded(part: Array, length: int) -> Array:
+        if part.shape[-1] == length:
+            return part
+        last = xp.broadcast_to(part[..., -1:], (*part.shape[:-1], length - part.shape[-1]))
+        return xp.concat([part, last], axis=-1)
+
+    return map_arrays(join, *groups)
 
 
 class Outcome(NamedTuple):
@@ -106,6 +167,9 @@ def intercept_of(table: Table, plane: Plane) -> Array:
 
 
 class Solver(ABC):
+    #: Whether it stops near the minimum, and so cannot see the flattest directions.
+    is_descent: ClassVar[bool] = False
+
     @property
     def is_unrolled(self) -> bool:
         """Whether derivatives follow its steps. If not, they are those of the minimum."""
@@ -131,6 +195,20 @@ class Solver(ABC):
     def needs_square(self, table: Table, penalty: Penalty) -> bool:
         """Whether it works on the d × d covariances, `moments.xx`."""
         return True
+
+    def matrix_size(self, problem: Problem) -> int:
+        """About how many numbers the largest matrix has that it makes for each member."""
+        return problem.table.width ** (1 if problem.moments.xx is None else 2)
+
+    def solve_members(self, problem: Problem, progress: bool | None) -> Solution:
+        """`solve`, for members that share X. Only a few at a time hold matrices of their own."""
+        backend, batch = problem.backend, problem.batch
+        most = members_at_once(backend, self.matrix_size(problem))
+        if backend.traced or math.prod(batch) <= most:
+            return self.solve(problem, progress)
+        members = backend.arange(math.prod(batch))
+        groups = backend.map_members(self.solve, (problem, progress), batch, members, most)
+        return joined(backend, groups, batch)
 
     @property
     def rows_per_step(self) -> int | None:

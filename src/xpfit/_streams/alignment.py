@@ -64,12 +64,15 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
                 constant[0, at],
             ) = -1, 1
     mapping, constant = [backend.place(array, backend.wide) for array in (mapping, constant)]
+    copied = backend.at_least(mapping, 0.0)
     return Summary(
         summary.weight,
         summary.centre._replace(x=summary.centre.x @ mapping + constant),
         summary.mean._replace(x=summary.mean.x @ mapping),
         summary.triangle._replace(r=summary.triangle.r @ mapping),
-        summary.stored_eps @ backend.at_least(mapping, 0.0),
+        summary.stored_eps @ copied,
+        summary.peak @ copied,
+        summary.eps,
     )
 
 

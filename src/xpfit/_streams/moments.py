@@ -9,8 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from xpfit import _storage
-from xpfit._backend import HOST, Backend, adopt, backend_of, leaves
+from xpfit._backend import HOST, Backend, adopt, backend_of, leaves, map_arrays
 from xpfit._features.design import Design
+from xpfit._features.polynomial import Polynomial
+from xpfit._inputs.arrays import refuse_live
+from xpfit._rows.distinct import count_values, least_values, merged_values
 from xpfit._rows.faults import NoRows
 from xpfit._rows.limits import check_memory
 from xpfit._rows.read import Data, read_data
@@ -21,7 +24,11 @@ from xpfit._rows.weights import log_weight_sum
 from xpfit._streams.alignment import aligned, unite
 from xpfit._types import Array
 
-_ARRAYS = ("weight", "centre_x", "centre_y", "mean_x", "mean_y", "r", "c", "rest", "stored_eps")
+#: The leaves of a summary, as saved files name them. A file may lack the last two.
+_ARRAYS = (
+    *("weight", "centre_x", "centre_y", "mean_x", "mean_y", "r", "c", "rest", "stored_eps"),
+    *("peak", "eps"),
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -44,6 +51,8 @@ class Moments:
     _double: bool = False
     #: The sum of the logarithms of the weights as they were given, for the likelihood.
     _log_weights: float = 0.0
+    #: The `least_values` of each polynomial among the terms, or None if a file did not have them.
+    _values: tuple[Array, ...] | None = None
 
     @property
     def feature_names(self) -> list[str]:
@@ -72,13 +81,12 @@ class Moments:
             "double": self._double,
             "log_weights": self._log_weights,
         }
-        _storage.write(
-            path,
-            "moments",
-            self._design,
-            facts,
-            dict(zip(_ARRAYS, leaves(self._summary), strict=False)),
-        )
+        arrays = dict(zip(_ARRAYS, leaves(self._summary), strict=False))
+        arrays |= {f"values_{at}": values for at, values in enumerate(self._values or ())}
+        _storage.write(path, "moments", self._design, facts, arrays)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _summary=_completed(state["_summary"]))
 
     @property
     def _backend(self) -> Backend:
@@ -99,6 +107,22 @@ class Moments:
         precision = backend.wide if self._double else backend.xp.float32
         return stand_in(backend, self._summary, precision, intercept)
 
+    def _count_values(self, term: Polynomial) -> Array:
+        """How many distinct values each input of a polynomial has, up to its degree + 1."""
+        backend, summary = self._backend, self._summary
+        assert summary is not None
+        if self._values is not None:
+            return count_values(backend, self._values[_polynomials(self._design).index(term)])
+        # Unknown, so only a column that is far enough from the center to lose a power is doubted.
+        columns, center = backend.place(term.columns), backend.place(term.center, backend.wide)
+        spread, mean = [
+            backend.xp.take(row, columns, axis=-1)
+            for row in (backend.length(summary.triangle.r), summary.centre.x)
+        ]
+        eps = backend.eps(backend.wide if self._double else backend.xp.float32)
+        far = spread < (64 * eps) ** (1 / term.degree) * backend.xp.abs(mean - center)
+        return backend.widen(far) * (term.degree + 1)
+
     def _log_of_scaled_weights(self) -> float:
         return self._log_weights - self.count * math.log(self.weight / self.count)
 
@@ -106,20 +130,36 @@ class Moments:
 def restore_moments(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Moments:
     if not facts["count"]:
         return Moments()
-    weight, *rest = [arrays[name] for name in _ARRAYS]
-    summary = Summary(weight, Pair(*rest[:2]), Pair(*rest[2:4]), Triangle(*rest[4:7]), rest[7])
+    weight, *rest = [arrays[name] for name in _ARRAYS[:-2]]
+    optional = [arrays.get(name) for name in _ARRAYS[-2:]]
+    summary = Summary(
+        weight, Pair(*rest[:2]), Pair(*rest[2:4]), Triangle(*rest[4:7]), rest[7], *optional
+    )
     if summary.triangle.r.shape[1] != design.width:
         raise ValueError("The arrays do not match the design.")
+    names = [f"values_{at}" for at in range(len(_polynomials(design)))]
+    values = tuple(arrays[name] for name in names) if set(names) <= set(arrays) else None
+    flags = facts["flat"], facts["double"]
     return Moments(
-        facts["count"], summary, design, facts["flat"], facts["double"], facts["log_weights"]
+        facts["count"], _completed(summary), design, *flags, facts["log_weights"], values
     )
 
 
+def _completed(summary: Summary | None) -> Summary | None:
+    """With what a saved summary may lack: no peak is known, and its sums are as coarse as its data."""
+    if summary is None or summary.peak is not None:
+        return summary
+    return summary._replace(peak=0 * summary.mean.x, eps=summary.stored_eps[:, :1])
+
+
+def _polynomials(design: Design) -> list[Polynomial]:
+    return [term for term in design.terms if isinstance(term, Polynomial)]
+
+
 def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Data | None:
-    """The data of one problem, detached, or None if no row is present."""
+    """The data of one problem, or None if no row is present."""
     backend = backend_of(X, y, weights)
-    if backend.traced:
-        raise TypeError("Moments and chunks are read eagerly, so they cannot be traced.")
+    refuse_live(backend, (), "xpfit.moments")
     try:
         with backend.exact():
             data = read_data(backend, X, y, weights, features, True, missing, comparable=True)
@@ -129,6 +169,7 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Dat
         raise ValueError(
             f"X must be (n,) or (n, d) here, but has shape {tuple(data.table.X.shape)}."
         )
+    refuse_live(backend, data.table, "xpfit.moments")
     return data._replace(table=backend.detach(data.table))
 
 
@@ -151,6 +192,7 @@ def moments_of(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Mom
             flat,
             table.precision_name == "float64",
             logs,
+            tuple(least_values(table, term) for term in _polynomials(design)),
         )
 
 
@@ -181,11 +223,19 @@ def add_up(parts: Sequence[Moments]) -> Moments:
             aligned(backend, adopt(backend, part._summary, beside), part._design, total._design)
             for part in parts
         ]
-        summary = merge_all(backend, summaries)
+        summary, double = merge_all(backend, summaries), any(part._double for part in parts)
+        values = None
+        if all(part._values is not None for part in parts):
+            eps = backend.eps(backend.wide if double else backend.xp.float32)
+            values = map_arrays(
+                lambda *each: merged_values(backend, each, eps),
+                *[adopt(backend, part._values, beside) for part in parts],
+            )
     return replace(
         total,
         count=sum(part.count for part in parts),
         _summary=summary,
-        _double=any(part._double for part in parts),
+        _double=double,
+        _values=values,
         _log_weights=sum(part._log_weights for part in parts),
     )

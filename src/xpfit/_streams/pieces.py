@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from xpfit._backend import adopt
 from xpfit._features.design import Design
 from xpfit._rows.moments import survey
 from xpfit._rows.read import Data
 from xpfit._rows.table import Table
 from xpfit._streams.alignment import unite
 from xpfit._streams.chunks import in_chunk, numbered
-from xpfit._streams.moments import read_chunk
+from xpfit._streams.moments import Moments, read_chunk
 from xpfit._types import Array
 
 _PIECE_ELEMENTS = 2**21
@@ -73,7 +74,8 @@ class Pieces:
     def _copy(self, table: Table, start: int, count: int) -> tuple[Array, ...]:
         """A source may fill the same buffer with its next chunk."""
         backend, xp = table.backend, table.backend.xp
-        x, y, _ = table._replace(dtype=self._like.dtype, weights=None).block(start, count)
+        dtype = self._like.dtype if backend.name == self._like.backend.name else backend.wide
+        x, y, _ = table._replace(dtype=dtype, weights=None).block(start, count)
         weights = backend.full((count, 1), 1, backend.wide)
         if table.weights is not None:
             weights = (
@@ -82,7 +84,9 @@ class Pieces:
                 .block(start, count)
                 .x
             )
-        return tuple(xp.astype(array, array.dtype, copy=True) for array in (x, y, weights))
+        copies = tuple(xp.astype(array, array.dtype, copy=True) for array in (x, y, weights))
+        beside = self._like.mean_weight
+        return copies if beside is None else adopt(self._like.backend, copies, beside)
 
 
 def _present_rows(table: Table) -> Table:
@@ -120,25 +124,52 @@ def table_of_chunks(
     if first is None:
         raise ValueError("The chunks hold no rows.")
 
-    first = first if intercept else first._replace(design=first.design.without_intercept())
-    backend, design, precision = first.table.backend, first.design, first.table.precision
-    like = Table(
+    design = first.design if intercept else first.design.without_intercept()
+    like = _blank(first.table, design, intercept, rows, weight / rows if weighted else None)
+    size = batch_size * max(1, _PIECE_ELEMENTS // (design.inputs * batch_size))
+    return Data(
+        _with_first_piece(Pieces(chunks, like, design, missing, size), like), design, first.flat
+    )
+
+
+def read_again(chunks: Iterable[Any], total: Moments, stand_in: Table, missing: str) -> Table:
+    """The rows of chunks that were reduced to `total`. Many rows are not read until they are used."""
+    backend, design, rows = stand_in.backend, total._design, total.count
+    like = _blank(stand_in, design, stand_in.intercept, rows, total.weight / rows).widened()
+    like = like._replace(stored_eps=stand_in.stored_eps)
+    if rows <= 2 * design.width + 2:  # no larger than their stand-in
+        return _with_first_piece(Pieces(chunks, like, design, missing, rows), like)
+    pieces = Pieces(chunks, like, design, missing, max(1, _PIECE_ELEMENTS // design.inputs))
+    X, y = [
+        backend.full((1, size), 0, backend.wide) for size in (design.inputs, stand_in.y.shape[-1])
+    ]
+    return like._replace(X=X, y=y, pieces=pieces)
+
+
+def _blank(
+    like: Table, design: Design, intercept: bool, rows: int, mean_weight: float | None
+) -> Table:
+    """A table without arrays, in the library and type of `like`."""
+    backend, precision = like.backend, like.precision
+    dtype = like.dtype if like.has_integer_targets else backend.working(precision)
+    mean = None if mean_weight is None else backend.full((1, 1), mean_weight, backend.wide)
+    return Table(
         backend,
         None,
         None,
         design.terms,
         design.width,
         precision,
-        backend.working(precision),
+        dtype,
         intercept,
         float(rows),
+        mean,
+        mean,
     )
-    if weighted:
-        mean = backend.full((1, 1), weight / rows, backend.wide)
-        like = like._replace(weights=mean, mean_weight=mean)
-    size = batch_size * max(1, _PIECE_ELEMENTS // (design.inputs * batch_size))
-    pieces = Pieces(chunks, like, design, missing, size)
+
+
+def _with_first_piece(pieces: Pieces, like: Table) -> Table:
     X, y, weights = next(iter(pieces))
-    return first._replace(
-        table=like._replace(X=X, y=y, weights=weights, pieces=pieces if rows > size else None)
+    return like._replace(
+        X=X, y=y, weights=weights, pieces=pieces if pieces.rows > X.shape[0] else None
     )

@@ -8,11 +8,12 @@ import numpy as np
 
 from xpfit._backend import map_arrays
 from xpfit._features.design import Features
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.labels import read_labels
 from xpfit._inputs.penalty import Penalty
-from xpfit._model.polynomials import check_terms
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
+from xpfit._rows.limits import check_results
 from xpfit._rows.moments import survey
 from xpfit._rows.table import Table
 from xpfit._rows.weights import with_weights
@@ -57,12 +58,17 @@ def grouped(
         "grouped",
         rows=True,
         labels=groups,
+        live=(l1, l2),
     ) as source:
         table, design, backend = source.table, source.design, source.table.backend
+        refuse_live(backend, (), "xpfit.grouped")  # under a trace
         penalty = read_shared_penalty(source, l1, l2, positive, standardize)
         present = table.present_rows()
         labels, codes = read_labels(groups, "groups", table.rows, present)
-        survey(table, design, square=False)  # so that an error gives the row's number in X
+        check_results(table, len(labels), f"Fits of {len(labels):,} groups", "Fit fewer at a time")
+        survey(
+            backend.detach(table), design, square=False
+        )  # so that an error gives the row's number in X
         sizes = np.bincount(codes[present])
         rows = np.flatnonzero(present)[_stable_order(codes[present])]
         starts = np.cumsum(sizes) - sizes
@@ -90,7 +96,9 @@ def grouped(
         joined = map_arrays(
             lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
         )
-        return labels, assemble(table, design, source.flat, joined)
+        return labels, assemble(
+            table, design, source.flat, joined, backend.place(sizes[:, None, None])
+        )
 
 
 def _stable_order(codes: Any) -> Any:
@@ -118,7 +126,6 @@ def _fit_stack(
         )
         # The filling repeats a row of the group, so it needs no masking.
         members = with_weights(members, weights)._replace(masked=False)
-    check_terms(members, source.design)
     return _complete(members, minimise(members, source.design, penalty, SOLVERS["normal"]))
 
 
@@ -126,7 +133,5 @@ def _complete(table: Table, outcome: Outcome) -> Outcome:
     """With every array given for every member, so that outcomes can be joined."""
     backend, members = table.backend, table.X.shape[0]
     origin = map_arrays(backend.widen, outcome.origin)
-    return map_arrays(
-        lambda array: backend.xp.broadcast_to(array, (members, *array.shape[-2:])),
-        Outcome(outcome.solution.completed(), origin, outcome.penalty),
-    )
+    completed = Outcome(outcome.solution.completed(table), origin, outcome.penalty)
+    return backend.for_each_member(completed, (members,))

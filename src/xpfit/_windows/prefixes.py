@@ -5,10 +5,11 @@ Nothing is ever subtracted again, so a row has no effect on a part that does not
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._backend import Backend, map_arrays
-from xpfit._types import Array
+from xpfit._types import Array, T
 
 
 class Part(NamedTuple):
@@ -17,47 +18,90 @@ class Part(NamedTuple):
     weight: Array
     centre: Array
     mean: Array
-    #: The centred sums of products or, in the rooted form, their triangular factor.
+    #: The centred sums of products of x with z, (..., d, d + k), and of y with itself, (..., 1, k).
+    #: In the rooted form they are r and c of a triangle, side by side, and its rest.
     spread: Array
+    rest: Array
+    #: In the rooted form, a distance that each feature is known to cover, (..., 1, d).
+    peak: Array = None
+    #: Of a plain window with weights: how far its running sums were taken from their means.
+    lever: Array = None
+
+    def squared(self, backend: Backend) -> Part:
+        """The plain form of a rooted part."""
+        r, c = self.spread[..., : self.spread.shape[-2]], self.spread[..., self.spread.shape[-2] :]
+        return Part(*self[:3], r.mT @ self.spread, backend.total(c * c) + self.rest**2)
 
 
-def join(backend: Backend, first: Part, second: Part, rooted: bool) -> Part:
-    xp, weight = backend.xp, first.weight + second.weight
+def rooted_part(
+    backend: Backend, moments: tuple[Array, ...], rows: Array, rests: list[Array], peak: Array
+) -> Part:
+    """From the weight, centre and mean, and rows whose products are the centred sums."""
+    width = peak.shape[-1]
+    joint = backend.triangle(rows)
+    rest = backend.length(backend.join([joint[..., width:, width:], *rests], -2))
+    return Part(*moments[:3], joint[..., :width, :], rest, peak)  # type: ignore[call-arg]
+
+
+def join(backend: Backend, first: Part, second: Part) -> Part:
+    xp, weight, width = backend.xp, first.weight + second.weight, first.spread.shape[-2]
     share = backend.divide(second.weight, weight)
-    centre = xp.where(first.weight > 0, first.centre, second.centre)
-    gap = xp.where(second.weight > 0, (second.centre - centre) + (second.mean - first.mean), 0.0)
-    between = xp.sqrt(first.weight * share) * gap
-    if rooted:
-        spread = backend.triangle(backend.join([first.spread, second.spread, between], -2))
-    else:
-        spread = first.spread + second.spread + between.mT * between
-    return Part(weight, centre, first.mean + share * gap, spread)
+    gap = (second.centre - first.centre) + (second.mean - first.mean)
+    gap = xp.where((first.weight > 0) & (second.weight > 0), gap, 0.0)
+    between, heavier = xp.sqrt(first.weight * share) * gap, first.weight >= second.weight
+    # The mean stays nearer to the heavier part's centre, and so rounds less about that one.
+    centre = xp.where(heavier, first.centre, second.centre)
+    pull = xp.where(heavier, share, -backend.divide(first.weight, weight))
+    mean = xp.where(heavier, first.mean, second.mean) + pull * gap
+    if first.peak is None:
+        spread = first.spread + second.spread + between[..., :width].mT * between
+        return Part(
+            weight, centre, mean, spread, first.rest + second.rest + between[..., width:] ** 2
+        )
+    peak = xp.maximum(xp.maximum(first.peak, second.peak), xp.abs(gap[..., :width]))
+    rows = backend.join([first.spread, second.spread, between], -2)
+    return rooted_part(backend, (weight, centre, mean), rows, [first.rest, second.rest], peak)
 
 
-def prefixes(backend: Backend, rows: Array, weights: Array, rooted: bool) -> Part:
-    """For rows (blocks, m, p), the parts that end at each row: (blocks, m, ...)."""
+def prefixes(backend: Backend, rows: Array, weights: Array, width: int, rooted: bool) -> Part:
+    """For rows (blocks, m, p) with `width` features, the parts that end at each: (blocks, m, ...)."""
     xp = backend.xp
     if rooted:
         rows = rows[..., None, :]
-        blank = backend.full((*rows.shape[:2], rows.shape[-1], rows.shape[-1]), 0, rows.dtype)
-        return _scan(backend, Part(weights[..., None], rows, 0 * rows, blank))
+        blank, zero = (
+            backend.full((*rows.shape[:2], width, rows.shape[-1]), 0, rows.dtype),
+            xp.zeros_like(rows),
+        )
+        return _scan(
+            backend,
+            Part(weights[..., None], rows, zero, blank, zero[..., width:], zero[..., :width]),
+        )
     # Welford's recurrence, as running sums.
-    centre = backend.gather(
-        rows, xp.argmax(backend.cast(weights > 0, rows.dtype), axis=1, keepdims=True), 1
-    )
+    centre = first_present(backend, rows, weights)
     rows, weight = rows - centre, xp.cumulative_sum(weights, axis=1)
     means = xp.cumulative_sum(weights * rows, axis=1) * backend.divide(1.0, weight)
-    earlier = [
-        xp.concat([0 * array[:, :1, :], array[:, :-1, :]], axis=1) for array in (weight, means)
-    ]
+    earlier = shifted(backend, (weight, means))
     surprise = (rows - earlier[1]) * xp.sqrt(backend.divide(weights * earlier[0], weight))
-    spread = xp.cumulative_sum(surprise[..., :, None] * surprise[..., None, :], axis=1)
     return Part(
         weight[..., None],
         xp.broadcast_to(centre, rows.shape)[..., None, :],
         means[..., None, :],
-        spread,
+        xp.cumulative_sum(surprise[..., :width, None] * surprise[..., None, :], axis=1),
+        xp.cumulative_sum(surprise[..., None, width:] ** 2, axis=1),
     )
+
+
+def first_present(backend: Backend, rows: Array, weights: Array) -> Array:
+    """The first row of each block that has a weight, (blocks, 1, p)."""
+    present = backend.cast(weights > 0, rows.dtype)
+    return backend.gather(rows, backend.xp.argmax(present, axis=1, keepdims=True), 1)
+
+
+def ends_of_blocks(backend: Backend, of_prefixes: Callable[..., T], *blocks: Array) -> T:
+    """For each row of the block that follows, what `of_prefixes` gives for its window's older rows."""
+    xp = backend.xp
+    backward = of_prefixes(*[xp.flip(array, axis=1) for array in blocks])
+    return map_arrays(lambda array: xp.flip(array, axis=1), shifted(backend, backward))
 
 
 def _scan(backend: Backend, parts: Part) -> Part:
@@ -69,8 +113,8 @@ def _scan(backend: Backend, parts: Part) -> Part:
         lambda array: xp.concat([array, 0 * array[:, : count % 2, ...]], axis=1), parts
     )
     even, odd = [map_arrays(lambda array, at=at: array[:, at::2, ...], padded) for at in (0, 1)]
-    odd = _scan(backend, join(backend, even, odd, rooted=True))
-    even = join(backend, shifted(backend, odd), even, rooted=True)
+    odd = _scan(backend, join(backend, even, odd))
+    even = join(backend, shifted(backend, odd), even)
     return map_arrays(
         lambda a, b: xp.reshape(xp.stack([a, b], axis=2), (a.shape[0], -1, *a.shape[2:]))[
             :, :count, ...
@@ -80,7 +124,7 @@ def _scan(backend: Backend, parts: Part) -> Part:
     )
 
 
-def shifted(backend: Backend, parts: Part) -> Part:
+def shifted(backend: Backend, parts: T) -> T:
     """The parts that end just before each row."""
     xp = backend.xp
     return map_arrays(

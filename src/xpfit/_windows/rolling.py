@@ -1,33 +1,36 @@
-"""`xpfit.rolling`.
-
-The rows are cut into blocks as long as the window. Each window is then the end of one block and
-the start of the next, so two running sums per block give all windows at a fixed cost per row.
-"""
+"""`xpfit.rolling`."""
 
 from __future__ import annotations
 
+import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Features
+from xpfit._features.polynomial import Polynomial
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_count
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
-from xpfit._rows.limits import check_size
-from xpfit._rows.moments import Covariances, rounding, survey
+from xpfit._rows.distinct import count_in_windows
+from xpfit._rows.limits import check_results
+from xpfit._rows.moments import CLEAR_OF_ROUNDING, Covariances, rounding, survey
 from xpfit._rows.residuals import Plane
 from xpfit._rows.summary import Summary, stand_in, stored_eps
 from xpfit._rows.table import Pair, Table
 from xpfit._rows.triangle import Triangle
-from xpfit._solvers import SOLVERS
-from xpfit._solvers.exact.factor import by_cholesky
-from xpfit._solvers.pipeline import in_users_units, minimise
+from xpfit._solvers.exact import ladder
+from xpfit._solvers.exact.factor import MOST_STEPS, TRUSTED, Factor, by_cholesky, slack_of_rotations
+from xpfit._solvers.pipeline import in_users_units, pose
 from xpfit._solvers.problem import Outcome, Problem, Solution
+from xpfit._solvers.terms import check_terms
 from xpfit._types import Array
-from xpfit._windows.prefixes import Part, join, prefixes, shifted
+from xpfit._windows import refinement
+from xpfit._windows.prefixes import Part
+from xpfit._windows.spans import Span, Spans
 
 
 def rolling(
@@ -44,9 +47,10 @@ def rolling(
 ) -> Fit[Any]:
     """A batched `Fit` whose member i is the exact fit of the `window` rows that end at row i.
 
-    Without a `window`, it is the fit of all rows up to row i. Members are NaN, and not converged,
-    until `min_rows` rows have passed: by default a full window, or else one row per parameter.
-    Absent rows keep their place in a window.
+    Without a `window`, it is the fit of all rows up to row i. Rows that are dropped or have no
+    weight keep their place in a window, and `nobs` counts the others. A member is NaN, and not
+    converged, if that is below `min_rows`. By default it needs one row per parameter, and a window
+    that lies wholly within the table.
 
     Examples
     --------
@@ -56,186 +60,213 @@ def rolling(
     with open_source(
         X, y, sample_weight, features, fit_intercept, missing, None, "rolling", rows=True
     ) as source:
-        table, xp = source.table, source.table.backend.xp
-        least = table.width + table.intercept if window is None else check_count("window", window)
-        least = least if min_rows is None else check_count("min_rows", min_rows)
-        if window is not None and least > window:
-            raise ValueError(f"min_rows must be at most the window, {window}, but is {least}.")
+        table, backend, xp = source.table, source.table.backend, source.table.backend.xp
+        nobs, full = _count_rows(table, window, min_rows)
         penalty = read_shared_penalty(source, 0, l2, False, False)
+        refuse_live(backend, penalty, "xpfit.rolling")
         if not penalty.is_shared:
             raise ValueError("xpfit.rolling takes one l2 for all targets.")
+        check_results(table, table.rows, f"Fits of {table.rows:,} windows", "Take fewer targets")
         _, moments = survey(table, source.design, square=False)  # which finds bad values
         problem = Problem(table.widened(), moments, penalty)
 
-        pieces = _spans(source, problem, window and min(int(window), table.rows), least)
-        coef, level, origin, rank, full = map_arrays(
-            lambda *parts: xp.concat(parts)[: table.rows, ...], *pieces
+        windows = _Windows(source, problem, window and min(int(window), table.rows), nobs * full)
+        coef, level, origin, rank = map_arrays(
+            lambda *parts: xp.concat(parts)[: table.rows, ...], *map(windows.solve, windows.spans)
         )
+        full = backend.place(full[:, None, None])
         centre = Pair(origin, 0 * level) if table.intercept else None
-        solution = Solution(
-            Plane(xp.where(full, coef, math.nan), xp.where(full, level, math.nan)),
-            rank=rank,
-            converged=full,
-        )
-        outcome = Outcome(
-            *in_users_units(
-                problem._replace(table=problem.table._replace(centre=centre)), solution
-            ),
-            penalty,
-        )
-        return assemble(table, source.design, source.flat, outcome, gaps=True)
+        plane = Plane(xp.where(full, coef, math.nan), xp.where(full, level, math.nan))
+        solution = Solution(plane, rank=xp.where(full, rank, 0.0), converged=full)
+        problem = problem._replace(table=problem.table._replace(centre=centre))
+        outcome = Outcome(*in_users_units(problem, solution), penalty)
+        nobs = backend.place(nobs[:, None, None])
+        return assemble(table, source.design, source.flat, outcome, nobs, gaps=True)
 
 
-def _spans(
-    source: Source, problem: Problem, window: int | None, least: int
-) -> list[tuple[Array, ...]]:
-    """Solve the windows of some blocks at a time, so that their moments stay in the cache."""
-    backend, table = problem.backend, problem.table
-    columns = table.width + table.y.shape[-1]
-    budget = min(table.rows, max(1, backend.block_bytes // (8 * columns**2)))
-    length = window or budget
-    blocks = -(-budget // length)
-    check_size(
-        backend,
-        3 * blocks * length * columns**2,
-        f"A window of {length:,} rows and {columns:,} columns",
-        "Shorten it",
-    )
-    pieces, before = [], None
-    for start in range(0, table.rows, blocks * length):
-        index = backend.place(np.arange(start - (window or 0), start + blocks * length))
-        span = (table, index, length, least, window is not None, before)
-        parts, full = _windows(*span, False)
-        found, rough = _by_cholesky(problem, parts, full)
-        if backend.any(rough):
-            rooted = _windows(*span, True)[0]
-            found = backend.redo(
-                rough, lambda parts: _by_ladder(source, problem, parts), (rooted,), found
+def _count_rows(table: Table, window: int | None, min_rows: int | None) -> tuple[Any, Any]:
+    """On the host, the usable rows of the window that ends at each row, and whether they suffice."""
+    nobs = np.cumsum(table.present_rows())
+    if window is not None:
+        nobs[check_count("window", window) :] -= nobs[:-window].copy()
+    if min_rows is None:
+        full = nobs >= min(table.width + table.intercept, window or math.inf)
+        full[: (window or 1) - 1] = False
+        return nobs, full
+    if check_count("min_rows", min_rows) > (window or math.inf):
+        raise ValueError(f"min_rows must be at most the window, {window}, but is {min_rows}.")
+    return nobs, nobs >= min_rows
+
+
+class _Fits(NamedTuple):
+    """Of each window. `level` is the fitted value at `origin`."""
+
+    coef: Array
+    level: Array
+    origin: Array
+    rank: Array
+
+
+class _Windows:
+    """By Cholesky on the running sums; refined where that is rough, and by QR where it fails."""
+
+    def __init__(self, source: Source, problem: Problem, window: int | None, nobs: Any) -> None:
+        """`nobs` is on the host, and zero for a window that is not to be fitted."""
+        self._source, self._problem, self._nobs = source, problem, nobs
+        self.spans = Spans(problem.table, window)
+        self._counts = functools.cache(
+            lambda term: count_in_windows(source.table, term, window or source.table.rows)
+        )
+
+    def solve(self, span: Span) -> _Fits:
+        backend, parts = span.backend, self.spans.parts(span, rooted=False)
+        nobs = self._nobs[span.start : span.start + span.count]
+        nobs = backend.place(np.pad(nobs, (0, span.count - len(nobs)))[:, None, None], backend.wide)
+        estimate, unfit = _by_cholesky(self._problem, parts, nobs, self.spans.length)
+        coef, sums = estimate.coef, None
+        if backend.any(estimate.rough | unfit):
+            sums = self.spans.precise_sums(span)
+            coef = backend.redo(
+                estimate.rough, _refined, (self._problem, parts, sums, estimate), coef
             )
-        pieces.append((*found, full))
-        if window is None:
-            before = _extended(table, index, before)
-    return pieces
+        fits = _through_means(self._problem.table, parts, coef, estimate.factor.rank)
+        if not backend.any(unfit):
+            return fits
+        ends = span.start + backend.arange(span.count)[:, None, None]
+        inputs = (self.spans.parts(span, rooted=True), sums, ends)
+        return backend.redo(unfit, self._by_rotations, inputs, fits)
 
+    def _by_rotations(self, parts: Part, sums: refinement.Sums, ends: Array) -> _Fits:
+        backend, table, design = self._problem.backend, self._problem.table, self._source.design
+        summary = _summary(backend, parts, stored_eps(self._source.table))
+        members = stand_in(backend, summary, table.precision, table.intercept)
+        problem, _ = pose(*survey(members, design, square=True), self._problem.penalty, None)
 
-def _read(table: Table, index: Array) -> tuple[Array, Array]:
-    """[x y] and weights. Rows outside the table, like absent ones, are zeros of no weight."""
-    backend, xp = table.backend, table.backend.xp
-    inside = (index >= 0) & (index < table.rows)
-    block = table.take(xp.where(inside, index, 0))
-    weights = block.weighted(backend.widen(inside[:, None]))
-    return xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0), weights
+        def counts(term: Polynomial) -> Array:
+            return backend.xp.take(self._counts(term), ends[:, 0, 0], axis=0)
 
-
-@kernel
-def _windows(
-    table: Table,
-    index: Array,
-    length: int,
-    least: int,
-    fixed: bool,
-    before: Part | None,
-    rooted: bool,
-) -> tuple[Part, Array]:
-    """The moments of the window that ends at each row, and whether it is full."""
-    backend, xp = table.backend, table.backend.xp
-    rows, weights = [
-        xp.reshape(array, (-1, length, array.shape[-1])) for array in _read(table, index)
-    ]
-    if fixed:
-        backward = prefixes(
-            backend, xp.flip(rows[:-1, ...], axis=1), xp.flip(weights[:-1, ...], axis=1), rooted
+        try:
+            check_terms(problem, design, counts=counts)
+        except ValueError as error:
+            raise ValueError(
+                f"In a window: {error} More rows in each window may do as well."
+            ) from None
+        found = ladder.climb(problem, problem.determined)
+        solution, origin = in_users_units(problem, Solution(found.plane, found.intercept))
+        (coef, level), estimate = (
+            solution.plane,
+            _after_rotations(problem, found, solution.plane.coef),
         )
-        before = map_arrays(lambda array: xp.flip(array, axis=1), shifted(backend, backward))
-        rows, weights, index = rows[1:, ...], weights[1:, ...], index[length:]
-    elif before is not None and not rooted:
-        before = before._replace(spread=before.spread.mT @ before.spread)
-    parts = prefixes(backend, rows, weights, rooted)
-    parts = parts if before is None else join(backend, before, parts, rooted)
-    parts = map_arrays(lambda array: xp.reshape(array, (-1, *array.shape[2:])), parts)
-    return parts, ((index >= least - 1) & (index < table.rows))[:, None, None] & (parts.weight > 0)
+        coef = backend.redo(estimate.rough, _refined, (self._problem, parts, sums, estimate), coef)
+        origin = parts.centre[..., : table.width] if origin is None else origin
+        return _Fits(coef, level, origin, found.factor.rank)
+
+
+class _Estimate(NamedTuple):
+    coef: Array
+    factor: Factor
+    #: The squared error of coef, among columns of unit variance, and how much is allowed.
+    error: Array
+    allowed: Array
+    rough: Array
 
 
 @kernel
-def _extended(table: Table, index: Array, before: Part | None) -> Part:
-    """`before` with the rows at `index`, in the rooted form."""
-    backend, xp = table.backend, table.backend.xp
-    rows, weights = _read(table, index)
-    weight = backend.total(weights)
-    centre = backend.divide(weights, weight).mT @ rows
-    mean = backend.divide(weights, weight).mT @ (rows - centre)
-    spread = xp.concat(
-        [xp.sqrt(weights) * (rows - centre - mean), 0 * backend.eye(rows.shape[-1], rows.dtype)]
-    )
-    part = Part(weight, centre, mean, backend.triangle(spread))
-    return part if before is None else join(backend, before, part, rooted=True)
+def _by_cholesky(
+    problem: Problem, parts: Part, nobs: Array, length: int
+) -> tuple[_Estimate, Array]:
+    """The estimate of each window, and where its factor is not fit to refine with."""
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    members = problem._replace(moments=_covariances(table, parts))
+    moments, keep = members.moments, members.determined
+    factor = by_cholesky(members, keep)
+    coef = factor.root @ (factor.root.mT @ moments.xy)
 
+    # A running sum rounds by the root of its length. A coefficient that passes through zero is
+    # judged by its standard error.
+    slack = factor.slack * max(1, length**0.5 / 16)
+    if parts.lever is not None:
+        variances = xp.concat([moments.var_x.mT, moments.var_y], axis=-1)
+        levers = backend.total(backend.divide(parts.lever**2, variances), -1)
+        slack = slack + backend.eps(backend.wide) * xp.sqrt(factor.gain * levers)
+    error = slack * slack * (backend.total(members.curvature * coef * coef) + moments.var_y)
+    scale = members.error_scale(coef, keep, in_data=True) + members.residual_square(
+        coef
+    ) / backend.at_least(nobs, 1.0)
+    allowed = (4 * table.tolerance) ** 2 * scale
 
-@kernel
-def _by_cholesky(problem: Problem, parts: Part, full: Array) -> tuple[tuple[Array, ...], Array]:
-    """coef, level, origin and rank of each window, and where they are not accurate enough."""
-    backend, xp, table, width = (
-        problem.backend,
-        problem.backend.xp,
-        problem.table,
-        problem.table.width,
-    )
-    middle = parts.centre + parts.mean
-    covariance = parts.spread * backend.divide(1.0, parts.weight)
-    if not table.intercept:
-        covariance = covariance + middle.mT * middle
-    xx, xy = covariance[:, :width, :width], covariance[:, :width, width:]
-    var_x, origin = backend.diagonal(xx), middle[..., :width]
-    noise = (var_x + origin.mT**2) * rounding(table) ** 2
-    varies = var_x > noise
-    moments = Covariances(0 * origin, None, var_x, None, xx, xy, noise, varies)
-    members = problem._replace(moments=moments)
-    factor = by_cholesky(members, members.determined)
-    coef = factor.root @ (factor.root.mT @ xy)
-    rest = (parts.centre - middle) + parts.mean
-    level = (
-        middle[..., width:] + (rest[..., width:] - rest[..., :width] @ coef)
-        if table.intercept
-        else 0 * coef[:, :1, :]
-    )
-    accurate = (factor.slack < backend.eps(table.precision) ** (2 / 3) / 4) & backend.every(
-        xp.isfinite(coef)
-    )
-    # Squares may have left the type's range. The ladder rescales each window by itself.
+    # Squares may have left the type's range, and a faint variance may be a rare step.
     limit, sizes = (
         float(xp.finfo(backend.wide).max) ** 0.25,
         xp.abs(parts.centre) + xp.abs(parts.mean),
     )
-    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(
-        xp.isfinite(var_x + noise)
-    )
-    return (coef, level, origin, xp.where(full, factor.rank, 0.0)), full & ~(accurate & in_range)
+    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(error < limit**3)
+    clear = (moments.var_x == 0) | (moments.var_x > CLEAR_OF_ROUNDING**2 * moments.noise)
+    fit = (slack < TRUSTED) & in_range & backend.every(clear)
+    rough = (nobs > 0) & fit & ~backend.every(error <= allowed)
+    return _Estimate(coef, factor._replace(slack=slack), error, allowed, rough), (nobs > 0) & ~fit
 
 
-def _by_ladder(source: Source, problem: Problem, parts: Part) -> tuple[Array, ...]:
-    backend, table = problem.backend, problem.table
-    members = stand_in(
-        backend,
-        _summary(backend, parts, stored_eps(source.table)),
-        table.precision,
-        table.intercept,
-    )
-    solution, origin, _ = minimise(members, source.design, problem.penalty, SOLVERS["normal"])
-    return (
-        *solution.plane,
-        parts.centre[..., : table.width] if origin is None else origin,
-        solution.rank,
-    )
+@kernel
+def _after_rotations(problem: Problem, found: ladder.Estimate, coef: Array) -> _Estimate:
+    """What the rounding of their stand-ins has left in some windows. `coef` is in the user's units."""
+    backend, table, inner, factor = problem.backend, problem.table, found.plane.coef, found.factor
+    slack = backend.xp.maximum(factor.slack, slack_of_rotations(problem, factor.gain))
+    size = backend.total(problem.curvature * inner * inner)
+    error = slack * slack * (size + factor.gain * problem.moments.var_y)
+    allowed = (4 * table.tolerance) ** 2 * problem.error_scale(inner, problem.determined)
+    rough = ~backend.every(~(error > allowed)) & (slack < TRUSTED)
+    if table.unit is not None:
+        error, allowed = error * table.unit.y**2, allowed * table.unit.y**2
+        factor = factor._replace(root=factor.root / table.unit.x.mT)
+    return _Estimate(coef, factor._replace(slack=slack), error, allowed, rough)
+
+
+def _covariances(table: Table, parts: Part) -> Covariances:
+    backend, width, middle = table.backend, table.width, parts.centre + parts.mean
+    share, origin = backend.divide(1.0, parts.weight), middle[..., :width]
+    products, var_y = parts.spread * share, parts.rest * share
+    if not table.intercept:
+        products, var_y = products + origin.mT * middle, var_y + middle[..., width:] ** 2
+    xx, xy = products[..., :width], products[..., width:]
+    var_x = backend.diagonal(xx)
+    noise = (var_x + origin.mT**2) * rounding(table) ** 2
+    return Covariances(0 * origin, None, var_x, var_y, xx, xy, noise, var_x > noise)
+
+
+@kernel
+def _refined(problem: Problem, parts: Part, sums: refinement.Sums, estimate: _Estimate) -> Array:
+    backend, l2, factor = problem.backend, problem.penalty.l2, estimate.factor
+    middle = parts.centre + parts.mean if problem.table.intercept else None
+
+    def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        coef, error = state
+        gradient = refinement.gradient(backend, sums, coef, middle) / parts.weight
+        gradient = gradient if l2 is None else gradient + l2 * coef
+        whitened = factor.root.mT @ gradient
+        # A step far beyond the error shows that the precise sums have left their range.
+        sound = backend.total(whitened * whitened) < 1e4 * estimate.error
+        return backend.xp.where(sound, coef - factor.root @ whitened, coef), error * factor.slack**2
+
+    def is_rough(state: tuple[Array, Array]) -> Array:
+        return ~backend.every(~(state[1] > estimate.allowed))
+
+    return backend.repeat(refine, (estimate.coef, estimate.error), is_rough, MOST_STEPS)[0]
+
+
+@kernel
+def _through_means(table: Table, parts: Part, coef: Array, rank: Array) -> _Fits:
+    width, middle = table.width, parts.centre + parts.mean
+    rest = (parts.centre - middle) + parts.mean
+    level = middle[..., width:] + (rest[..., width:] - rest[..., :width] @ coef)
+    return _Fits(coef, level if table.intercept else 0 * level, middle[..., :width], rank)
 
 
 @kernel
 def _summary(backend: Backend, parts: Part, eps: Array) -> Summary:
-    width = eps.shape[-1]
-    root = parts.spread / backend.xp.sqrt(parts.weight)
-    centre, mean = [Pair(row[..., :width], row[..., width:]) for row in (parts.centre, parts.mean)]
-    triangle = Triangle(
-        root[..., :width, :width],
-        root[..., :width, width:],
-        backend.length(root[..., width:, width:]),
-    )
-    return Summary(parts.weight, centre, mean, triangle, eps)
+    width, root = eps.shape[-1], backend.xp.sqrt(parts.weight)
+    centre, mean, (r, c) = [
+        Pair(one[..., :width], one[..., width:])
+        for one in (parts.centre, parts.mean, parts.spread / root)
+    ]
+    return Summary(parts.weight, centre, mean, Triangle(r, c, parts.rest / root), eps, parts.peak)

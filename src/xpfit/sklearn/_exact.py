@@ -9,13 +9,14 @@ import numpy as np
 
 import xpfit
 from xpfit._backend import backend_of
-from xpfit._inputs.arrays import read_array
+from xpfit._inputs.arrays import is_live, read_array, refuse_live
 from xpfit._inputs.options import check_number
+from xpfit._model.fitting import fit_summarised
 from xpfit._rows.read import read_data
-from xpfit._selection.spectrum import singular_values
 from xpfit._streams.dask import is_dask
 from xpfit._streams.moments import Moments
 from xpfit.sklearn._base import Estimator, has_no_rows, on_host, total_weight
+from xpfit.sklearn._spectrum import singular_values
 
 
 class _Exact(Estimator):
@@ -30,10 +31,11 @@ class _Exact(Estimator):
         if rows > width and not large and type(X) is np.ndarray:
             kept = copy.deepcopy((X, y, weights))  # cheaper than moments that may never be used
         elif rows > width:
-            kept = xpfit.moments(X, y, sample_weight=weights)
+            fixed = [backend_of(one).detach(one) for one in (X, y, weights)]
+            kept = xpfit.moments(*fixed[:2], sample_weight=fixed[2])
         fit = (
-            xpfit.fit(kept, **options)
-            if large and kept.count
+            fit_summarised(X, y, weights, kept, **options)
+            if large and kept.count and not any(map(is_live, (X, y, weights)))
             else xpfit.fit(X, y, sample_weight=weights, **options)
         )
         self._kept = kept
@@ -130,7 +132,13 @@ class Ridge(_Exact):
         self.copy_X, self.max_iter, self.tol = copy_X, max_iter, tol
         self.solver, self.random_state = solver, random_state
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        # Their sum scales the penalty.
+        refuse_live(backend_of(sample_weight), sample_weight, "Ridge, in sample_weight,")
+        return super().fit(X, y, sample_weight)
+
     def _options(self, weight: float) -> dict[str, Any]:
+        refuse_live(backend_of(self.alpha), self.alpha, "Ridge, in alpha,")
         alpha = on_host(read_array(backend_of(self.alpha), self.alpha, "alpha")).astype(float)
         for value in alpha.ravel():
             check_number("alpha", value)

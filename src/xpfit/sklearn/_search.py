@@ -14,9 +14,9 @@ from sklearn.model_selection import GridSearchCV, check_cv
 from xpfit._inputs.options import check_count, check_number
 from xpfit._inputs.penalty import Penalty
 from xpfit._model.sources import Source, open_source
-from xpfit._rows.table import Table
-from xpfit._selection.grid import Grid, read_values, zeroing_l1
-from xpfit._selection.loo import held_out_errors
+from xpfit._rows.summary import Summary
+from xpfit._selection.grid import Grid, check_points, read_values, zeroing_l1
+from xpfit._selection.loo import LeaveOneOut, precise_summary
 from xpfit._selection.validation import CrossValidation, validate
 from xpfit.sklearn._base import Estimator, on_host, total_weight
 from xpfit.sklearn._exact import Ridge, check_ratio
@@ -78,10 +78,9 @@ class RidgeCV(_Search):
 
     def _score_each_row(self, source: Source, grid: Grid, apart: bool, weight: float) -> Any:
         table = source.table
-        errors, y = (
-            on_host(held_out_errors(table, source.design, grid)),
-            on_host(table.backend.widen(table.y)),
-        )
+        summary = precise_summary(table, source.design)
+        errors = LeaveOneOut(table, source.design, summary, grid).errors()
+        y = on_host(table.backend.widen(table.y))
         weights = None if table.weights is None else on_host(table.weights)[:, 0]
         predictions = y[:, None, :] + errors
         if self.store_cv_results:
@@ -170,9 +169,18 @@ class ElasticNetCV(_Search):
         base, tried = Penalty(positive=self.positive), []
         with self._open(X, y, weights) as source:
 
-            def make_grid(table: Table) -> Grid:
+            def make_grid(summary: Summary | None) -> Grid:
+                table, count = (
+                    source.table,
+                    self.alphas
+                    if isinstance(self.alphas, numbers.Integral)
+                    else np.size(self.alphas),
+                )
+                check_points(table, len(ratios) * int(count))
                 tried.append(
-                    self._alphas(ratios, lambda: zeroing_l1(table, source.design, base).max())
+                    self._alphas(
+                        ratios, lambda: zeroing_l1(table, source.design, summary, base).max()
+                    )
                 )
                 return Grid((tried[0] * ratios).ravel(), (tried[0] * (1 - ratios)).ravel(), base)
 

@@ -32,6 +32,7 @@ class Descent(Solver):
     tol: float | None
     precondition: bool
 
+    is_descent: ClassVar[bool] = True
     default_tol: ClassVar[float]
     #: Whether an epoch's gain hints at the gap that is left, as it does for small steps.
     is_gradual: ClassVar[bool] = False

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of, kernel
+from xpfit._inputs.arrays import is_live, read_array
 from xpfit._types import Array
 
 Rate = float | Callable[[int], float] | Any
@@ -38,13 +39,22 @@ def _repeated(backend: Backend, rate: Any, count: int) -> Array:
 
 
 def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:
-    first = function(steps[0])
-    if backend.traced and backend_of(first) is not HOST:
-        return backend.widen(backend.xp.stack([function(step) for step in steps]))
-    values = np.array([float(function(step)) for step in steps])
-    if not backend.traced and not (values.min() >= 0 and values.max() < math.inf):
+    given = [function(step) for step in steps]
+    if any(is_live(rate) for rate in given if not isinstance(rate, float)):
+        each = [backend.widen(read_array(backend, rate, "learning_rate")) for rate in given]
+        live = backend.xp.reshape(backend.xp.stack(each), (-1,))
+        if not backend.traced:
+            _check(backend.to_host(live), steps)
+        return live
+    values = np.array([float(rate) for rate in given])
+    if not backend.traced:
+        _check(values, steps)
+    return backend.place(values, backend.wide)
+
+
+def _check(values: Any, steps: range) -> None:
+    if not (values.min() >= 0 and values.max() < math.inf):
         at = int(np.argmin((values >= 0) & (values < math.inf)))
         raise ValueError(
             f"learning_rate({steps[at]}) is {values[at]}. It must be finite and not negative."
         )
-    return backend.place(values, backend.wide)

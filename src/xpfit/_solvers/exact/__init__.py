@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
+
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.table import Table
-from xpfit._solvers.exact import ladder, lasso, wide
+from xpfit._solvers.exact import family, ladder, lasso, wide, working_set
 from xpfit._solvers.problem import Problem, Solution, Solver
 
 
@@ -19,6 +21,19 @@ class NormalEquation(Solver):
         return (
             table.width <= table.rows if penalty.is_smooth else lasso.needs_square(table, penalty)
         )
+
+    def matrix_size(self, problem: Problem) -> int:
+        if not problem.penalty.is_smooth:
+            return working_set.matrix_size(problem)
+        return min(problem.table.width, problem.table.rows) ** 2
+
+    def solve_members(self, problem: Problem, progress: bool | None) -> Solution:
+        many = math.prod(problem.batch) >= family.LEAST_MEMBERS
+        if many and problem.penalty.is_smooth and not problem.backend.traced:
+            related = family.as_family(problem)
+            if related is not None:
+                return family.solve(related)
+        return super().solve_members(problem, progress)
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
         if not problem.penalty.is_smooth:

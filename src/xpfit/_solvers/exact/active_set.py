@@ -15,13 +15,41 @@ from xpfit._inputs.penalty import Penalty
 from xpfit._solvers.exact.factor import restrict
 from xpfit._types import Array
 
+_PROBES = 4
 _TRIAL_STEPS = (1.0, 0.6, 0.3, 0.1, 0.0)
+
+
+class Hessian(NamedTuple):
+    """A matrix, or else rows whose products it holds. QR of those does not square its condition."""
+
+    matrix: Array
+    rows: Array = None
+
+    def diagonal(self, backend: Backend) -> Array:
+        if self.rows is None:
+            return backend.diagonal(self.matrix)
+        return backend.total(self.rows * self.rows).mT
+
+    def times(self, vectors: Array) -> Array:
+        return self.matrix @ vectors if self.rows is None else self.rows.mT @ (self.rows @ vectors)
+
+    def lower(self, backend: Backend, inside: Array) -> Array:
+        """The triangular factor of the part that is `inside`, with the identity elsewhere."""
+        if self.rows is None:
+            return backend.cholesky(restrict(backend, self.matrix, inside))
+        outside = backend.eye(inside.shape[-2], self.rows.dtype) * backend.cast(
+            ~inside, self.rows.dtype
+        )
+        r = backend.triangle(
+            backend.join([backend.xp.where(inside.mT, self.rows, 0.0), outside], -2)
+        )
+        return restrict(backend, r.mT, inside)
 
 
 class Quadratic(NamedTuple):
     """The smooth cost about `coef`. Vectors are (..., m, 1)."""
 
-    hessian: Array
+    hessian: Hessian
     gradient: Array
     coef: Array
     #: The size up to which a gradient is rounding. It is infinite for an absent feature.
@@ -33,8 +61,8 @@ class _Face(NamedTuple):
     gradient: Array
     inside: Array
     sign: Array
-    #: The squared pivots of the last factorisation.
-    pivots: Array
+    #: The last factorisation.
+    lower: Array
     going: Array
 
 
@@ -46,7 +74,7 @@ def minimise(
     xp, (hessian, gradient, coef, noise) = backend.xp, quadratic
     l1 = xp.zeros_like(coef) if penalty.l1 is None else penalty.l1
     signed = (l1 > 0) | penalty.positive
-    diagonal, size = backend.diagonal(hessian), coef.shape[-2]
+    diagonal, size = hessian.diagonal(backend), coef.shape[-2]
 
     def admit(face: _Face) -> _Face:
         pressure = -penalty.subgradient(backend, 0 * face.coef, face.gradient)
@@ -63,12 +91,12 @@ def minimise(
 
     def step(face: _Face) -> _Face:
         slope = xp.where(face.inside, face.gradient + l1 * face.sign, 0.0)
-        lower = backend.cholesky(restrict(backend, hessian, face.inside))
+        lower = hessian.lower(backend, face.inside)
         move = -backend.solve_lower(lower, backend.solve_lower(lower, slope), transposed=True)
         crossing = signed & ((face.coef + move) * face.sign < 0)
-        face = face._replace(pivots=backend.diagonal(lower) ** 2)
+        face = face._replace(lower=lower)
         reached = admit(
-            face._replace(coef=face.coef + move, gradient=face.gradient + hessian @ move)
+            face._replace(coef=face.coef + move, gradient=face.gradient + hessian.times(move))
         )
         return backend.branch(
             ~backend.every(~crossing),
@@ -77,16 +105,37 @@ def minimise(
         )
 
     going = backend.every(coef == coef)
-    first = admit(_Face(coef, gradient, coef != 0, backend.sign(coef), diagonal + 0 * coef, going))
+    blank = (
+        backend.full((*coef.shape[:-1], size), 0, coef.dtype)
+        if backend.traced or coef.ndim > 2
+        else None
+    )
+    first = admit(_Face(coef, gradient, coef != 0, backend.sign(coef), blank, going))
     last = backend.repeat(
         step, first._replace(going=going), lambda face: face.going, 20 * size + 100
     )
-    # Pivots understate the variance inflation factors.
-    return last.coef, 2 + 8 * backend.total(xp.where(last.inside, diagonal / last.pivots - 1, 0.0))
+    return last.coef, _gain(backend, last, diagonal)
+
+
+def _gain(backend: Backend, face: _Face, diagonal: Array) -> Array:
+    """A cautious estimate of the sum of the variance inflation factors, which costs no inverse.
+
+    The pivots miss a dependence in which the last column has a small part. Hutchinson's estimate
+    misses one that its probes are blind to. They rarely both do.
+    """
+    xp, size = backend.xp, diagonal.shape[-2]
+    by_pivots = backend.total(
+        xp.where(face.inside, diagonal / backend.diagonal(face.lower) ** 2 - 1, 0.0)
+    )
+    steps = xp.reshape(backend.arange(size * _PROBES, diagonal.dtype), (size, _PROBES))
+    probes = xp.where(face.inside, xp.sin(steps * steps + 1), 0.0)  # of mean square one half
+    solved = backend.solve_lower(face.lower, probes * xp.sqrt(diagonal))
+    by_probes = backend.total(backend.total(solved * solved - probes * probes), -1) * (2 / _PROBES)
+    return 2 + xp.maximum(8 * by_pivots, 4 * by_probes)
 
 
 def _to_smaller_face(
-    backend: Backend, hessian: Array, face: _Face, slope: Array, move: Array, crossing: Array
+    backend: Backend, hessian: Hessian, face: _Face, slope: Array, move: Array, crossing: Array
 ) -> _Face:
     """The best of a few steps along `move`, each clipped to the face. The shortest just meets it."""
     xp = backend.xp
@@ -95,7 +144,7 @@ def _to_smaller_face(
     lengths = xp.maximum(backend.place(_TRIAL_STEPS, move.dtype), first)
     stopped = reach <= lengths
     trials = xp.where(stopped, -face.coef, lengths * move)
-    curves = hessian @ trials
+    curves = hessian.times(trials)
     best = xp.argmin(backend.total(trials * (slope + curves / 2)), axis=-1, keepdims=True)
     trial, curve, stopped = [backend.gather(array, best, -1) for array in (trials, curves, stopped)]
     return face._replace(

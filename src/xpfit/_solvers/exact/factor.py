@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend
-from xpfit._rows.table import Table
+from xpfit._rows.moments import CLEAR_OF_ROUNDING, largest_present, rounding
+from xpfit._rows.table import Block, Table
 from xpfit._rows.triangle import Triangle
 from xpfit._solvers.exact.shortest import shorten
 from xpfit._solvers.problem import Problem
-from xpfit._types import Array
+from xpfit._types import Array, DType
 
 #: A factor is fit to refine with if each step leaves at most this share of the error.
 TRUSTED = 0.01
+#: With such a factor, this many steps reach the tolerance of any type.
+MOST_STEPS = 6
 
 
 class Factor(NamedTuple):
@@ -24,9 +27,12 @@ class Factor(NamedTuple):
     gain: Array
     #: The share of its error that a solution keeps through a step of refinement.
     slack: Array
+    #: If members with several penalties share W, the inverse of each is W·diag(scales)·Wᵀ.
+    scales: Array = None
 
     def solve(self, backend: Backend, right: Array) -> Array:
-        return backend.matmul(self.root, backend.matmul(self.root.mT, right))
+        along = backend.matmul(self.root.mT, right)
+        return backend.matmul(self.root, along if self.scales is None else self.scales * along)
 
 
 def by_cholesky(problem: Problem, keep: Array) -> Factor:
@@ -35,13 +41,28 @@ def by_cholesky(problem: Problem, keep: Array) -> Factor:
     hessian = moments.xx if l2 is None else backend.add_diagonal(moments.xx, l2)
     root = inverse_root(backend, hessian, keep)
     rank = float(root.shape[-1]) if keep is None else backend.total(backend.cast(keep, root.dtype))
-    inverse = backend.total(root * root, -1)
+    return rated(problem, root, rank, backend.total(root * root, -1))
+
+
+def rated(problem: Problem, root: Array, rank: Any, inverse: Array) -> Factor:
+    """A factor of the covariances, given the diagonal of the inverse that it stands for."""
+    backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
     # The sum of the variance inflation factors. Rounding is relative to the uncentred squares.
     gain = (problem.curvature.mT + moments.mean_x * moments.mean_x) @ inverse + (2 - rank)
     # That Cholesky succeeded does not show that every direction is more than rounding.
-    resolved = inverse.mT @ moments.noise < 1
-    slack = backend.xp.where(resolved, gain * (2 * backend.eps(problem.table.dtype)), math.inf)
-    return Factor(root, backend.cast(resolved, root.dtype) * rank, gain, slack)
+    blur = inverse.mT @ moments.noise
+    resolved, slack = blur < 1, gain * (2 * problem.eps)
+    if problem.table.rounds_terms:
+        slack = slack + xp.sqrt(blur)
+    return Factor(
+        root, backend.cast(resolved, root.dtype) * rank, gain, xp.where(resolved, slack, math.inf)
+    )
+
+
+def slack_of_rotations(problem: Problem, gain: Array) -> Array:
+    """That of a factor that comes from the triangle, which does not square the condition."""
+    backend = problem.backend
+    return backend.xp.sqrt(gain * problem.table.width) * (4 * backend.eps(backend.wide))
 
 
 def inverse_root(backend: Backend, matrix: Array, keep: Array = None) -> Array:
@@ -78,13 +99,36 @@ def directions(problem: Problem, triangle: Triangle, keep: Array) -> Directions:
         scale = xp.where(keep, scale, 0.0)
     u, values, v = backend.svd(r * scale.mT)
     noise = direction_noise(table, problem.moments.noise * scale * scale, v)
-    return Directions(scale, u, values, v, noise, values > noise)
+    present = values > noise
+    if not table.is_stand_in:
+        # Above the noise of the arithmetic, a direction may be a large step in a few rows.
+        faint = ~present & (values > CLEAR_OF_ROUNDING * _arithmetic_noise(table, backend.wide))
+        present = backend.branch(
+            ~backend.every(~faint),
+            lambda: present | (faint & _stands_out(problem, scale * v, noise)),
+            present,
+        )
+    return Directions(scale, u, values, v, noise, present)
+
+
+def _stands_out(problem: Problem, directions: Array, noise: Array) -> Array:
+    """Whether some row lies along each direction by far more than that row's rounding."""
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table.widened()
+    centre = 0.0 if table.centre is None else table.origin
+    rounded = xp.abs(directions) * rounding(table)
+
+    def ratios(block: Block) -> Array:
+        along = (block.x - problem.moments.mean_x) @ directions
+        allowed = xp.abs(block.x + centre) @ rounded + noise.mT
+        return largest_present(backend, along / allowed, block.weights)
+
+    return table._replace(y=None).reduce(ratios, xp.maximum, copies=4).mT > CLEAR_OF_ROUNDING
 
 
 def by_svd(problem: Problem, triangle: Triangle, found: Directions) -> tuple[Factor, Array]:
     """The factor without the directions that are only rounding, and the solution."""
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    (scale, u, values, v, noise, present), r, width = found, triangle.r, table.width
+    (scale, u, values, v, noise, present), r = found, triangle.r
     inverse = xp.where(present, backend.divide(1.0, values), 0.0)
     whitener = v * inverse.mT
     rank = backend.total(backend.cast(present, r.dtype))
@@ -95,14 +139,18 @@ def by_svd(problem: Problem, triangle: Triangle, found: Directions) -> tuple[Fac
         lambda: shorten(backend, whitener, v, present, noise, lengths),
         whitener,
     )
-    slack = xp.sqrt(gain * width) * (4 * backend.eps(backend.wide))
     root = scale * whitener
-    return Factor(root, rank, gain, slack), root @ (u[..., :width, :].mT @ triangle.c)
+    coef = root @ (u[..., : r.shape[-2], :].mT @ triangle.c)
+    return Factor(root, rank, gain, slack_of_rotations(problem, gain)), coef
 
 
 def direction_noise(table: Table, noise: Array, directions: Array) -> Array:
     """The spread that rounding can give each direction among columns of unit length."""
-    backend = table.backend
-    arithmetic = backend.eps(table.precision) * (4 * math.sqrt(table.width) + 8)
-    arithmetic += backend.eps(backend.wide) * math.sqrt(table.rows) / 16
-    return backend.xp.sqrt((directions * directions).mT @ noise) + arithmetic
+    stored = table.backend.xp.sqrt((directions * directions).mT @ noise)
+    return stored + _arithmetic_noise(table, table.precision)
+
+
+def _arithmetic_noise(table: Table, dtype: DType) -> float:
+    """Of columns that were computed from each other in `dtype`, and of the sums over the rows."""
+    eps = table.backend.eps
+    return eps(dtype) * (4 * table.width**0.5 + 8) + eps(table.backend.wide) * table.rows**0.5 / 16

@@ -11,24 +11,39 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import kernel
-from xpfit._rows.doubled import column_grid, doubled_intercept, doubled_misfit
-from xpfit._rows.moments import recentre
-from xpfit._rows.residuals import Plane, misfit
-from xpfit._rows.table import Pair, Table
-from xpfit._rows.triangle import triangulate
-from xpfit._solvers.exact.factor import TRUSTED, Factor, by_cholesky, by_svd, directions
+from xpfit._rows.accuracy import exposed_to_rounding
+from xpfit._rows.doubled import doubled_intercept, precise_misfit
+from xpfit._rows.residuals import Plane
+from xpfit._rows.table import Table
+from xpfit._rows.triangle import Triangle
+from xpfit._solvers.exact.factor import MOST_STEPS, TRUSTED, Factor, by_cholesky, by_svd, directions
 from xpfit._solvers.problem import Problem, Solution, intercept_of
 from xpfit._types import Array
+
+
+class Progress(NamedTuple):
+    """The part of an estimate that refinement changes."""
+
+    plane: Plane
+    intercept: Array
+    #: Whether another rung is called for.
+    rough: Array
 
 
 class Estimate(NamedTuple):
     plane: Plane
     intercept: Array
+    rough: Array
     factor: Factor
     #: The means of the features, to the accuracy of the factor.
     mean_x: Array
-    #: Whether another rung is called for.
-    rough: Array
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(*self[:3])
+
+    def at(self, progress: Progress) -> Estimate:
+        return Estimate(*progress, self.factor, self.mean_x)
 
 
 def solve(problem: Problem) -> Solution:
@@ -40,6 +55,16 @@ def climb(problem: Problem, keep: Array) -> Estimate:
     """The minimum over the coefficients in `keep`, or over all if that is None."""
     first = _by_moments(problem, keep)
     return problem.backend.redo(first.rough, _improve, (problem, keep, first), first)
+
+
+def refined(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
+    """With the rough members refined against the rows. Its factor must be fit for that."""
+
+    def refine(problem: Problem, keep: Array, estimate: Estimate) -> Progress:
+        return _refine_hard(problem, keep, _refine_easy(problem, keep, estimate)).progress
+
+    inputs = (problem, keep, estimate)
+    return estimate.at(problem.backend.redo(estimate.rough, refine, inputs, estimate.progress))
 
 
 def trusted_factor(problem: Problem, keep: Array) -> Factor:
@@ -55,32 +80,45 @@ def _with_trusted_factor(problem: Problem, keep: Array, estimate: Estimate) -> E
 
 
 def _improve(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
+    estimate = _with_trusted_factor(problem, keep, _refine_easy(problem, keep, estimate))
+    return _refine_hard(problem, keep, estimate)
+
+
+def _refine_easy(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
+    backend, table = problem.backend, problem.table
+    if table.is_small or table.rounds_terms or not backend.can_stop:
+        return estimate
+    easy = _is_easy(problem, keep, estimate)
+    return estimate.at(backend.redo(easy, _refine_once, (problem, estimate), estimate.progress))
+
+
+def _refine_hard(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
     backend = problem.backend
-    if not problem.table.is_small and backend.can_stop:
-        easy = _is_easy(problem, estimate)
-        estimate = backend.redo(easy, _refine_once, (problem, estimate), estimate)
-    estimate = _with_trusted_factor(problem, keep, estimate)
-    return backend.repeat(
-        lambda estimate: _refine_precisely(problem, estimate),
-        estimate,
-        lambda estimate: estimate.rough,
-        limit=6 if backend.can_stop else 2,
+    last = backend.repeat(
+        lambda progress: _refine_precisely(problem, keep, estimate.at(progress)),
+        estimate.progress,
+        lambda progress: progress.rough,
+        limit=MOST_STEPS if backend.can_stop else 2,
     )
+    return estimate.at(last)
 
 
 @kernel
 def _by_moments(problem: Problem, keep: Array) -> Estimate:
-    backend, table, moments = problem.backend, problem.table, problem.moments
     factor = by_cholesky(problem, keep)
-    plane = problem.through_means(factor.solve(backend, moments.xy))
+    return judge_moments(problem, keep, factor, factor.solve(problem.backend, problem.moments.xy))
+
+
+def judge_moments(problem: Problem, keep: Array, factor: Factor, coef: Array) -> Estimate:
+    """The estimate for a solution of the normal equation."""
+    backend, table, moments = problem.backend, problem.table, problem.moments
+    plane = problem.through_means(coef)
     intercept = intercept_of(table, plane)
     # All is squared: errors, sizes, and how many times the error fits in the tolerance.
-    parts = plane.coef * plane.coef * problem.curvature
-    size = backend.total(parts)
-    error = (factor.slack / table.tolerance) ** 2 * (
-        size + moments.var_y * min(1, 256 / table.rows)
-    )
-    accurate = error <= size
+    parts = coef * coef * problem.curvature
+    exposed = exposed_to_rounding(table, moments, backend.total(parts))
+    error = (factor.slack / table.tolerance) ** 2 * exposed
+    accurate = error <= problem.error_scale(coef, keep, in_data=True)
     if table.is_small:
         # Care is cheap here. Each coefficient must be accurate by itself, or to its standard error.
         residual = moments.var_y - backend.total(plane.coef * moments.xy)
@@ -89,7 +127,7 @@ def _by_moments(problem: Problem, keep: Array) -> Estimate:
         accurate = accurate & backend.branch(
             ~certain, lambda: _each_is_accurate(problem, parts, intercept, error), certain
         )
-    return Estimate(plane, intercept, factor, moments.mean_x, ~backend.every(accurate))
+    return Estimate(plane, intercept, ~backend.every(accurate), factor, moments.mean_x)
 
 
 def _each_is_accurate(problem: Problem, parts: Array, intercept: Array, error: Array) -> Array:
@@ -102,37 +140,43 @@ def _each_is_accurate(problem: Problem, parts: Array, intercept: Array, error: A
 
 
 @kernel
-def _is_easy(problem: Problem, estimate: Estimate) -> Array:
+def _is_easy(problem: Problem, keep: Array, estimate: Estimate) -> Array:
     """Whether one step in the table's own arithmetic will reach the tolerance."""
-    backend, table, moments = problem.backend, problem.table, problem.moments
-    coef, factor = estimate.plane.coef, estimate.factor
-    size = backend.total(coef * coef * problem.curvature)
-    residual = backend.xp.abs(moments.var_y - backend.total(coef * moments.xy))
-    # Rounding in the residuals, and in their products with the features, averages out over rows.
-    floor = backend.eps(table.dtype) ** 2 * factor.gain * (4 * size + 64 * factor.gain * residual)
-    error = factor.slack**4 * (size + residual) + floor / table.rows
-    return estimate.rough & backend.every(error <= table.tolerance**2 * size)
+    backend, coef, factor = problem.backend, estimate.plane.coef, estimate.factor
+    size = backend.total(coef * coef * problem.curvature) + problem.residual_square(coef)
+    error = factor.slack**4 * size + problem.rounding_of_a_pass(coef, factor.gain)
+    allowed = problem.table.tolerance**2 * problem.error_scale(coef, keep, in_data=True)
+    return estimate.rough & backend.every(error <= allowed)
 
 
 @kernel
-def _refine_once(problem: Problem, estimate: Estimate) -> Estimate:
+def _refine_once(problem: Problem, estimate: Estimate) -> Progress:
     plane = problem.newton_step(
         estimate.plane, lambda right: estimate.factor.solve(problem.backend, right)
     )
     rough = problem.backend.xp.zeros_like(estimate.rough)
-    return estimate._replace(plane=plane, intercept=intercept_of(problem.table, plane), rough=rough)
+    return Progress(plane, intercept_of(problem.table, plane), rough)
 
 
 @kernel
 def _by_rotations(problem: Problem, keep: Array) -> Estimate:
-    backend, table = problem.backend, problem.table
-    triangle, mean_x, mean_y = triangulate(table)
+    triangle, mean_x, mean_y = problem.triangle()
     factor, coef = by_svd(problem, triangle, directions(problem, triangle, keep))
+    return judge_rotations(problem, keep, factor, coef, (triangle, mean_x, mean_y))
+
+
+def judge_rotations(
+    problem: Problem, keep: Array, factor: Factor, coef: Array, rows: tuple[Triangle, Array, Array]
+) -> Estimate:
+    """The estimate for a solution from `rows`, which is `problem.triangle()`."""
+    backend, table, (triangle, mean_x, mean_y) = problem.backend, problem.table, rows
     plane = Plane(coef, mean_y - mean_x @ coef)
-    size = backend.total(coef * coef * problem.curvature)
-    error = factor.slack**2 * (size + factor.gain * triangle.rest**2)
-    rough = ~backend.every(~(error > _goal(table) ** 2 * size))
-    return Estimate(plane, intercept_of(table, plane), factor, mean_x, rough)
+    misses = backend.matmul(triangle.r, coef) - triangle.c
+    residual = backend.total(misses * misses) + triangle.rest**2
+    size = backend.total(coef * coef * problem.curvature) + mean_y**2
+    error = factor.slack**2 * (size + factor.gain * residual)
+    rough = ~backend.every(~(error > _goal(table) ** 2 * problem.error_scale(coef, keep)))
+    return Estimate(plane, intercept_of(table, plane), rough, factor, mean_x)
 
 
 def _goal(table: Table) -> float:
@@ -141,34 +185,16 @@ def _goal(table: Table) -> float:
 
 
 @kernel
-def _refine_precisely(problem: Problem, estimate: Estimate) -> Estimate:
-    backend, xp = problem.backend, problem.backend.xp
-    table, moments = problem.table.widened(), problem.moments._replace(mean_x=estimate.mean_x)
-    plane, factor = estimate.plane, estimate.factor
-    shift = 0 * moments.mean_x  # of the centre, which doubled precision needs on a grid
-    if table.precision != backend.wide or table.offset is not None:
-        found = misfit(table, plane)
-    else:
-        grid = column_grid(table, xp.maximum(moments.var_x, moments.noise).mT)
-        if table.centre is not None:
-            centre = Pair(xp.round(table.centre.x / grid) * grid, table.centre.y)
-            shift = centre.x - table.centre.x
-            plane = Plane(plane.coef, plane.level + shift @ plane.coef)
-            table, moments = recentre(table, moments, centre)
-        square = xp.abs(moments.var_y - backend.total(plane.coef * moments.xy))
-        found = doubled_misfit(
-            table, plane, grid, square + backend.eps(backend.wide) * moments.var_y
-        )
-
-    moved = problem._replace(table=table, moments=moments)
-    whitened = backend.matmul(factor.root.mT, moved.gradient(plane.coef, found))
-    change = moved.move(-backend.matmul(factor.root, whitened), found)
+def _refine_precisely(problem: Problem, keep: Array, estimate: Estimate) -> Progress:
+    backend, table, plane, factor = problem.backend, problem.table, estimate.plane, estimate.factor
+    problem = problem._replace(moments=problem.moments._replace(mean_x=estimate.mean_x))
+    found = precise_misfit(table, problem.moments, plane)
+    gradient = problem.gradient(plane.coef, found)
+    change = problem.move(-factor.solve(backend, gradient), found)
     intercept = doubled_intercept(table, plane, change)
-    coef = plane.coef + change.coef
-    level = plane.level + change.level - shift @ coef
+    plane = Plane(plane.coef + change.coef, plane.level + change.level)
 
-    left = factor.slack**2 * factor.gain * backend.total(whitened * whitened)
-    rough = ~backend.every(
-        ~(left > _goal(table) ** 2 * backend.total(coef * coef * problem.curvature))
-    )
-    return estimate._replace(plane=Plane(coef, level), intercept=intercept, rough=rough)
+    # A share of the step is left as error, perhaps all of it in the flattest direction.
+    left = factor.slack**2 * factor.gain * backend.xp.abs(backend.total(gradient * change.coef))
+    rough = ~backend.every(~(left > _goal(table) ** 2 * problem.error_scale(plane.coef, keep)))
+    return Progress(plane, intercept, rough)

@@ -1,4 +1,9 @@
-"""Among solutions that fit equally well, the shortest in the user's units."""
+"""Among solutions that fit equally well, the shortest in the user's units.
+
+That one lies in the span of the rows, so QR of a basis of that span gives it. But rounding links
+every column to every dependence, and unequal units would magnify the link. So the columns are
+first put into groups that depend on each other, and the basis and its QR keep the groups apart.
+"""
 
 from __future__ import annotations
 
@@ -7,36 +12,76 @@ from xpfit._types import Array
 
 
 def shorten(
-    backend: Backend, whitener: Array, v: Array, present: Array, noise: Array, lengths: Array
+    backend: Backend, whitener: Array, v: Array, present: Array, noise: Array, scale: Array
 ) -> Array:
     """Add to each column of `whitener` the null vector that makes it shortest.
 
     `v` holds the singular directions of columns scaled to unit length, of which the `present`
-    ones are more than `noise`. `lengths` takes a coefficient back to the user's units.
+    ones are more than `noise`. `scale` takes a coefficient back to the user's units.
     """
-    xp = backend.xp
+    xp, identity = backend.xp, backend.eye(v.shape[-1], v.dtype)
     null = xp.where(present.mT, 0.0, v)
     projector = null @ null.mT
-    # Rounding links every column to the null space, and unequal units would magnify the link.
-    level = xp.max(xp.where(present, 0.0, noise), axis=-2, keepdims=True)
-    doubt = level * xp.sqrt(backend.total(whitener * whitener, -1))
-    lengths = backend.divide(lengths, xp.max(lengths, axis=-2, keepdims=True))
-    basis = lengths * xp.where(xp.abs(projector) > doubt + doubt.mT, projector, 0.0)
-    basis = backend.divide(basis, xp.max(xp.abs(basis), axis=-2, keepdims=True))
-
-    # The basis is redundant. A damped Cholesky, unlike an SVD, keeps unrelated groups apart.
-    worst = xp.clip(xp.max(doubt, axis=-2, keepdims=True), max=0.01)
-    overlap = basis.mT @ basis
-    damping = (16 * v.shape[-1] * backend.eps(v.dtype) + worst * worst) * (
-        1 + backend.diagonal(overlap)
+    doubt = backend.largest(xp.where(present, 0.0, noise)) * xp.sqrt(
+        backend.total(whitener * whitener, -1)
     )
-    root = backend.invert_lower(backend.cholesky(backend.add_diagonal(overlap, damping)))
-    span = basis @ root.mT
-    short = lengths * whitener
-    for _ in range(4):
-        short = short - span @ (span.mT @ short)
-    short = backend.divide(short, lengths)
+    # Links that are cut must stay so weak that each group's block is still a projector.
+    doubt = xp.clip(doubt + doubt.mT, max=v.shape[-1] ** -1.5 / 8)
+    linked = _closure(backend, (xp.abs(projector) > doubt) | (identity > 0))
+    # Each group is numbered by its first column, counting down from the width.
+    numbers = v.shape[-1] - backend.arange(v.shape[-1], v.dtype)
+    group = xp.max(xp.where(linked, numbers, 0.0), axis=-1, keepdims=True)
 
-    # Whatever the cleaning did, the fitted values must not move.
-    kept = v - null
-    return short + kept @ (kept.mT @ (whitener - short))
+    # Each eigenvalue is minus the number of a group, or zero. So the basis comes group by group.
+    values, basis = backend.eigh(
+        xp.where(linked & (scale > 0) & (scale.mT > 0), (projector - identity) * group, 0.0)
+    )
+    basis = xp.where(xp.abs(values.mT + group) < 0.5, basis, 0.0)
+    used = values < -0.5
+    lengths = backend.divide(1.0, scale)
+    lengths = backend.divide(
+        lengths, xp.max(xp.where(linked, lengths.mT, 0.0), axis=-1, keepdims=True)
+    )
+
+    order = _pivot_order(backend, lengths * basis, linked, group)
+    q, r = backend.qr(backend.gather(lengths * basis, order, -2))
+    q = xp.where(used.mT, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
+    lower = xp.where(used & used.mT, r.mT, identity)
+    short = lengths * (q @ (backend.invert_lower(lower) @ (basis.mT @ whitener)))
+
+    # If a link that was cut was real, the fitted values have moved, and that must be undone.
+    # Undoing mere rounding would only put noise into the coefficients of narrow columns.
+    moved = (v - null).mT @ (whitener - short)
+    rounding = 16 * v.shape[-1] * backend.eps(v.dtype) * backend.length(short)
+    return short + (v - null) @ xp.where(xp.abs(moved) > rounding, moved, 0.0)
+
+
+def _closure(backend: Backend, linked: Array) -> Array:
+    """Whether a chain of links leads from one column to another."""
+
+    def lengthen(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        steps = backend.cast(state[0], backend.xp.float32)
+        longer = steps @ steps > 0
+        return longer, ~backend.every(longer == state[0])
+
+    start = (linked, backend.every(linked == linked))
+    return backend.repeat(
+        lengthen, start, lambda state: state[1], int(linked.shape[-1]).bit_length()
+    )[0]
+
+
+def _pivot_order(backend: Backend, basis: Array, linked: Array, group: Array) -> Array:
+    """The rows in an order where each column's pivot is among the largest rows of its own group.
+
+    Householder's QR then mixes no groups, and is accurate in every row.
+    """
+    xp, dtype = backend.xp, basis.dtype
+    sizes = xp.max(xp.abs(basis), axis=-1, keepdims=True)
+    by_size = xp.argsort(-sizes, axis=-2)
+    place = backend.cast(xp.argsort(by_size, axis=-2), dtype)
+    ahead = backend.total(backend.cast(linked & (place.mT < place), dtype), -1)
+    columns = backend.total(
+        backend.cast(backend.cast(linked, dtype) @ xp.abs(basis) > 0, dtype), -1
+    )
+    key = backend.gather(xp.where(ahead < columns, -group, 0.0), by_size, -2)
+    return backend.gather(by_size, xp.argsort(key, axis=-2, stable=True), -2)

@@ -1,133 +1,54 @@
 """More features than rows: every matrix that is factored has the size of the rows.
 
-The solution is the shortest in a metric: that of the penalty, or else the user's units.
+The dual system is solved and refined against the rows, as the ladder does for tall tables: by
+Cholesky where that can be trusted and by QR where not, and last with precise sums if need be.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xpfit._backend import batch_shape, kernel
-from xpfit._rows.residuals import Plane, fitted
-from xpfit._rows.triangle import balanced_rows
-from xpfit._solvers.exact.factor import TRUSTED, direction_noise, inverse_root
+from xpfit._rows.accuracy import user_lengths
+from xpfit._rows.doubled import precise_products, precise_residuals
+from xpfit._rows.residuals import Plane, fitted, products
+from xpfit._solvers.exact.dual import Dual, factorise, factorise_by_rotations
+from xpfit._solvers.exact.factor import MOST_STEPS, TRUSTED
 from xpfit._solvers.problem import Problem, Solution
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 
-class Dual(NamedTuple):
-    """The n × n system (Z·Zᵀ + ridge)·α = y, for Z = the centred, weighted rows times `reach`."""
-
-    #: How far each coefficient moves for one unit of length, (..., d, 1).
-    reach: Array
-    #: One with a penalty, and zero without.
-    ridge: Array
-    #: The square roots of weights that sum to one, (..., n, 1).
-    share: Array
-    #: The eigenvalue given to the direction that centring leaves empty.
-    filler: Array
-    #: The inverse of the upper Cholesky factor, and the error that it leaves in a solution.
-    root: Array
-    slack: Array
+class _Iterate(NamedTuple):
+    coef: Array
+    alpha: Array
+    #: The squared error that the steps so far have left, in the metric, for each target.
+    error: Array
 
 
 def solve(problem: Problem) -> Solution:
-    backend = problem.backend
     problem = problem._replace(table=problem.table.materialised())
     dual = factorise(problem, problem.determined)
-    coef, rank, rough = _by_cholesky(problem, dual)
-    coef, rank = backend.redo(rough, _by_svd, (problem, dual), (coef, rank))
+    found = solve_with(problem, dual)
+    untrusted = problem.backend.xp.broadcast_to(~(dual.slack < TRUSTED), found.rank.shape)
+    return problem.backend.redo(untrusted, _by_rotations, (problem,), found)
+
+
+def _by_rotations(problem: Problem) -> Solution:
+    problem = problem._replace(table=problem.table.widened())
+    return solve_with(problem, factorise_by_rotations(problem))
+
+
+def solve_with(problem: Problem, dual: Dual) -> Solution:
+    iterate, rough = _in_own_arithmetic(problem, dual)
+    coef = problem.backend.redo(rough, _precisely, (problem, dual, iterate), iterate.coef)
+    rank = problem.backend.xp.broadcast_to(dual.rank, rough.shape)
     return Solution(problem.through_means(coef), rank=rank)
-
-
-@kernel
-def factorise(problem: Problem, keep: Array, ridge_floor: float | None = None) -> Dual:
-    """`ridge_floor` is a least penalty, relative to each feature's variance."""
-    backend, xp, table, moments = (
-        problem.backend,
-        problem.backend.xp,
-        problem.table,
-        problem.moments,
-    )
-    reach, ridge = _metric(problem, ridge_floor)
-    if keep is not None:
-        reach = xp.where(keep, reach, 0.0)
-    share = backend.full((table.rows, 1), 1 / table.rows, backend.wide)
-    if table.weights is not None:
-        share = backend.widen(table.weights) / (table.mean_weight * table.present)
-    share = xp.sqrt(share)
-
-    gram = _reduce_columns(problem, reach, backend.upper_gram)
-    gram = share * backend.mirror(gram) * share.mT
-    size = backend.total(backend.diagonal(gram)) / table.rows
-    size = xp.where(size > 0, size, 1.0)
-    if table.intercept:  # centring left one direction empty
-        gram = gram + size * share * share.mT
-    gram = backend.add_diagonal(gram, ridge + xp.where(share == 0, size, 0.0))
-    root = inverse_root(backend, gram)
-    inverse = backend.total(root * root, -1)
-    gain = backend.diagonal(gram).mT @ inverse + (2 - table.rows)
-    noise = xp.max(moments.noise * reach * reach, axis=-2, keepdims=True)
-    resolved = noise * backend.total(inverse) < 1
-    slack = xp.where(resolved, gain * (2 * backend.eps(table.dtype)), xp.inf)
-    return Dual(reach, ridge, share, size * float(table.intercept), root, slack)
-
-
-def _metric(problem: Problem, ridge_floor: float | None) -> tuple[Array, Array]:
-    """Infinite where free coefficients stand beside penalised ones, which only the SVD takes."""
-    backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
-    if ridge_floor is not None:
-        floor = ridge_floor * problem.moments.var_x
-        reach = backend.divide(1.0, xp.sqrt(floor if l2 is None else xp.maximum(l2, floor)))
-        return reach, backend.full((1, 1), 1, backend.wide)
-    if l2 is None:
-        return _lengths(problem), backend.full((1, 1), 0, backend.wide)
-    penalised = ~backend.every(l2 == 0)
-    return xp.where(penalised, 1 / xp.sqrt(l2), _lengths(problem)), backend.widen(penalised)
-
-
-def _lengths(problem: Problem) -> Array:
-    """The reach that makes lengths those in the user's units."""
-    backend, xp, unit = problem.backend, problem.backend.xp, problem.table.unit
-    if unit is None:
-        return xp.ones_like(problem.moments.var_x)
-    return backend.widen(unit.x / xp.max(unit.x, axis=-1, keepdims=True)).mT
-
-
-def _reduce_columns(problem: Problem, reach: Array, measure: Callable[[Array], T]) -> T:
-    """Add up `measure` of blocks of centred and scaled columns, each with one column to a row."""
-    backend, table = problem.backend, problem.table
-    scale = backend.cast(reach, table.dtype)
-    mean = backend.cast(problem.moments.mean_x, table.dtype).mT
-
-    def read(start: Any, count: int) -> T:
-        part = table._replace(y=None).with_columns((start + backend.arange(count))[None, :])
-        columns = part.block(0, table.rows).x.mT - backend.rows(mean, start, count)
-        return measure(columns * backend.rows(scale, start, count))
-
-    size = table.width if table.whole else max(1024, min(table.rows, table.width // 32))
-    return backend.reduce_blocks(
-        read, table.width, max(size, backend.block_bytes // (8 * table.rows))
-    )
 
 
 def spread(problem: Problem, dual: Dual, alpha: Array) -> Array:
     """Zᵀ·α, in units of the metric."""
-    backend, table = problem.backend, problem.table
-    values = dual.share * alpha
-    plain = table._replace(
-        y=values,
-        unit=_x_only(table.unit),
-        centre=_x_only(table.centre),
-        offset=_x_only(table.offset),
-    )
-    product = plain.reduce(lambda block: backend.cross(block.x, block.y))
-    return dual.reach * (product - problem.moments.mean_x.mT * backend.total(values))
-
-
-def _x_only(pair: Any) -> Any:
-    return None if pair is None else pair._replace(y=None)
+    return dual.reach * products(problem.table, problem.moments, dual.share * alpha)
 
 
 def gather(problem: Problem, dual: Dual, coef: Array, targets: bool = False) -> Array:
@@ -138,82 +59,135 @@ def gather(problem: Problem, dual: Dual, coef: Array, targets: bool = False) -> 
     return dual.share * backend.widen(values)
 
 
+def weighted_targets(problem: Problem, dual: Dual) -> Array:
+    """The right side of the dual system."""
+    table = problem.table
+    y = table.with_columns(problem.backend.arange(1)[None, :]).block(0, table.rows).y
+    return dual.share * (problem.backend.widen(y) - problem.moments.mean_y)
+
+
 @kernel
-def _by_cholesky(problem: Problem, dual: Dual) -> tuple[Array, Array, Array]:
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    batch, targets = batch_shape(problem.moments.xy, dual.root), table.y.shape[-1]
+def _in_own_arithmetic(problem: Problem, dual: Dual) -> tuple[_Iterate, Array]:
+    """The solution, and which members it leaves too rough."""
+    backend, xp, table, moments = (
+        problem.backend,
+        problem.backend.xp,
+        problem.table,
+        problem.moments,
+    )
+    coef, alpha = _correction(problem, dual, weighted_targets(problem, dual), spread)
+    first = _Iterate(coef, alpha, dual.slack**2 * _square_length(problem, dual, coef))
 
-    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        coef, alpha, error = state
-        residual = gather(problem, dual, coef, targets=True) + dual.ridge * alpha
-        step = dual.root @ (dual.root.mT @ residual)
-        return coef - dual.reach * spread(problem, dual, step), alpha - step, error * dual.slack
+    def refine(iterate: _Iterate) -> _Iterate:
+        return _refined(problem, dual, iterate, gather(problem, dual, iterate.coef, True), spread)
 
-    trusted = dual.slack < TRUSTED
-    coef, _, _ = backend.repeat(
+    def floor(iterate: _Iterate) -> Array:
+        """From the rounding of the residuals, and of the sums in Zᵀ·α."""
+        terms = moments.var_y + backend.total(moments.var_x * iterate.coef**2)
+        columns = backend.total(dual.root * dual.root).mT
+        inverse = backend.total(columns if dual.scales is None else columns * dual.scales)
+        sums = 16 * dual.size * backend.total(iterate.alpha**2)
+        return backend.eps(table.dtype) ** 2 * (4 * terms * inverse / table.rows + sums)
+
+    def is_improving(iterate: _Iterate) -> Array:
+        return _is_rough(
+            problem,
+            dual,
+            iterate.coef,
+            xp.where(iterate.error > floor(iterate), iterate.error, 0.0),
+        )
+
+    last = backend.repeat(refine, first, is_improving, MOST_STEPS)
+    rough = _is_rough(problem, dual, last.coef, last.error + floor(last))
+    return last, xp.broadcast_to(rough, (*batch_shape(last.coef), 1, 1))
+
+
+@kernel
+def _precisely(problem: Problem, dual: Dual, iterate: _Iterate) -> Array:
+    backend, table, moments = problem.backend, problem.table.widened(), problem.moments
+    problem = problem._replace(table=table)
+
+    def spread_precisely(problem: Problem, dual: Dual, alpha: Array) -> Array:
+        return dual.reach * precise_products(table, moments, dual.share * alpha)
+
+    def refine(iterate: _Iterate) -> _Iterate:
+        residual = dual.share * precise_residuals(
+            table, moments, problem.through_means(iterate.coef)
+        )
+        if table.intercept:  # the level was only as accurate as the means
+            residual = residual - dual.share * (dual.share.mT @ residual)
+        return _refined(problem, dual, iterate, residual, spread_precisely)
+
+    # No residual shows what rounding has added outside the span of the rows, but Zᵀ·α does.
+    coef, alpha, error = iterate
+    spanned = dual.reach * spread_precisely(problem, dual, alpha)
+    if dual.basis is None:
+        coef = spanned
+    else:
+        coef, alpha = _without_defect(problem, dual, coef, alpha, spanned)
+    return backend.repeat(
         refine,
-        (
-            backend.full((*batch, table.width, targets), 0, backend.wide),
-            backend.full((*batch, table.rows, targets), 0, backend.wide),
-            backend.full((*batch, 1, 1), 1, backend.wide),
-        ),
-        lambda state: trusted & (state[2] > table.tolerance),
-        limit=6,
-    )
-    rank = xp.where(
-        dual.ridge > 0,
-        _determined(problem, dual),
-        table.present - float(table.intercept) + 0 * dual.ridge,
-    )
-    return coef, xp.broadcast_to(rank, (*batch, 1, 1)), xp.broadcast_to(~trusted, (*batch, 1, 1))
+        _Iterate(coef, alpha, error + backend.xp.inf),
+        lambda iterate: _is_rough(problem, dual, iterate.coef, iterate.error),
+        MOST_STEPS + 1 if backend.can_stop else 2,
+    ).coef
 
 
-def _determined(problem: Problem, dual: Dual) -> Array:
+def _without_defect(
+    problem: Problem, dual: Dual, coef: Array, alpha: Array, spanned: Array
+) -> tuple[Array, Array]:
+    """coef and α, moved so that coef is `spanned` by α, while their residual stays as it is."""
     backend = problem.backend
-    return backend.total(backend.widen(dual.reach > 0))
+    length, defect = [backend.divide(1.0, dual.reach) * one for one in (coef, coef - spanned)]
+    # Beside a very large column, the rounding of α makes a defect that is itself no correction.
+    small = backend.total(defect * defect) < TRUSTED * backend.total(length * length)
+    defect = backend.xp.where(small, defect, 0.0)
+    along = backend.matmul(dual.basis.mT, defect)
+    along = along if dual.scales is None else dual.scales * along
+    change = backend.matmul(dual.basis, along) - defect
+    return coef + dual.reach * change, alpha + backend.matmul(dual.root, along)
 
 
-@kernel
-def _by_svd(problem: Problem, dual: Dual) -> tuple[Array, Array]:
-    backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
-    (x, y, *_), lengths = balanced_rows(problem.table), _lengths(problem)
-    free, span, rank = _operator(
-        problem, x, lengths if l2 is None else xp.where(l2 == 0, lengths, 0.0), 0.0
+Spread = Callable[[Problem, Dual, Array], Array]
+
+
+def _refined(
+    problem: Problem, dual: Dual, iterate: _Iterate, residual: Array, spread: Spread
+) -> _Iterate:
+    coef, alpha = _correction(problem, dual, -residual - dual.ridge * iterate.alpha, spread)
+    error = dual.slack**2 * _square_length(problem, dual, coef)
+    return _Iterate(iterate.coef + coef, iterate.alpha + alpha, error)
+
+
+def _correction(problem: Problem, dual: Dual, right: Array, spread: Spread) -> tuple[Array, Array]:
+    """coef and α for this right side."""
+    backend = problem.backend
+    along = backend.matmul(dual.root.mT, right)
+    along = along if dual.scales is None else dual.scales * along
+    alpha = backend.matmul(dual.root, along)
+    length = (
+        spread(problem, dual, alpha) if dual.basis is None else backend.matmul(dual.basis, along)
     )
-    if l2 is None:
-        return free(y), rank
-    # The penalised coefficients explain what the free ones cannot.
-    rest = x - span @ (span.mT @ x)
-    penalised, _, _ = _operator(problem, rest, backend.divide(1.0, xp.sqrt(l2)), 1.0)
-    coef = penalised(y - span @ (span.mT @ y))
-    return coef + free(y - x @ coef), rank + backend.total(backend.widen(l2 > 0))
+    coef = dual.reach * length
+    if dual.free is not None:
+        coef = (
+            coef + _correction(problem, dual.free, right - gather(problem, dual, coef), spread)[0]
+        )
+    return coef, alpha
 
 
-def _operator(
-    problem: Problem, x: Array, reach: Array, ridge: float
-) -> tuple[Callable[[Array], Array], Array, Array]:
-    """The map from targets to the coefficients that `reach` lets move, their span, and its rank.
+def _whole_reach(dual: Dual) -> Array:
+    return dual.reach if dual.free is None else dual.reach + dual.free.reach
 
-    The rank is found among columns of unit length. Only then does the metric come in.
-    """
-    backend, xp, moments, rows = problem.backend, problem.backend.xp, problem.moments, x.shape[-2]
-    moving = reach > 0 if moments.varies is None else (reach > 0) & moments.varies
-    length = xp.where(moving, xp.sqrt(backend.at_least(moments.var_x, 0.0)), 0.0)
-    scale = backend.divide(1.0, length)
-    u, values, v = backend.svd(x * scale.mT)
-    present = values > direction_noise(problem.table, moments.noise * scale * scale, v)
-    span = xp.where(present.mT, u, 0.0)
 
-    # Householder's QR is accurate in every row if the rows come in order of size.
-    basis = xp.where(present.mT, v, 0.0) * (length * reach)
-    order = xp.argsort(-xp.max(xp.abs(basis), axis=-1, keepdims=True), axis=-2)
-    first = xp.argsort(backend.cast(~present, basis.dtype), axis=-2, stable=True)
-    q, _ = backend.qr(backend.gather(backend.gather(basis, first.mT, -1), order, -2))
-    kept = backend.gather(present, first, -2)
-    q = xp.where(kept.mT & moving, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
+def _square_length(problem: Problem, dual: Dual, coef: Array) -> Array:
+    return problem.backend.total((coef * problem.backend.divide(1.0, _whole_reach(dual))) ** 2)
 
-    # In that basis the problem is square.
-    damping = backend.eye(rows, q.dtype) * backend.cast(~kept | (ridge > 0), q.dtype)
-    left, right = backend.qr(backend.join([values * (basis.mT @ q), damping], -2))
-    inner = backend.invert_lower(right.mT).mT @ left[..., :rows, :].mT @ span.mT
-    return lambda y: reach * (q @ (inner @ y)), span, backend.total(backend.cast(present, q.dtype))
+
+def _is_rough(problem: Problem, dual: Dual, coef: Array, error: Array) -> Array:
+    """Whether a squared error in the metric is too much in the user's units, for a trusted factor."""
+    backend, lengths = problem.backend, user_lengths(problem.table)
+    exposure = backend.largest(lengths * _whole_reach(dual)) ** 2
+    allowed = problem.table.tolerance**2 * backend.total((lengths * coef) ** 2)
+    usable = (dual.slack < TRUSTED) | (dual.basis is not None)
+    return usable & ~backend.every(~(error * exposure > allowed))

@@ -1,0 +1,50 @@
+"""Errors are estimated among columns of unit variance, but promised for coef in the user's units.
+
+Rounding leaves about the same error in every standardised coefficient, in proportion to the largest
+of them. In the user's units that error is greatest for the narrowest column.
+"""
+
+from __future__ import annotations
+
+from xpfit._rows.moments import Covariances
+from xpfit._rows.table import Table
+from xpfit._types import Array
+
+#: Over more rows than this, the rounding of products with noise starts to average out.
+_AVERAGING_ROWS = 256
+
+
+def user_lengths(table: Table) -> Array:
+    """What takes each coefficient to the user's units, up to one factor for all, as a column."""
+    if table.unit is None:
+        return 1.0
+    unit = table.backend.widen(table.unit.x)
+    return (table.backend.xp.min(unit, axis=-1, keepdims=True) / unit).mT
+
+
+def error_scale(table: Table, variance: Array, curvature: Array, coef: Array, free: Array) -> Array:
+    """What to compare the squared error of the standardised coefficients with, for each target.
+
+    A share of this is at most that share of them, and of coef in the user's units. Only the
+    coefficients that are `free` can err; None stands for all.
+    """
+    backend, xp, squares = table.backend, table.backend.xp, coef * coef
+    # The squared error of each coefficient, for a unit error among the standardised ones.
+    if curvature is variance and free is None:
+        exposure = 1 / variance
+    else:
+        exposure = backend.divide(backend.divide(variance, curvature), curvature)
+        exposure = exposure if free is None else xp.where(free, exposure, 0.0)
+    standardised = backend.total(curvature * squares)
+    if table.unit is not None:
+        lengths = user_lengths(table) ** 2
+        exposure, squares = exposure * lengths, squares * lengths
+    worst, size = backend.largest(exposure), backend.total(squares)
+    return xp.where(size < standardised * worst, size / worst, standardised)
+
+
+def exposed_to_rounding(table: Table, moments: Covariances, standardised: Array) -> Array:
+    """The squared size of the terms that round in the normal equation, given that of the fit."""
+    return standardised + (moments.var_y + moments.mean_y * moments.mean_y) * min(
+        1, _AVERAGING_ROWS / table.rows
+    )

@@ -1,0 +1,278 @@
+"""One problem, one answer: every entry point, on awkward tables, against exact arithmetic.
+
+Each seed draws a table, options and a library. `--seeds 10000` runs more of them.
+"""
+
+import contextlib
+import itertools
+from unittest import mock
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import xpfit
+from tests import awkward
+from tests.arbiter import PROMISE, Arbiter
+from tests.libraries import Library, host
+from xpfit._rows import table as tables
+
+pytestmark = pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
+
+
+class Trial:
+    """A table with options, and the judgement of an answer for it or for some of its rows."""
+
+    def __init__(self, seed):
+        self.rng = rng = np.random.default_rng([seed, 1])
+        self.case = awkward.draw(seed)
+        self.X, self.y, self.weights = self.case.X, self.case.y, self.case.weights
+        self.intercept, self.standardize = rng.random() < 0.85, rng.random() < 0.25
+        self.lib = Library(rng.choice(["numpy"] * 5 + ["torch"]), self.X.dtype)
+        self.whole = self.arbiter()
+
+    def arbiter(self, rows=slice(None), y=None):
+        weights = None if self.weights is None else self.weights[rows]
+        return Arbiter(self.X[rows], (self.y if y is None else y)[rows], weights, self.intercept)
+
+    @property
+    def data(self):
+        return self.lib(self.X), self.lib(self.y)
+
+    @property
+    def options(self):
+        weights = None if self.weights is None else self.lib(self.weights)
+        return {"sample_weight": weights, "fit_intercept": self.intercept}
+
+    def chunks(self):
+        cuts = [0, *np.sort(self.rng.integers(0, len(self.X), 4)), len(self.X)]
+        sides = [side for side in (self.X, self.y, self.weights) if side is not None]
+        return [tuple(self.lib(side[a:b]) for side in sides) for a, b in itertools.pairwise(cuts)]
+
+    def l2(self, count=None):
+        """From far below the narrowest column's variance to far above the widest's."""
+        variances = np.ones(1) if self.standardize else self.whole.variances
+        ends = np.log10([variances.min() / 1e8, variances.max() * 100])
+        return 10 ** self.rng.uniform(*ends, count)
+
+    def l1(self, count=None):
+        """A share of the pull on one of the columns."""
+        pulls = np.abs(self.whole.pulls) / self.scale(self.whole)
+        return self.rng.choice(pulls, count) * 10 ** self.rng.uniform(-5, 0, count)
+
+    def scale(self, arbiter):
+        return np.sqrt(arbiter.variances) if self.standardize else 1.0
+
+    def check(self, coef, arbiter=None, l2=0.0, l1=0.0, positive=False, one_pass=False, floor=0.0):
+        """The promise of docs/accuracy.md."""
+        arbiter, coef = arbiter or self.whole, host(coef)
+        if not arbiter.is_of_clear_rank:
+            return
+        assert coef.dtype == self.X.dtype
+        l2, l1 = l2 * self.scale(arbiter) ** 2, l1 * self.scale(arbiter)
+        exact = arbiter.minimum(l2, l1, positive, coef)[0]
+        free = (exact != 0) | (coef != 0)
+        size = np.abs(exact) + free * l1 / (arbiter.squares + l2)
+        error, allowed = (
+            np.linalg.norm(coef - exact),
+            PROMISE[coef.dtype] * (np.linalg.norm(size) + floor),
+        )
+        if error > allowed:
+            allowed = max(allowed, 3 * arbiter.lapack_error(l2, free))
+            allowed += 4 * arbiter.l1_rounding_error(l1, l2, free)
+        if error > allowed and one_pass:
+            allowed = 10 * arbiter.rounding_error(exact, l2, free)
+        assert error <= allowed, (self.X.shape, coef.dtype, self.lib.name, self.case.traits)
+
+
+def least_squares(trial):
+    trial.check(xpfit.fit(*trial.data, **trial.options).coef)
+
+
+def ridge(trial):
+    l2 = trial.l2(trial.X.shape[1] if trial.rng.random() < 0.3 else None)
+    fit = xpfit.fit(*trial.data, l2=l2, standardize=trial.standardize, **trial.options)
+    trial.check(fit.coef, l2=l2)
+
+
+def lasso(trial):
+    penalty = {"l1": trial.l1(), "l2": trial.l2() * (trial.rng.random() < 0.3)}
+    penalty["positive"] = trial.rng.random() < 0.25
+    if penalty["positive"] and trial.whole.is_tall and trial.rng.random() < 0.5:
+        penalty["l1"] = 0.0
+    fit = xpfit.fit(*trial.data, standardize=trial.standardize, **penalty, **trial.options)
+    trial.check(fit.coef, **penalty)
+
+
+def penalty_per_target(trial):
+    count = trial.rng.choice([2, 7])
+    l2, y = trial.l2(count), np.column_stack([np.roll(trial.y, at) for at in range(count)])
+    options = trial.options | {"standardize": trial.standardize}
+    fit = xpfit.fit(trial.lib(trial.X), trial.lib(y), l2=l2[None], **options)
+    for at in (0, 1):
+        trial.check(fit.coef[:, at], trial.arbiter(y=y[:, at]), l2=l2[at])
+
+
+def stack(trial):
+    X, y = (trial.lib([side, side[::-1]]) for side in (trial.X, trial.y))
+    weights = None if trial.weights is None else trial.lib([trial.weights, trial.weights[::-1]])
+    trial.check(xpfit.fit(X, y, sample_weight=weights, fit_intercept=trial.intercept).coef[1])
+
+
+def ridge_path(trial):
+    grid = trial.l2(trial.rng.choice([2, 9]))
+    grid[0] *= trial.rng.random() < 0.7
+    path = xpfit.path(*trial.data, l2_grid=grid, standardize=trial.standardize, **trial.options)
+    for at, l2 in enumerate(grid[:4]):
+        trial.check(path.coef[at], l2=l2)
+
+
+def lasso_path(trial):
+    grid, l2 = trial.l1(5), trial.l2() * (trial.rng.random() < 0.3)
+    options = trial.options | {"standardize": trial.standardize}
+    path = xpfit.path(*trial.data, l1_grid=grid, l2=l2, **options)
+    for at, l1 in enumerate(grid[:3]):
+        trial.check(path.coef[at], l1=l1, l2=l2)
+
+
+def held_out_error(trial, train, test, **penalty):
+    """The mean squared error on `test` of the exact fit of `train`, and what rounding may add."""
+    arbiter = trial.arbiter(train)
+    coef, _ = arbiter.minimum(**penalty)
+    weights = None if trial.weights is None else trial.weights[test]
+    x, y = trial.X[test] - arbiter.means[:-1], trial.y[test] - arbiter.means[-1]
+    error = np.sqrt(np.average((x @ coef - y) ** 2, weights=weights))
+    size = np.sqrt(np.average((np.abs(x) @ np.abs(coef) + np.abs(y)) ** 2, weights=weights))
+    size += np.abs(arbiter.means[:-1]) @ np.abs(coef) * 1e-4
+    return error, size, arbiter.is_of_clear_rank
+
+
+def assert_errors(trial, found, expected):
+    error, size, clear = np.transpose(expected)
+    if clear.all():
+        slack = 1e-8 if trial.lib.double else 1e-4
+        np.testing.assert_allclose(found**0.5, error, rtol=100 * slack, atol=slack * size.max())
+
+
+def folds(trial):
+    name = trial.rng.choice(["l1", "l2"])
+    grid, labels = getattr(trial, name)(trial.rng.choice([2, 7])), np.arange(len(trial.X)) % 2
+    options = trial.options | {"standardize": trial.standardize, f"{name}_grid": grid}
+    result = xpfit.cross_validate(*trial.data, folds=labels, **options)
+    trial.check(result.best.coef, **{name: grid[result.best_index]})
+    if not trial.standardize and trial.arbiter(labels == 1).is_tall:
+        expected = held_out_error(trial, labels == 1, labels == 0, **{name: grid[0]})
+        assert_errors(trial, host(result.fold_errors)[0, :1], [expected])
+
+
+def leave_one_out(trial):
+    grid = trial.l2(trial.rng.choice([2, 7]))
+    options = trial.options | {"standardize": trial.standardize}
+    result = xpfit.cross_validate(*trial.data, l2_grid=grid, folds="loo", **options)
+    trial.check(result.best.coef, l2=grid[result.best_index])
+    rows = np.arange(len(trial.X))
+    if len(rows) <= 16 and trial.whole.is_of_clear_rank:
+        weights = np.ones(len(rows)) if trial.weights is None else trial.weights.astype(float)
+        l2 = grid[0] * trial.scale(trial.whole) ** 2 / (1 - weights[:, None] / weights.sum())
+        each = [held_out_error(trial, rows != row, [row], l2=l2[row]) for row in rows]
+        overall = np.average(np.square(each), 0, weights) ** 0.5
+        assert_errors(trial, host(result.errors)[:1], [overall])
+
+
+def groups(trial):
+    labels, l2 = np.arange(len(trial.X)) % 5 > 1, trial.l2() * (trial.rng.random() < 0.3)
+    options = trial.options | {"standardize": trial.standardize}
+    _, fits = xpfit.grouped(*trial.data, labels, l2=l2, **options)
+    trial.check(fits.coef[1], trial.arbiter(labels), l2=l2)
+
+
+def windows(trial):
+    trial.standardize, (rows, width) = False, trial.X.shape
+    if rows * width * width > 4e6:
+        least_squares(trial)
+        return
+    window = trial.rng.choice([None, int(rows * trial.rng.uniform(0.3, 1)) + 1])
+    l2 = trial.l2() * (trial.rng.random() < 0.3)
+    fits = xpfit.rolling(*trial.data, window, min_rows=1, l2=l2, **trial.options)
+    for end in (rows, trial.rng.integers(window or rows // 2, rows + 1)):
+        arbiter = trial.arbiter(slice(end - (window or end), end))
+        floor = arbiter.standard_error(l2) if arbiter.is_of_clear_rank else 0.0
+        trial.check(fits.coef[end - 1], arbiter, l2=l2, floor=floor, one_pass=not arbiter.is_tall)
+
+
+def list_of_chunks(trial):
+    name = trial.rng.choice(["l1", "l2", "none"])
+    penalty = {} if name == "none" else {name: getattr(trial, name)()}
+    options = {"fit_intercept": trial.intercept, "standardize": trial.standardize}
+    trial.check(xpfit.fit(trial.chunks(), **penalty, **options).coef, **penalty)
+
+
+def stream(trial):
+    l2 = trial.l2(7)
+    total = xpfit.moments(iter(trial.chunks()))
+    options = {"fit_intercept": trial.intercept, "standardize": trial.standardize}
+    trial.check(xpfit.fit(total, **options).coef, one_pass=True)
+    trial.check(xpfit.path(total, l2_grid=l2, **options).coef[0], l2=l2[0], one_pass=True)
+
+
+def inference(trial):
+    if trial.X.shape[1] < len(trial.X):
+        trial.check(xpfit.infer(*trial.data, **trial.options).fit.coef)
+
+
+def frame(trial):
+    X = pd.DataFrame({f"c{at}": column for at, column in enumerate(trial.X.T)})
+    fit = xpfit.fit(
+        X, pd.Series(trial.y), sample_weight=trial.weights, fit_intercept=trial.intercept
+    )
+    trial.check(fit.coef)
+
+
+def estimator(trial):
+    trial.standardize, kinds = False, xpfit.sklearn
+    total = len(trial.X) if trial.weights is None else trial.weights.sum(dtype=float)
+    l1, l2 = trial.l1(), trial.l2()
+    model, penalty = [
+        (kinds.LinearRegression(), {}),
+        (kinds.Ridge(l2 * total), {"l2": l2}),
+        (kinds.Lasso(l1), {"l1": l1}),
+        (kinds.RidgeCV([l2 * total]), {"l2": l2}),
+    ][trial.rng.integers(4)]
+    model.set_params(fit_intercept=trial.intercept).fit(*trial.data, trial.options["sample_weight"])
+    trial.check(model.coef_, **penalty)
+
+
+ENTRY_POINTS = [
+    least_squares,
+    ridge,
+    lasso,
+    penalty_per_target,
+    stack,
+    ridge_path,
+    lasso_path,
+    folds,
+    leave_one_out,
+    groups,
+    windows,
+    list_of_chunks,
+    stream,
+    inference,
+    frame,
+    estimator,
+]
+
+
+def pytest_generate_tests(metafunc):
+    seeds = range(metafunc.config.getoption("--seeds"))
+    names = [f"{ENTRY_POINTS[seed % len(ENTRY_POINTS)].__name__}-{seed}" for seed in seeds]
+    metafunc.parametrize("seed", seeds, ids=names)
+
+
+def test_the_promise(seed):
+    trial = Trial(seed)
+    if not trial.whole.variances.all():
+        pytest.skip("rounding has made a column constant")
+    # Exact answers for large wide tables take too long, so short ones take that route too.
+    as_large = len(trial.X) < 1200 and trial.rng.random() < 0.4
+    with mock.patch.object(tables, "SMALL_TABLE", 0) if as_large else contextlib.nullcontext():
+        ENTRY_POINTS[seed % len(ENTRY_POINTS)](trial)
