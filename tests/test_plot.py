@@ -69,7 +69,7 @@ def test_demo_on_a_file(tmp_path, capsys, monkeypatch):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("x;y\n1;2\n", "--separator"),
+        ("x;z\n1;2\n", "gives ['x', 'z']"),
         ("x,y\n1,2\n2,n/k\n", "holds 'n/k'"),
         ("x,y\n1,2\n", "five complete rows"),
     ],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import csv
 import time
 from pathlib import Path
 from typing import Any
@@ -23,13 +24,13 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("csv", nargs="?", type=Path, help="a UTF-8 file with a header row")
     parser.add_argument("--target", help="the column to predict")
     parser.add_argument("--inputs", nargs="+", help="default: all other numeric columns")
-    parser.add_argument("--separator", default=",", help="between columns (default: %(default)s)")
+    parser.add_argument("--separator", help="between columns (default: read from the first row)")
     parser.add_argument("--output", type=Path, default=Path("output"), help="folder for the plots")
     options = parser.parse_args(arguments)
     try:
         frame = _load(options)
         _compare(frame, options.output)
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, csv.Error) as error:
         parser.exit(1, f"error: {error}\n")
 
 
@@ -43,18 +44,16 @@ def _load(options: argparse.Namespace) -> Any:
         frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
     else:
         frame, target = (
-            pandas.read_csv(options.csv, sep=options.separator, skipinitialspace=True),
+            pandas.read_csv(
+                options.csv, sep=options.separator, engine="python", skipinitialspace=True
+            ),
             options.target,
         )
     numeric = list(frame.select_dtypes(["number", "bool"]).dropna(axis=1, how="all"))
-    inputs = options.inputs or [name for name in numeric if name != target]
+    target = _find_column(target, list(frame))
+    inputs = [_find_column(name, list(frame)) for name in options.inputs or ()]
+    inputs = inputs or [name for name in numeric if name != target]
     for name in (target, *inputs):
-        if name not in frame:
-            asked = "Name the --target" if name is None else f"There is no column {name!r}"
-            raise ValueError(
-                f"{asked}. Split at --separator {options.separator!r}, "
-                f"the first row gives {list(frame)}."
-            )
         if name not in numeric:
             text = frame[name][pandas.to_numeric(frame[name], errors="coerce").isna()].dropna()
             found = f"holds {text.iloc[0]!r}, which is no number" if len(text) else "is empty"
@@ -71,6 +70,23 @@ def _load(options: argparse.Namespace) -> Any:
     if len(complete) < 5:
         raise ValueError(f"An 80/20 split needs five complete rows, but there are {len(complete)}.")
     return complete
+
+
+def _find_column(asked: str | None, names: list[str]) -> str:
+    """The one with this name, whatever its case and the spaces around it."""
+    if asked in names:
+        return str(asked)
+    found = [
+        name for name in names if asked and name.strip().casefold() == asked.strip().casefold()
+    ]
+    if len(found) > 1:
+        raise ValueError(f"{asked!r} could be any of the columns {found}. Spell it as one of them.")
+    if not found:
+        problem = "Name the --target" if asked is None else f"There is no column {asked!r}"
+        raise ValueError(
+            f"{problem}. The first row gives {names}. If it is split wrongly, pass --separator."
+        )
+    return found[0]
 
 
 def _compare(frame: Any, output: Path) -> None:

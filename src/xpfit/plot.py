@@ -10,6 +10,7 @@ import numpy as np
 from xpfit._backend import backend_of
 from xpfit._extras import needs
 from xpfit._features.design import Design
+from xpfit._features.term import locate_integer
 from xpfit._inputs.arrays import read_array, read_matrix
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.frames import check_indexes
@@ -173,7 +174,10 @@ def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tupl
 
 
 def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
-    """Each coefficient against the penalty. The legend names the ten that grow largest."""
+    """Each coefficient against the penalty. The legend names the ten that grow largest.
+
+    With `standardize=True` they are those of the standardised columns, which the penalty acts on.
+    """
     ax, coef = _axes(ax), _host(path.coef, "coef")
     coef = coef if coef.ndim == 2 else coef[..., target]
     name, strengths, series = _series(path)
@@ -182,6 +186,9 @@ def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
             "This path crosses l1 with l2. To plot one, give a grid for only one of them."
         )
     (points,) = series.values()
+    standardized = path._standardized and strengths.any()
+    if standardized:
+        coef = coef * _deviations(path, name, int(strengths.argmax()), strengths.max())
     largest = np.argsort(-np.abs(coef).max(axis=0))
     moving = [at for at in largest if coef[:, at].any()]
     if moving[10:]:
@@ -190,7 +197,14 @@ def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
     for at in moving[:10]:
         ax.plot(strengths[points], coef[points, at], label=names[at])
     _log_x(ax, strengths)
-    return _finish(ax, name, "coefficient", loc="center left", bbox_to_anchor=(1, 0.5))
+    label = "standardised coefficient" if standardized else "coefficient"
+    return _finish(ax, name, label, loc="center left", bbox_to_anchor=(1, 0.5))
+
+
+def _deviations(path: Path[Any], name: str, point: int, strength: float) -> Any:
+    """A fit's own penalty is on coef: the grid's times the deviations, or for l2 their squares."""
+    on_coef = _host(getattr(path[point]._extras, name), name)[:, 0]
+    return (on_coef / strength) ** (1 if name == "l1" else 0.5)
 
 
 def validation(result: CrossValidation[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
@@ -253,6 +267,8 @@ def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
 def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:
     labels = Design(rows.shape[-1], (), schema).labels
     at = labels.index(column) if column in labels else column
+    if not isinstance(column, str) and str(column) in labels:
+        at = locate_integer(column, labels, len(labels), "The plot takes")
     if rows.ndim != 2 or isinstance(at, str) or not -len(labels) <= at < len(labels):
         raise ValueError(
             f"Cannot plot column {column!r} of an X of shape {rows.shape}, with columns {labels}."

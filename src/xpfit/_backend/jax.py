@@ -18,6 +18,9 @@ from xpfit._backend.generic import Backend
 from xpfit._backend.trees import leaves, map_arrays
 from xpfit._types import Array, DType, T
 
+#: Each holds some 50 memory mappings, and Linux ends a process at 65,530. A fit needs about six.
+_MOST_PROGRAMS = 256
+
 with jax.core.eval_context():
     _NO_TRACE = jax.extend.core.get_opaque_trace_state()
 
@@ -41,7 +44,9 @@ class JaxBackend(Backend):
         # A cache cannot tell whether a user's function or stream still gives what it gave.
         if any(getattr(leaf, "opaque", False) for leaf in leaves(arguments)):
             return function(*arguments)
-        return _combine(*_compiled(function)(*_partition(arguments)))  # type: ignore[no-any-return]
+        arrays, rest = _partition(arguments)
+        shapes = tuple([getattr(array, "shape", None) for array in arrays])
+        return _combine(*_compiled(function, rest, shapes)(arrays))  # type: ignore[no-any-return]
 
     def detach(self, tree: T) -> T:
         return map_arrays(lax.stop_gradient, tree) if self.traced else tree
@@ -263,9 +268,11 @@ def _spread(mask: Array, tree: T) -> T:
     return map_arrays(lambda array: jnp.broadcast_arrays(array, mask)[0], tree)
 
 
-@functools.cache
-def _compiled(function: Callable[..., Any]) -> Any:
-    def run(arrays: list[Any], rest: _Rest) -> tuple[list[Any], _Rest]:
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def _compiled(function: Callable[..., Any], rest: _Rest, shapes: tuple[Any, ...]) -> Any:
+    """One jitted function for each program, because JAX frees programs only with their function."""
+
+    def run(arrays: list[Any]) -> tuple[list[Any], _Rest]:
         return _partition(function(*_combine(arrays, rest)))
 
     run.__name__ = function.__name__

@@ -7,6 +7,7 @@ import functools
 import math
 import operator
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -26,6 +27,7 @@ NARROW = 128
 _SHORT_ROW = 128
 # Each thread holds a block, and more of them would only wait for memory.
 _MOST_THREADS = 4
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 # Once glibc has freed a chunk this large, it keeps the memory of smaller ones for reuse. Otherwise
 # every block's temporaries go back to the system, and paging them in again doubles the time.
@@ -301,9 +303,20 @@ def _with_row(operation: np.ufunc, matrix: Array, row: Array) -> Array:
 
 
 def _threads() -> int:
+    """No more than BLAS may use. joblib's workers say so in the environment."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    limits = (os.environ.get(name, "") for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"))
-    return max(1, min(cores or 1, _MOST_THREADS, *(int(one) for one in limits if one.isdigit())))
+    settings = (os.environ.get(name, "") for name in _THREAD_SETTINGS)
+    limits = [int(one) for one in settings if one.isdigit() and int(one)]
+    if "threadpoolctl" in sys.modules:  # or else nothing can have set a limit through it
+        limits += [library.num_threads for library in _blas_libraries()]
+    return min(cores or 1, _MOST_THREADS, *limits)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    """Finding them takes milliseconds, but NumPy's was loaded before this module."""
+    controller = sys.modules["threadpoolctl"].ThreadpoolController()
+    return list(controller.select(user_api="blas").lib_controllers)
 
 
 def _each_block(

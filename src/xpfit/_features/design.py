@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,9 @@ from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
 from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
 from xpfit._types import Array, DType
+
+#: Each is a column, and the covariances of this many take 80 GB.
+_MOST_PRODUCTS = 100_000
 
 Feature = Term | Callable[[Any], Any]
 Features = Feature | Sequence[Feature]
@@ -111,9 +115,14 @@ def _by_label(term: Term, schema: Schema | None) -> list[Term]:
         name = (
             column
             if isinstance(column, str)
-            else schema[term.position(column, None, len(schema))].name
+            else schema[term.position(column, list(fields), len(schema))].name
         )
         if name in fields and fields[name].levels is not None and not isinstance(term, Interaction):
             raise ValueError(f"{term} reads {name!r}, which is categorical. Only Interaction can.")
         choices.append(fields[name].labels if name in fields else [name])
+    if (count := math.prod(map(len, choices))) > _MOST_PRODUCTS:
+        raise ValueError(
+            f"{term} has {count:,} combinations of levels, above the limit of {_MOST_PRODUCTS:,}. "
+            "Merge rare levels, or fit each with xpfit.grouped."
+        )
     return [term.reading(columns) for columns in itertools.product(*choices)]

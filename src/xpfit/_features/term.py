@@ -66,9 +66,7 @@ class Term(ABC):
 
     def position(self, column: Column, names: Sequence[str] | None, count: int) -> int:
         if not isinstance(column, str):
-            if not -count <= column < count:
-                raise ValueError(f"{self} reads column {column}, but X has {count} columns.")
-            return column % count
+            return locate_integer(column, names, count, f"{self} reads")
         if names is None:
             raise ValueError(
                 f"{self} reads {column!r}, but X has no column names. Give a position."
@@ -76,6 +74,21 @@ class Term(ABC):
         if column not in names:
             raise ValueError(f"{self} reads {column!r}, which is not among {list(names)}.")
         return names.index(column)
+
+
+def locate_integer(column: int, names: Sequence[str] | None, count: int, reader: str) -> int:
+    """An integer is a position, or else a name. If it could be either, the caller must say."""
+    named = names.index(str(column)) if names and str(column) in names else None
+    if not -count <= column < count:
+        if named is None:
+            raise ValueError(f"{reader} column {column}, but X has {count} columns.")
+        return named
+    if names and named not in (None, column % count):
+        raise ValueError(
+            f"{reader} column {column}, which is both a name and a position. Pass {str(column)!r} for "
+            f"the column of that name, or {names[column]!r} for the one at that position."
+        )
+    return column % count
 
 
 def read_columns(term: str, columns: Any) -> ColumnList:

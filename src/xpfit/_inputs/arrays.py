@@ -58,7 +58,7 @@ def read_host(value: Any, name: str) -> Array:
     try:
         array = np.asarray(value)
         if array.dtype == object:
-            array = array.astype(float)
+            array = _as_floats(array)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(
             f"{name} must be a rectangular array of real numbers, "
@@ -69,6 +69,28 @@ def read_host(value: Any, name: str) -> Array:
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         return np.where(value.mask, np.nan, array)
     return array
+
+
+def _as_floats(objects: Array) -> Array:
+    try:
+        return objects.astype(float)
+    except TypeError:
+        gaps = is_missing(objects.ravel())
+        return np.where(gaps.reshape(objects.shape), np.nan, objects).astype(float)
+
+
+def is_missing(values: Array) -> Array:
+    """Whether each of a vector of any type, on the host, is a NaN or a null."""
+    if values.dtype != object:
+        return values != values
+    # pandas' NA is neither equal nor unequal to itself.
+    return np.array(
+        [
+            one is None or not isinstance(same := one == one, (bool, np.bool_)) or not same
+            for one in values
+        ],
+        bool,
+    )
 
 
 class Live(ValueError):

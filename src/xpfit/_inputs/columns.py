@@ -36,6 +36,7 @@ def labels_of(schema: Schema) -> list[str]:
 MISSING, UNSEEN = -1, -2
 #: A reference level that no row has.
 NO_LEVEL = "\0"
+_OTHER_SPELLING = {"true": "True", "True": "true", "false": "False", "False": "false"}
 
 
 class Columns:
@@ -126,7 +127,9 @@ class Solid(Columns):
 
 
 def recode(codes: Array, old: tuple[str, ...], new: tuple[str, ...]) -> Array:
-    position = {level: code for code, level in enumerate(new)}
+    # Each library writes a flag in its own way, once it has made text of it.
+    position = {_OTHER_SPELLING.get(level, level): code for code, level in enumerate(new)}
+    position |= {level: code for code, level in enumerate(new)}
     return np.array([*[position.get(level, UNSEEN) for level in old], UNSEEN, MISSING], np.int16)[
         codes
     ]

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of
-from xpfit._inputs.frames import is_frame
+from xpfit._inputs.arrays import is_missing
+from xpfit._inputs.frames import as_frame, is_frame
+from xpfit._inputs.series import level_name
 
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
@@ -26,34 +28,26 @@ def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[
         return np.flatnonzero(seen).astype(labels.dtype), (np.cumsum(seen) - 1)[labels]
     try:
         levels, codes = np.unique(labels[present], return_inverse=True)
-    except TypeError as error:
-        raise TypeError(f"The labels in {name} cannot be sorted: {error}") from None
+    except TypeError:  # of mixed types, which count by their text, as levels do
+        names = np.array([level_name(label) for label in labels[present]], object)
+        levels, codes = np.unique(names, return_inverse=True)
     positions = np.zeros(rows, np.intp)
     positions[present] = codes
     return levels, positions
 
 
 def missing_labels(value: Any) -> Any:
-    labels = _on_host(value).ravel()
-    if labels.dtype != object:
-        return labels != labels
-    # pandas' NA is neither equal nor unequal to itself.
-    return np.array(
-        [
-            label is None or not isinstance(same := label == label, (bool, np.bool_)) or not same
-            for label in labels
-        ],
-        bool,
-    )
+    return is_missing(_on_host(value).ravel())
 
 
 def _on_host(value: Any) -> Any:
     if isinstance(value, np.ma.MaskedArray):
         return np.where(np.ma.getmaskarray(value), np.array(None), value.data)
-    if is_frame(value) and not hasattr(value, "columns"):
+    if is_frame(value) and not hasattr(value := as_frame(value), "columns"):
         import narwhals  # noqa: PLC0415 (slow to import)
 
-        if (series := narwhals.from_native(value, series_only=True)).null_count():
+        series = narwhals.from_native(value, series_only=True)
+        if series.null_count() or series.dtype in (narwhals.Int128, narwhals.UInt128):
             return np.where(
                 series.is_null().to_numpy().astype(bool),
                 np.array(None),

@@ -87,7 +87,7 @@ def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name:
         if check_number(name, value) == 0:
             return None
         return backend.full((layout.width, 1), value, backend.wide)
-    if any(isinstance(label, str) for label in getattr(value, "keys", tuple)()):
+    if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
         raise TypeError(
             f"{name} has labels, but penalties are matched by position. Pass a plain array."
         )

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import numbers
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from xpfit import _storage
-from xpfit._backend import HOST, Backend, backend_of, is_array, kernel, map_arrays
+from xpfit._backend import HOST, Backend, backend_of, is_array, kernel
 from xpfit._backend.pytrees import register_pytree
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
@@ -105,9 +105,8 @@ class Fit(Generic[A]):
         def member(array: Array) -> Array:
             return backend.public(array[index, ...])
 
-        *arrays, nobs = map_arrays(member, (*_arrays(self)[:6], self.nobs))
-        extras = map_arrays(member, backend.for_each_member(self._extras, batch))
-        return Fit(*arrays, extras, self._design, self._flat, nobs)  # type: ignore[call-arg]
+        arrays, rest = _flatten(replace(self, _extras=backend.for_each_member(self._extras, batch)))
+        return _unflatten(rest, map(member, arrays))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .npz file, which `xpfit.load` reads back with NumPy arrays."""

@@ -240,7 +240,7 @@ def _locate_targets(table: Table) -> tuple[Array, Array, Array]:
     )
 
     def ends(block: Block) -> tuple[Array, Array]:
-        both = block.x, -block.x
+        both = [block.x, -block.x]
         if block.weights is not None:
             both = [xp.where(block.weights != 0, side, -math.inf) for side in both]
         return backend.largest(both[0]), backend.largest(both[1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
 from xpfit._inputs.columns import Columns
 from xpfit._rows.faults import raise_on_bad_value
@@ -186,9 +186,7 @@ def measure(table: Table, square: bool) -> Covariances:
         )
 
     totals = table.reduce(sums, square=square)
-    xx, xy, yy, largest, *means = [
-        None if total is None else total / table.present for total in totals
-    ]
+    xx, xy, yy, largest, *means = map_arrays(lambda total: total / table.present, totals)
     eps = None
     if coarse:
         # Rounding averages out, except where one row dwarfs the many that are added after it.

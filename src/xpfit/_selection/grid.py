@@ -126,7 +126,7 @@ def _read_axis(table: Table, given: Any, name: str) -> Any:
 def read_values(given: Any, name: str) -> Any:
     if isinstance(given, str):
         raise ValueError(f'{name} must be "auto" or a sequence of numbers, but is {given!r}.')
-    if isinstance(given, Sized) and getattr(given, "ndim", 1) and len(given) > MOST_POINTS:
+    if isinstance(given, Sized) and getattr(given, "ndim", None) != 0 and len(given) > MOST_POINTS:
         raise ValueError(f"{name} has {len(given):,} values, above the limit of {MOST_POINTS:,}.")
     values = read_host(backend_of(given).to_host(given), name).astype(float)
     if values.ndim != 1 or not values.size or not (np.isfinite(values) & (values >= 0)).all():

@@ -13,7 +13,7 @@ from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
 from xpfit._inputs.limits import check_size
 from xpfit._rows.summary import Summary, merge_all, stand_in, stored_eps, summarise
-from xpfit._rows.table import Table
+from xpfit._rows.table import Block, Table
 from xpfit._selection.folds import summary_if_tall
 from xpfit._selection.grid import Grid, unit_penalty
 from xpfit._solvers import SOLVERS
@@ -161,7 +161,7 @@ def _ratios(
 ) -> tuple[Array, Array, Array]:
     """The errors and shares of a block, or of the rows at an index; and which are too steep to tell."""
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    block = rows if isinstance(rows, tuple) else table.take(rows)
+    block = rows if isinstance(rows, Block) else table.take(rows)
 
     def distances(factor: Factor) -> Array:
         along = block.x @ factor.root

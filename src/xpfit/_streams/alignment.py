@@ -11,7 +11,7 @@ import numpy as np
 from xpfit._backend import Backend
 from xpfit._features.design import Design
 from xpfit._inputs.columns import Field
-from xpfit._inputs.frames import MOST_LEVELS
+from xpfit._inputs.series import MOST_LEVELS
 from xpfit._rows.summary import Summary
 
 
@@ -26,6 +26,13 @@ def unite(first: Design, second: Design) -> Design:
     kinds = [
         {field.name: field.levels is None for field in one.schema or ()} for one in (first, second)
     ]
+    if changed := [
+        name for name, numeric in kinds[0].items() if kinds[1].get(name, numeric) != numeric
+    ]:
+        raise ValueError(
+            f"Column {changed[0]!r} holds numbers in some chunks and text or categories in others. "
+            "Give it one type in all, as with dtype= in pandas.read_csv."
+        )
     if not first.schema or not second.schema or kinds[0] != kinds[1]:
         raise ValueError(
             f"The columns differ: {_describe(second)} here, and {_describe(first)} before."

@@ -17,7 +17,12 @@ _FAN_IN = 8
 
 
 def is_dask(value: Any) -> bool:
-    return hasattr(type(value), "__dask_graph__")
+    return hasattr(type(_unwrapped(value)), "__dask_graph__")
+
+
+def _unwrapped(value: Any) -> Any:
+    """xarray's arrays have Dask's methods whether or not Dask holds their data."""
+    return value.data if type(value).__name__ in ("DataArray", "Variable") else value
 
 
 class Blocks:
@@ -26,6 +31,7 @@ class Blocks:
     def __init__(self, X: Any, y: Any, weights: Any) -> None:
         if y is None:
             raise TypeError("y is None. Pass the targets as a Dask array or series.")
+        X, y, weights = map(_unwrapped, (X, y, weights))
         sides = [_row_blocks(X), _row_blocks(_like(X, y, "y"))]
         if weights is not None:
             sides.append(_row_blocks(_like(X, weights, "sample_weight")))
@@ -61,6 +67,7 @@ def map_rows(X: Any, function: Callable[[Any], Any], tail: tuple[int, ...], dtyp
     """A lazy array of `function` of each block of rows."""
     import dask.array  # noqa: PLC0415
 
+    X = _unwrapped(X)
     blocks = _row_blocks(X)
     lengths = X.chunks[0] if hasattr(X, "chunks") else [math.nan] * len(blocks)
     compute = dask.delayed(lambda parts: function(_joined([parts])[0]))

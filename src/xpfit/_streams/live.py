@@ -11,6 +11,7 @@ from xpfit._backend import HOST, backend_of, leaves
 from xpfit._inputs.arrays import Live, is_live
 from xpfit._rows.faults import NoRows
 from xpfit._rows.read import read_data
+from xpfit._rows.table import Table
 from xpfit._streams.chunks import in_chunk, is_stream, numbered
 from xpfit._streams.moments import read_chunk
 
@@ -53,7 +54,8 @@ def _has_live_terms(chunks: list[Any], features: Any) -> bool:
     if not chunks or not features or backend_of(chunks[0][0]) is HOST:
         return False
     try:
-        read_chunk(*chunks[0], features, "drop")
+        X, y, weights = chunks[0]
+        read_chunk(X, y, weights, features, "drop")
     except (ValueError, TypeError) as error:  # any other is raised again, with its chunk's number
         return isinstance(error, Live)
     return False
@@ -64,7 +66,7 @@ def _joined(chunks: Iterable[Any]) -> tuple[Any, Any, Any]:
     backend = next(
         one for _, chunk in listed if (one := backend_of(chunk[0], *chunk[1:])) is not HOST
     )
-    parts = []
+    parts: list[Table] = []
     for number, chunk in listed:
         with in_chunk(number), contextlib.suppress(NoRows):
             table, _, flat = read_data(backend, *chunk, comparable=True)

@@ -82,7 +82,8 @@ def gradient(backend: Backend, sums: Sums, coef: Array, middle: Array) -> Array:
     for at in range(width + 1):
         column = Double(*[part[..., at : at + 1] for part in sums.products])
         terms.append(_times(backend, column, Double(theta[..., at : at + 1, :], 0.0)))
-    total = sum(_sum(terms))
+    high, low = _sum(terms)
+    total = high + low
     return total[..., :width, :] - offset[..., :width].mT * total[..., width:, :]
 
 

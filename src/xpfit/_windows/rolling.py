@@ -120,8 +120,10 @@ class _Windows:
 
     def solve(self, span: Span) -> _Fits:
         backend, parts = span.backend, self.spans.parts(span, rooted=False)
-        nobs = self._nobs[span.start : span.start + span.count]
-        nobs = backend.place(np.pad(nobs, (0, span.count - len(nobs)))[:, None, None], backend.wide)
+        nobs = self._nobs[span.start : span.start + span.windows]
+        nobs = backend.place(
+            np.pad(nobs, (0, span.windows - len(nobs)))[:, None, None], backend.wide
+        )
         estimate, unfit = _by_cholesky(self._problem, parts, nobs, self.spans.length)
         coef, sums = estimate.coef, None
         if backend.any(estimate.rough | unfit):
@@ -132,7 +134,7 @@ class _Windows:
         fits = _through_means(self._problem.table, parts, coef, estimate.factor.rank)
         if not backend.any(unfit):
             return fits
-        ends = span.start + backend.arange(span.count)[:, None, None]
+        ends = span.start + backend.arange(span.windows)[:, None, None]
         inputs = (self.spans.parts(span, rooted=True), sums, ends)
         return backend.redo(unfit, self._by_rotations, inputs, fits)
 

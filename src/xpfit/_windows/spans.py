@@ -28,7 +28,7 @@ class Span(NamedTuple):
     backend: Backend
     #: The row at which its first window ends, and how many windows it has.
     start: int
-    count: int
+    windows: int
     rows: Array
     weights: Array
     #: Of a growing window: all earlier rows, in the rooted form.
@@ -47,7 +47,8 @@ class Spans:
         request = f"A window of {self.length:,} rows and {table.width:,} features"
         check_size(backend, 3 * self._count * size, request, "Shorten it")
         # The precise sums of a growing window are brought up to date only when they are needed.
-        self._summed, self._sums = 0, None
+        self._summed = 0
+        self._sums: Double | None = None
         self._first: Array = None
 
     def __iter__(self) -> Iterator[Span]:

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d,
 
 from xpfit._backend import HOST, adopt, backend_of
 from xpfit._inputs.arrays import read_array
-from xpfit._inputs.frames import check_indexes, is_frame
+from xpfit._inputs.frames import as_frame, check_indexes, is_frame
 from xpfit._model.result import Fit
 from xpfit._streams.dask import is_dask
 from xpfit._types import Array
@@ -59,7 +59,14 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if hasattr(X, "select_dtypes") and any(kind.kind == "O" for kind in X.dtypes):
             with contextlib.suppress(ValueError, TypeError):  # scikit-learn takes "4" for a number
                 X = X.astype(float)
-        return validate_data(self, X, reset=reset, skip_check_array=True)
+        X = validate_data(self, as_frame(X), reset=reset, skip_check_array=True)
+        if hasattr(X, "set_axis") and not (
+            hasattr(self, "feature_names_in_") and isinstance(X.columns[0], str)
+        ):
+            # For scikit-learn, only text is a name. Other columns are matched by position.
+            names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(X.shape[1])])
+            X = X.set_axis(names, axis=1)
+        return X
 
     def _data(self, X: Any, y: Any, weights: Any, reset: bool = True) -> tuple[Any, Any, Any]:
         if y is None:

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
+from sklearn import get_config
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
+from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from xpfit._inputs.options import check_count, check_number
 from xpfit._inputs.penalty import Penalty
@@ -22,7 +24,38 @@ from xpfit.sklearn._base import Estimator, on_host, total_weight
 from xpfit.sklearn._exact import Ridge, check_ratio
 
 
+def _is_routing() -> bool:
+    return bool(get_config()["enable_metadata_routing"])
+
+
+def _with_weights(params: dict[str, Any], weights: Any) -> dict[str, Any]:
+    return params if weights is None else params | {"sample_weight": weights}
+
+
 class _Search(Estimator):
+    """With scikit-learn's metadata routing on, `fit` passes further keywords on, such as `groups`."""
+
+    def get_metadata_routing(self) -> Any:
+        router = MetadataRouter(owner=type(self).__name__).add_self_request(self)
+        router.add(
+            splitter=self.cv, method_mapping=MethodMapping().add(caller="fit", callee="split")
+        )
+        if getattr(self, "scoring", None) is not None:
+            to_score = MethodMapping().add(caller="fit", callee="score")
+            router.add(scorer=check_scoring(self, self.scoring), method_mapping=to_score)
+        return router
+
+    def _routed(self, weights: Any, params: dict[str, Any]) -> Any:
+        """The keywords for the splitter and the scorer, or None if routing is off."""
+        if _is_routing():
+            return process_routing(self, "fit", **_with_weights(params, weights))
+        if params:
+            raise ValueError(
+                f"{type(self).__name__}.fit takes {sorted(params)} only with "
+                "sklearn.set_config(enable_metadata_routing=True)."
+            )
+        return None
+
     def _open(self, X: Any, y: Any, weights: Any) -> Any:
         return open_source(
             X, y, weights, (), self.fit_intercept, "raise", False, "sklearn", rows=True
@@ -53,11 +86,12 @@ class RidgeCV(_Search):
             alpha_per_target,
         )
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
+        routed = self._routed(weights, params)
         alphas = read_values(np.atleast_1d(on_host(self.alphas)), "alphas")
         if self.cv is not None:
-            return self._fit_by_folds(X, y, weights, alphas)
+            return self._fit_by_folds(X, y, _with_weights(params, weights), alphas)
         weight, apart = (
             total_weight(X, weights),
             self.alpha_per_target and len(y.shape) == 2 and y.shape[1] > 1,
@@ -65,7 +99,7 @@ class RidgeCV(_Search):
         grid = Grid(0 * alphas, alphas / weight, Penalty())
         with self._open(X, y, weights) as source:
             if self.scoring is not None or self.store_cv_results:
-                scores = self._score_each_row(source, grid, apart, weight)
+                scores = self._score_each_row(source, grid, apart, routed)
             if self.scoring is None:
                 found = validate(source, lambda _: grid, "loo", None, apart, False)
                 scores = -on_host(found.errors) * (weight / X.shape[0])
@@ -76,7 +110,7 @@ class RidgeCV(_Search):
             Ridge(self.alpha_, fit_intercept=self.fit_intercept).fit(X, y, weights).fit_
         )
 
-    def _score_each_row(self, source: Source, grid: Grid, apart: bool, weight: float) -> Any:
+    def _score_each_row(self, source: Source, grid: Grid, apart: bool, routed: Any) -> Any:
         table = source.table
         summary = precise_summary(table, source.design)
         errors = LeaveOneOut(table, source.design, summary, grid).errors()
@@ -92,10 +126,8 @@ class RidgeCV(_Search):
             self.cv_results_ = kept[..., 0] if source.flat else kept.mT
         if self.scoring is None:
             return None
-        scorer, options = (
-            check_scoring(self, self.scoring),
-            {} if weights is None else {"sample_weight": weights},
-        )
+        scorer = check_scoring(self, self.scoring)
+        options = _with_weights({}, weights) if routed is None else routed.scorer.score
         columns: list[Any] = list(range(y.shape[1])) if apart or y.shape[1] == 1 else [slice(None)]
         scores = np.array(
             [
@@ -105,16 +137,15 @@ class RidgeCV(_Search):
         )
         return scores if apart else scores[:, 0]
 
-    def _fit_by_folds(self, X: Any, y: Any, weights: Any, alphas: Any) -> Self:
+    def _fit_by_folds(self, X: Any, y: Any, params: dict[str, Any], alphas: Any) -> Self:
         if self.store_cv_results or self.alpha_per_target:
             raise ValueError("store_cv_results and alpha_per_target need cv=None.")
+        ridge = Ridge(fit_intercept=self.fit_intercept)
+        if _is_routing():
+            ridge.set_fit_request(sample_weight=True).set_score_request(sample_weight=True)
         search = GridSearchCV(
-            Ridge(fit_intercept=self.fit_intercept),
-            {"alpha": alphas},
-            cv=self.cv,
-            scoring=self.scoring,
-            error_score="raise",
-        ).fit(X, y, **{} if weights is None else {"sample_weight": weights})
+            ridge, {"alpha": alphas}, cv=self.cv, scoring=self.scoring, error_score="raise"
+        ).fit(X, y, **params)
         self.alpha_, self.best_score_ = search.best_params_["alpha"], search.best_score_
         return self._adopt(search.best_estimator_.fit_)
 
@@ -163,8 +194,13 @@ class ElasticNetCV(_Search):
             selection,
         )
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
+        folds, routed = check_cv(self.cv), self._routed(weights, params)
+        if routed is not None and routed.splitter.split:
+            folds = list(
+                folds.split(np.empty((X.shape[0], 0)), on_host(y), **routed.splitter.split)
+            )
         ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
         base, tried = Penalty(positive=self.positive), []
         with self._open(X, y, weights) as source:
@@ -184,9 +220,7 @@ class ElasticNetCV(_Search):
                 )
                 return Grid((tried[0] * ratios).ravel(), (tried[0] * (1 - ratios)).ravel(), base)
 
-            found: CrossValidation[Any] = validate(
-                source, make_grid, check_cv(self.cv), None, False, False
-            )
+            found: CrossValidation[Any] = validate(source, make_grid, folds, None, False, False)
         row, column = np.unravel_index(found.best_index, tried[0].shape)
         self.alpha_, self.l1_ratio_ = tried[0][row, column], ratios[row, 0]
         self.alphas_ = (

@@ -150,7 +150,7 @@ def direction_noise(table: Table, noise: Array, directions: Array) -> Array:
     return stored + _arithmetic_noise(table, table.precision)
 
 
-def _arithmetic_noise(table: Table, dtype: DType) -> float:
+def _arithmetic_noise(table: Table, dtype: DType) -> Any:
     """Of columns that were computed from each other in `dtype`, and of the sums over the rows."""
     eps = table.backend.eps
     return eps(dtype) * (4 * table.width**0.5 + 8) + eps(table.backend.wide) * table.rows**0.5 / 16

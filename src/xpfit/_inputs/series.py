@@ -1,0 +1,179 @@
+"""One column of pandas, polars or pyarrow: as numbers, or as levels and a code for each row."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import math
+import numbers
+import re
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from xpfit._inputs.columns import MISSING, Field
+from xpfit._types import Array
+
+MOST_LEVELS = 1000
+
+_NUMBER = re.compile(r"[-+$€£ ]*[.,]?\d[\d.,]*([eE][-+]?\d+)?[% ]*")
+#: What a reader leaves as text, though whoever wrote it meant a number.
+_NUMBER_AS_TYPED = re.compile(r"[$€£]|\d,\d")
+_NO_VALUE = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "missing"}
+#: More distinct numbers than this are unlikely to be labels.
+_FEW_LABELS = 10
+
+
+def _wrapped(series: Any) -> Any:
+    import narwhals  # noqa: PLC0415 (slow to import)
+
+    return narwhals.from_native(series, series_only=True)
+
+
+def read_values(series: Any, where: str) -> Array:
+    """The values, with NaN for nulls, or None if they are text or categories."""
+    import narwhals  # noqa: PLC0415
+
+    if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiub":
+        return series.values
+    if getattr(series.dtype, "kind", "") == "c":
+        raise TypeError(f"{where} is complex. Convert it to real numbers first.")
+    series = _wrapped(series)
+    if (
+        getattr(series.to_native(), "dtype", None) == np.dtype(object)
+        and series.implementation.is_pandas_like()
+    ):
+        return _read_objects(series.to_native(), where)
+    kind = series.dtype
+    if kind.is_numeric() and not _is_beyond_numpy(kind) and not series.null_count():
+        return series.to_numpy()
+    if kind.is_temporal():
+        raise _dates(where)
+    if series.null_count() == len(series):
+        return np.full(len(series), np.nan)
+    if kind in (narwhals.String, narwhals.Categorical, narwhals.Enum):
+        return None
+    try:
+        return series.cast(
+            narwhals.Float32 if kind == narwhals.Float32 else narwhals.Float64
+        ).to_numpy()
+    except Exception as error:  # each library raises its own kinds
+        raise _unusable(where, kind, error) from None
+
+
+def _is_beyond_numpy(kind: Any) -> bool:
+    import narwhals  # noqa: PLC0415
+
+    return bool(kind.is_decimal() or kind in (narwhals.Int128, narwhals.UInt128))
+
+
+def _read_objects(series: Any, where: str) -> Array:
+    """A pandas column of Python objects, which may be of any mix of types."""
+    kinds = set(map(type, series.dropna().tolist()))
+    if any(issubclass(kind, str) for kind in kinds):
+        return None
+    if any(issubclass(kind, (datetime.date, datetime.time, datetime.timedelta)) for kind in kinds):
+        raise _dates(where)
+    try:
+        return series.to_numpy(float, na_value=np.nan)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise _unusable(where, "object", error) from None
+
+
+def _dates(where: str) -> TypeError:
+    return TypeError(
+        f"{where} holds dates or times. Convert it to a number, such as the days since a start, "
+        "or leave it out."
+    )
+
+
+def _unusable(where: str, kind: Any, error: Exception) -> TypeError:
+    return TypeError(
+        f"{where} has type {kind}. Convert it to numbers, or to text if it holds labels. ({error})"
+    )
+
+
+def read_levels(series: Any, label: str, where: str, fitted: bool) -> tuple[Field, Array]:
+    """The levels that occur, sorted or in their declared order, and each row's position in them.
+
+    Unless they were `fitted` as levels, numbers that a reader has left as text are refused.
+    """
+    import narwhals  # noqa: PLC0415
+
+    series = _wrapped(series)
+    values, codes, declared = factorise(series)
+    names = [level_name(value) for value in values]
+    occurring = set(names)
+    if len(occurring) > MOST_LEVELS:
+        raise ValueError(
+            f"{where} has {len(occurring):,} distinct values, above the limit of "
+            f"{MOST_LEVELS:,} levels. Leave it out, convert it to numbers, or merge its rare values."
+        )
+    if not fitted and series.dtype not in (narwhals.Categorical, narwhals.Enum):
+        _refuse_misread_numbers(sorted(occurring), where)
+    if declared is None and values and all(isinstance(one, numbers.Real) for one in values):
+        declared = sorted(values)
+    order = None if declared is None else tuple(dict.fromkeys(map(level_name, declared)))
+    levels = tuple(name for name in order or sorted(occurring) if name in occurring)
+    position = {name: at for at, name in enumerate(levels)}
+    recoded = np.array([*[position[name] for name in names], MISSING], np.int16)
+    return Field(label, levels, order), recoded[codes]
+
+
+def factorise(series: Any) -> tuple[list[Any], Array, list[Any] | None]:
+    """Of a narwhals series: its distinct values, each row's position in them or −1, and any order."""
+    import narwhals  # noqa: PLC0415
+
+    native, declared = series.to_native(), None
+    if series.implementation.is_pandas_like():
+        if not hasattr(native.dtype, "pyarrow_dtype"):
+            codes, values = native.factorize()
+            return values.tolist(), codes, _categories(native.dtype)
+        native = native.array.__arrow_array__()
+    if hasattr(native, "unify_dictionaries"):  # pyarrow
+        if hasattr(native.type, "ordered") and native.num_chunks:
+            dictionary = native.unify_dictionaries().chunk(0).dictionary
+            declared = dictionary.to_pylist() if native.type.ordered else None
+            native = native.cast(native.type.value_type)
+        series = _wrapped(native)
+    elif series.dtype in (narwhals.Categorical, narwhals.Enum):
+        declared, series = _categories(series.dtype), series.cast(narwhals.String)
+    if series.dtype.is_float():
+        series = series.fill_nan(None)
+    known, codes = series.drop_nulls(), np.full(len(series), -1)
+    values = known.unique().to_list()
+    if values:
+        positions = known.replace_strict(values, range(len(values)), return_dtype=narwhals.Int64)
+        codes[~series.is_null().to_numpy().astype(bool)] = positions.to_numpy()
+    return values, codes, declared
+
+
+def _categories(dtype: Any) -> list[Any] | None:
+    categories = getattr(dtype, "categories", None)
+    return list(categories) if isinstance(categories, Collection) else None
+
+
+def level_name(value: Any) -> str:
+    """A value is the same level in every library, and whether or not a gap has made it a float."""
+    if isinstance(value, (float, np.floating, decimal.Decimal)):
+        return str(int(value) if math.isfinite(value) and value == int(value) else float(value))
+    if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
+        return str(datetime.datetime.combine(value, datetime.time()))
+    return str(value)
+
+
+def _refuse_misread_numbers(values: list[str], where: str) -> None:
+    """One "?" or a decimal comma makes a reader take a column of numbers for text."""
+    found = [one for one in values if _NUMBER.fullmatch(one)]
+    others = [one for one in values if not _NUMBER.fullmatch(one)]
+    if len(found) <= max(1, len(others)):
+        return
+    many = len(values) > _FEW_LABELS and len(others) < len(values) / 5
+    gaps = others and all(one.strip().lower() in _NO_VALUE for one in others)
+    measured = others and any("." in one for one in found)
+    if many or gaps or measured or any(_NUMBER_AS_TYPED.search(one) for one in found):
+        raise ValueError(
+            f"{where} is text, but looks like numbers, with {(others or found)[0]!r} among them. "
+            "Convert it to numbers, or to a categorical type if the values are labels."
+        )
