@@ -37,7 +37,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def backend_of(array: object, *companions: Any) -> Backend:
     """The backend that holds `array`. Anything that is no array of a library is host data."""
-    if isinstance(array, (np.ndarray, np.generic)):
+    if array is None or isinstance(array, (np.ndarray, np.generic, float)):
         return HOST
     # A library that is not imported yet cannot have made the array.
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):

@@ -143,7 +143,7 @@ class Arrays(Flow):
     ) -> T:
         """`function(*inputs)` for the members in `mask`, `most` at a time, at no cost to others."""
         xp, batch = self.xp, tuple(mask.shape[:-2])
-        if self.traced or math.prod(batch) == 1:
+        if not batch or self.traced or math.prod(batch) == 1:
             return self.branch(mask, lambda: function(*inputs), current)
         flat = xp.reshape(mask, (-1,))
         members = xp.nonzero(flat)[0]
@@ -178,8 +178,10 @@ class Arrays(Flow):
             count = math.prod(array.shape[:-2])
             if count == 1:
                 return xp.reshape(array, (1, *array.shape[-2:])) if array.ndim > 3 else array
-            owner = xp.broadcast_to(xp.reshape(self.arange(count), array.shape[:-2]), batch)
-            index = xp.take(xp.reshape(owner, (-1,)), members)
+            index = members
+            if count < math.prod(batch):
+                owner = xp.broadcast_to(xp.reshape(self.arange(count), array.shape[:-2]), batch)
+                index = xp.take(xp.reshape(owner, (-1,)), members)
             taken = self.take_rows(xp.reshape(array, (count, -1)), index)
             return xp.reshape(taken, (members.shape[0], *array.shape[-2:]))
 
@@ -187,7 +189,16 @@ class Arrays(Flow):
 
     def for_each_member(self, tree: T, batch: Shape) -> T:
         """With all the leading axes on every array, so that such trees can be joined."""
-        return map_arrays(lambda one: self.xp.broadcast_to(one, (*batch, *one.shape[-2:])), tree)
+
+        def spread(array: Array) -> Array:
+            shape = (*batch, *array.shape[-2:])
+            return array if tuple(array.shape) == shape else self.xp.broadcast_to(array, shape)
+
+        return map_arrays(spread, tree)
+
+    def filled(self, batch: Shape, value: int, dtype: DType) -> Array:
+        """A `public` result with one value for all members."""
+        return self.full(batch, value, dtype)
 
     def public(self, array: Array) -> Array:
         """A result as the library's own functions give it."""
@@ -221,7 +232,9 @@ class Arrays(Flow):
 
 def batch_shape(*matrices: Array) -> tuple[int, ...]:
     """The leading axes that the matrices broadcast to."""
-    shapes = [tuple(matrix.shape[:-2]) for matrix in matrices if matrix is not None]
+    shapes = [tuple(one.shape[:-2]) for one in matrices if one is not None and one.ndim > 2]
+    if len(shapes) < 2:
+        return shapes[0] if shapes else ()
     rank = max([len(shape) for shape in shapes])
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple([max(sizes) for sizes in zip(*padded, strict=True)])

@@ -25,6 +25,8 @@ _SERIAL_PRODUCT = 500_000
 NARROW = 128
 # NumPy's loops are slow over rows shorter than this.
 _SHORT_ROW = 128
+# With this few values, choosing how to cut up a product takes longer than the product.
+_TINY_PRODUCT = 2048
 # Each thread holds a block, and more of them would only wait for memory.
 _MOST_THREADS = 4
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -91,6 +93,9 @@ class NumpyBackend(Backend):
     def to_host(self, array: Array) -> Any:
         return array
 
+    def filled(self, batch: tuple[int, ...], value: int, dtype: DType) -> Array:
+        return np.full(batch, value, dtype) if batch else dtype(value)
+
     def public(self, array: Array) -> Array:
         return array if array.ndim else array[()]
 
@@ -108,6 +113,11 @@ class NumpyBackend(Backend):
 
     def largest(self, matrix: Array) -> Array:
         return np.maximum.reduce(matrix, -2, keepdims=True)
+
+    def moveaxis(self, array: Array, source: int, destination: int) -> Array:
+        if array.ndim == 3 and {source % 3, destination % 3} == {0, 1}:  # far cheaper to call
+            return array.swapaxes(0, 1)
+        return np.moveaxis(array, source, destination)
 
     def at_least(self, array: Array, floor: float) -> Array:
         return np.maximum(array, floor)
@@ -160,6 +170,11 @@ class NumpyBackend(Backend):
         if weights is None:
             weights = _ones(matrix.shape[-2], matrix.dtype)
         return self.cross(weights, matrix)
+
+    def cross(self, left: Array, right: Array) -> Array:
+        if left.size + right.size <= _TINY_PRODUCT and right.ndim == 2 and len(right) <= 512:
+            return (left.mT @ right).astype(self.wide, copy=False)
+        return super().cross(left, right)
 
     def column_dots(self, left: Array, right: Array) -> Array:
         if left.shape[-1] == 1 == right.shape[-1]:
@@ -248,9 +263,10 @@ class NumpyBackend(Backend):
                 inverse[row, : row + 1] /= stack[row, row]
             return inverse.transpose(2, 0, 1).copy().reshape(lower.shape)
         if size <= 96:
-            if lower.ndim > 2:
-                return super().invert_lower(lower)
-            return _routine("trtri", lower.dtype)(lower, lower=1)[0]
+            invert = functools.partial(_routine("trtri", lower.dtype), lower=1)
+            if lower.ndim == 2:
+                return invert(lower)[0]
+            return self._per_member(lambda member: invert(member)[0], lower)
         # SciPy has its own BLAS, whose threads would fight NumPy's. So halve, and multiply.
         half = size // 2
         inverse = np.zeros_like(lower)

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from xpfit._types import Array, T
 
 
@@ -16,7 +14,7 @@ def map_arrays(function: Callable[..., Array], tree: T, *others: T) -> T:
     if isinstance(tree, tuple):
         items = [map_arrays(function, *group) for group in zip(tree, *others, strict=True)]
         mapped = tuple(items) if type(tree) is tuple else type(tree)(*items)
-    elif is_array(tree):
+    elif tree is not None and is_array(tree):
         mapped = function(tree, *others)
     return mapped  # type: ignore[no-any-return]
 
@@ -28,7 +26,7 @@ def leaves(tree: object) -> list[Any]:
 
 
 def is_array(value: object) -> bool:
-    if isinstance(value, (int, float)) and not isinstance(value, np.generic):
-        return False  # `torch.compile` cannot ask a size that may vary for its attributes
+    if type(value) in (int, float):  # `torch.compile` cannot ask a varying size for attributes
+        return False
     # NumPy's dtypes have a shape too, and its scalar types an unbound one.
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)

@@ -115,7 +115,7 @@ def check_indexes(**arguments: Any) -> None:
     indexed = [
         (name, one.index)
         for name, one in arguments.items()
-        if isinstance(one, (pandas.DataFrame, pandas.Series))
+        if one is not None and isinstance(one, (pandas.DataFrame, pandas.Series))
     ]
     for name, index in indexed[1:]:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):

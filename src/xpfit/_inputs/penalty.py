@@ -44,17 +44,20 @@ class Penalty(NamedTuple):
             cost = cost + backend.total(self.l2 * coef * coef) / 2
         return cost
 
-    def shrink(self, backend: Backend, coef: Array, stride: Array) -> Array:
-        """The proximal step of length `stride` for l1 and `positive`."""
-        reach = 0.0 if self.l1 is None else stride * self.l1
-        up = backend.at_least(coef - reach, 0.0)
-        return up if self.positive else up - backend.at_least(-coef - reach, 0.0)
+    def shrink(self, backend: Backend, coef: Array, stride: Array = None) -> Array:
+        """The proximal step of length `stride`, or else one, for l1 and `positive`."""
+        if self.l1 is None:
+            return backend.at_least(coef, 0.0) if self.positive else coef
+        reach = self.l1 if stride is None else stride * self.l1
+        if self.positive:
+            return backend.at_least(coef - reach, 0.0)
+        return coef - backend.xp.maximum(backend.xp.minimum(coef, reach), -reach)
 
     def subgradient(self, backend: Backend, coef: Array, gradient: Array) -> Array:
         """The shortest one, given the gradient of the smooth part. It is zero at the minimum."""
         xp = backend.xp
         moving = gradient if self.l1 is None else gradient + self.l1 * backend.sign(coef)
-        return xp.where(coef == 0, -self.shrink(backend, -gradient, 1.0), moving)
+        return xp.where(coef == 0, -self.shrink(backend, -gradient), moving)
 
 
 class Layout(NamedTuple):
@@ -84,9 +87,9 @@ def read_penalty(
 def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name: str) -> Array:
     xp = backend.xp
     if isinstance(value, (int, float)):
-        if check_number(name, value) == 0:
+        if value is not False and value == 0:
             return None
-        return backend.full((layout.width, 1), value, backend.wide)
+        return backend.full((layout.width, 1), check_number(name, value), backend.wide)
     if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
         raise TypeError(
             f"{name} has labels, but penalties are matched by position. Pass a plain array."

@@ -249,10 +249,8 @@ def _public_arrays(
     batch = tuple(coef.shape[:-2])
 
     def per_member(value: Array, default: Any, dtype: Any) -> Array:
-        if not is_array(value):
-            return backend.public(
-                backend.full(batch, default if value is None else int(value), dtype)
-            )
+        if value is None or not is_array(value):
+            return backend.filled(batch, default if value is None else int(value), dtype)
         value = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
         return xp.broadcast_to(value, batch) if batch else backend.public(value)
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+
 from xpfit._backend import backend_of
 from xpfit._features.design import Design, Features
 from xpfit._inputs.arrays import refuse_live
@@ -70,7 +72,7 @@ def refuse_weights(weights: Any) -> None:
 
 
 def is_in_memory(X: Any, y: Any) -> bool:
-    return not (isinstance(X, Moments) or is_dask(X) or is_stream(X, y))
+    return type(X) is np.ndarray or not (isinstance(X, Moments) or is_dask(X) or is_stream(X, y))
 
 
 class Source(NamedTuple):

@@ -30,21 +30,22 @@ def error_scale(table: Table, variance: Array, curvature: Array, coef: Array, fr
     """
     backend, xp, squares = table.backend, table.backend.xp, coef * coef
     # The squared error of each coefficient, for a unit error among the standardised ones.
-    if curvature is variance and free is None:
-        exposure = 1 / variance
-    else:
-        exposure = backend.divide(backend.divide(variance, curvature), curvature)
-        exposure = exposure if free is None else xp.where(free, exposure, 0.0)
-    standardised = backend.total(curvature * squares)
+    exposure = 1 / curvature if variance is curvature else variance / curvature / curvature
+    exposure = exposure if free is None else xp.where(free, exposure, 0.0)
     if table.unit is not None:
         lengths = user_lengths(table) ** 2
         exposure, squares = exposure * lengths, squares * lengths
     worst, size = backend.largest(exposure), backend.total(squares)
+    if variance is curvature and free is None:  # then the first is never the larger
+        return size / worst
+    standardised = curvature.mT @ (coef * coef)
     return xp.where(size < standardised * worst, size / worst, standardised)
 
 
 def exposed_to_rounding(table: Table, moments: Covariances, standardised: Array) -> Array:
     """The squared size of the terms that round in the normal equation, given that of the fit."""
+    if table.rows <= _AVERAGING_ROWS:
+        return standardised + moments.var_y
     return standardised + (moments.var_y + moments.mean_y * moments.mean_y) * min(
         1, _AVERAGING_ROWS / table.rows
     )

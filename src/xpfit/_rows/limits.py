@@ -11,11 +11,15 @@ from xpfit._types import Array
 
 #: Rows of terms that are built at once, unless a wide solver builds them all.
 _BUILT_ROWS = 256
+#: With fewer features and targets than this, one problem fits on any device.
+_NARROW = 512
 
 
 def check_memory(table: Table, square: bool, *penalties: Array) -> None:
     """`square` says that the solver holds d × d matrices."""
     width, rows, targets = table.width, table.rows, table.y.shape[-1]
+    if width < _NARROW and targets < _NARROW and not batch_shape(table.X, table.y, *penalties):
+        return
     if square or table.terms:
         height = width if square else rows if width > rows else _BUILT_ROWS
         members = math.prod(batch_shape(table.X, table.weights))

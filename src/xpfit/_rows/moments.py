@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
-from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend import Backend, kernel
 from xpfit._features.design import Design
 from xpfit._inputs.columns import Columns
 from xpfit._rows.faults import raise_on_bad_value
@@ -164,7 +164,7 @@ def in_units(table: Table, sizes: Pair) -> Table:
 def measure(table: Table, square: bool) -> Covariances:
     """The moments of a table that is centred near its means, so that nothing cancels."""
     backend, in_strips = table.backend, square and not table.is_small
-    coarse = backend.eps(table.dtype) > 1e-10
+    coarse = table.dtype == backend.xp.float32
 
     def sums(block: Block) -> tuple[Array, ...]:
         x, y, weights = block
@@ -177,20 +177,21 @@ def measure(table: Table, square: bool) -> Covariances:
             xx,
             backend.cross(x, weighted_y),
             backend.column_dots(weighted_y, y),
-            backend.widen(backend.largest(weighted_y * y)) if coarse else None,
             *(
                 (backend.column_sums(x, weights), backend.column_sums(y, weights))
                 if table.intercept
                 else ()
             ),
+            *([backend.widen(backend.largest(weighted_y * y))] if coarse else []),
         )
 
     totals = table.reduce(sums, square=square)
-    xx, xy, yy, largest, *means = map_arrays(lambda total: total / table.present, totals)
+    xx, xy, yy, *means = [total / table.present for total in totals]
+    eps = None
     eps = None
     if coarse:
         # Rounding averages out, except where one row dwarfs the many that are added after it.
-        dominance = backend.xp.max(backend.divide(largest, yy), axis=-1, keepdims=True)
+        dominance = backend.xp.max(backend.divide(means.pop(), yy), axis=-1, keepdims=True)
         eps = backend.eps(table.dtype) * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
     if in_strips:
         xx = backend.mirror(xx)

@@ -91,11 +91,14 @@ def _by_cholesky(table: Table, moments: Covariances) -> tuple[Triangle, Plane, A
     slack = eps * gain
     if table.rounds_terms:  # whose rounding is relative to their size, not to their spread
         slack = slack + xp.sqrt(gain * backend.total(backend.divide(moments.noise, moments.var_x)))
-    scale = error_scale(table, moments.var_x, moments.var_x, coef, moments.var_x > 0)
-    error = slack * slack * exposed_to_rounding(table, moments, size)
-    accurate = backend.every(error <= table.tolerance**2 * scale)
-    if table.dtype == backend.wide:
-        accurate = accurate | (gain <= _HARMLESS_GAIN)
+
+    def is_accurate() -> Array:
+        scale = error_scale(table, moments.var_x, moments.var_x, coef, moments.var_x > 0)
+        error = slack * slack * exposed_to_rounding(table, moments, size)
+        return backend.every(error <= table.tolerance**2 * scale)
+
+    harmless = (gain <= _HARMLESS_GAIN) & (table.dtype == backend.wide)
+    accurate = backend.branch(~harmless, is_accurate, harmless)
     return (
         Triangle(r, c, xp.sqrt(backend.at_least(square, 0.0))),
         Plane(coef, moments.mean_y - moments.mean_x @ coef),
@@ -249,7 +252,7 @@ def _moments_of(table: Table, summary: Summary) -> tuple[Table, Covariances]:
     else:  # the means are one more row
         r, c = xp.concat([r, level.mT]), xp.concat([c, centre.y + mean.y])
         level, mean = 0 * level, Pair(0 * mean.x, 0 * mean.y)
-    xx, var_y = r.mT @ r, backend.total(c * c) + rest * rest
+    xx, var_y = backend.cross(r, r), backend.total(c * c) + rest * rest
     var_x = backend.diagonal(xx)
     noise = (var_x + level * level) * _eps_that_matters(backend, summary, table.precision).mT ** 2
     return table, Covariances(
@@ -257,7 +260,7 @@ def _moments_of(table: Table, summary: Summary) -> tuple[Table, Covariances]:
         var_x,
         var_y,
         xx,
-        r.mT @ c,
+        backend.cross(r, c),
         noise,
         var_x > noise,
         None,

@@ -19,6 +19,8 @@ from xpfit._types import Array, DType, T
 SMALL_TABLE = 2**16
 #: Without these bits, any integer fits the float of its own size.
 _LOW_BITS = 2**12 - 1
+#: Far finer than any choice among penalties turns on.
+_SCORING_TOLERANCE = 1e-9
 
 
 class Pair(NamedTuple):
@@ -77,6 +79,8 @@ class Table(NamedTuple):
     near_zero: bool = False
     #: For a stream: yields X, y and weights, piece by piece. The arrays above are then the first.
     pieces: Any = None
+    #: Whether its fit only serves for an error on other rows, which needs fewer digits.
+    only_scored: bool = False
 
     @property
     def rows(self) -> int:
@@ -124,7 +128,8 @@ class Table(NamedTuple):
     @property
     def tolerance(self) -> float:
         """The relative error to stay under: 2e-13 in float64 and 3e-6 in float32."""
-        return float(self.backend.eps(self.precision) ** (5 / 6) * 2)
+        eps = self.backend.eps(self.precision)
+        return float(max(eps ** (5 / 6) * 2, _SCORING_TOLERANCE if self.only_scored else 0.0))
 
     @property
     def origin(self) -> Array:
@@ -306,15 +311,13 @@ class Table(NamedTuple):
             ).mT
         if weights is not None:
             weights = backend.cast(backend.widen(weights) / self.mean_weight, dtype)
-        return Block(
-            self._adjust(x, weights, 0), None if y is None else self._targets(y, weights), weights
-        )
+        if y is not None:
+            whole = self.centre is not None and y.dtype == backend.integer and dtype == backend.wide
+            y = self._adjust_integers(y, weights) if whole else self._adjust(y, weights, 1)
+        return Block(self._adjust(x, weights, 0), y, weights)
 
-    def _targets(self, y: Array, weights: Array) -> Array:
-        """Long integers are centred before they lose their last bits."""
-        backend = self.backend
-        if self.centre is None or self.dtype != backend.wide or y.dtype != backend.integer:
-            return self._adjust(y, weights, 1)
+    def _adjust_integers(self, y: Array, weights: Array) -> Array:
+        """Long targets are centred before they lose their last bits."""
         low = y & _LOW_BITS
         high = self._adjust(y - low, weights, 1)
         return high + self._replace(centre=None)._adjust(low, weights, 1)
@@ -322,9 +325,8 @@ class Table(NamedTuple):
     def _adjust(self, values: Array, weights: Array, side: int) -> Array:
         backend, xp = self.backend, self.backend.xp
         values = backend.cast(values, self.dtype)
-        unit, centre, offset = [
-            pair and pair[side] for pair in (self.unit, self.centre, self.offset)
-        ]
+        unit, centre = self.unit and self.unit[side], self.centre and self.centre[side]
+        offset = self.offset and self.offset[side]
         if unit is not None:
             values = values / backend.cast(unit, self.dtype)
         if offset is not None:

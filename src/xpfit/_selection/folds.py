@@ -80,7 +80,8 @@ class Folds:
 
 
 def summary_if_tall(table: Table, design: Design) -> Summary | None:
-    return summarise(table, design) if table.is_tall else None
+    """None too for a small table, which is read again more quickly than it is summarised."""
+    return summarise(table, design) if table.is_tall and not table.is_small else None
 
 
 def _condensed(table: Table, design: Design) -> Table:

@@ -77,12 +77,20 @@ class LeaveOneOut:
         self._places = backend.place(
             np.argsort(np.concatenate([band.members for band in self._bands]))
         )
+        self._unrefined = None
+        if not self._saturated:
+            self._unrefined = family.solve_bands(
+                self._family, self._bands, np.arange(len(grid.l2)), refine=False
+            )
 
     def outcome(self, points: Any) -> Outcome:
         """The fits on all rows at these points, which are in rising order."""
         problem, backend = self._family.problem, self._table.backend
-        solution = family.solve_bands(self._family, self._bands, points)
-        penalty = backend.take_members(self._penalty, problem.batch, backend.place(points))
+        penalty, solution = backend.take_members(
+            (self._penalty, self._unrefined), problem.batch, backend.place(points)
+        )
+        if solution is None or not backend.all(solution.converged):
+            solution = family.solve_bands(self._family, self._bands, points)
         return Outcome(*in_users_units(problem._replace(penalty=penalty), solution), penalty)
 
     def mean_errors(self, per_target: bool) -> Errors:
@@ -108,9 +116,8 @@ class LeaveOneOut:
         if self._saturated:
             yield _Part(np.arange(table.rows), *_from_duals(problem, factors, self._places))
             return
-        every = np.arange(len(self._family.strengths))
-        plane = family.solve_bands(self._family, self._bands, every, refine=False).plane
-        coef, level = _side_by_side(backend, *plane)
+        assert self._unrefined is not None
+        coef, level = _side_by_side(backend, *self._unrefined.plane)
         size = max(_LEAST_ROWS, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
         steep = []
         for start in range(0, table.rows, size):
@@ -121,12 +128,11 @@ class LeaveOneOut:
             errors, shares, unsure = _ratios(problem, block, factors, self._places, coef, level)
             steep.append(rows[backend.to_host(unsure)])
             yield _Part(rows, errors, shares)
-        yield from self._refitted(np.concatenate(steep))
+        if any(map(len, steep)):
+            yield from self._refitted(np.concatenate(steep))
 
     def _refitted(self, steep: Any) -> Iterator[_Part]:
         """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
-        if not len(steep):
-            return
         table, design, backend = self._table, self._design, self._table.backend
         bulk = np.setdiff1d(np.flatnonzero(table.present_rows()), steep)
         common = [summarise(table.part(bulk), design)] if len(bulk) else []
@@ -176,7 +182,7 @@ def _ratios(
     room *= -shares
     room += 1
     # There the rounding of a leverage would cost more than half of its digits.
-    limit = xp.sqrt(xp.max(xp.stack([xp.max(factor.slack) for factor in factors])))
+    limit = xp.sqrt(functools.reduce(xp.maximum, [xp.max(factor.slack) for factor in factors]))
     steep = xp.min(room, axis=-1) < limit
     errors = xp.reshape(block.x @ coef, (*room.shape, -1))
     errors += level
@@ -188,7 +194,8 @@ def _ratios(
 def _scales(xp: Any, factor: Factor | Dual) -> Array:
     """With a row for each column of the root, and a column for each point."""
     scales = factor.scales[:, :, 0].mT
-    return xp.broadcast_to(scales, (factor.root.shape[-1], scales.shape[-1]))
+    shape = (factor.root.shape[-1], scales.shape[-1])
+    return scales if scales.shape[0] > 1 else xp.broadcast_to(scales, shape)
 
 
 @kernel

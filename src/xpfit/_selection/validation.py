@@ -152,6 +152,7 @@ def validate(
         for train, test in (
             track(splits, count, "fold", backend, progress) if grid.is_smooth else splits.stacked()
         ):
+            train = train._replace(only_scored=True)
             squares = mean_squares(
                 test, model_of(sweep(train, design, None, grid, progress), design)
             )
@@ -165,9 +166,10 @@ def validate(
 
     stderr = xp.sqrt(backend.at_least(spread, 0.0) / max(1, count - 1))
     best, simplest = _choose(grid, backend.to_host(errors), backend.to_host(stderr))
-    points, slots = np.unique([best, simplest], return_inverse=True)
+    points = np.flatnonzero(np.bincount(np.concatenate([best, simplest])))
+    slots = np.searchsorted(points, [best, simplest])
     outcome = refit(points)
-    choices = slots.reshape(2, -1)[: 1 if np.array_equal(best, simplest) else 2]
+    choices = slots[: 1 if np.array_equal(best, simplest) else 2]
     fits = [
         assemble(table, design, flat, _pick(table, outcome, slot), source.nobs())
         for slot in choices
@@ -204,7 +206,7 @@ def _choose(grid: Grid, errors: Any, stderr: Any) -> tuple[Any, Any]:
 
 def _is_at_edge(values: Any, best: Any) -> bool:
     ends = [end for end in (values.min(), values.max()) if end > 0]  # nothing lies beyond zero
-    return bool(values.min() < values.max() and np.isin(values[best], ends).any())
+    return bool(values.min() < values.max() and any((values[best] == end).any() for end in ends))
 
 
 def _pick(table: Table, outcome: Outcome, slots: Any) -> Outcome:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from xpfit._backend import Backend, map_arrays
+from xpfit._backend import Backend, batch_shape, map_arrays
 from xpfit._solvers.problem import Problem, Solution, Solver
 from xpfit._types import Array, T
 
@@ -13,7 +13,7 @@ def solve_targets(solver: Solver, problem: Problem, progress: bool | None) -> So
     """The minimum for all targets, whether or not one Hessian serves them."""
     if differ_by_target(problem):
         return together(problem.backend, solver.solve_members(apart(problem), progress))
-    if problem.table.X.ndim == 2 and problem.batch:  # a stack of penalties
+    if problem.table.X.ndim == 2 and batch_shape(*problem.penalty[:2]):  # a stack of penalties
         return solver.solve_members(problem, progress)
     return solver.solve(problem, progress)
 

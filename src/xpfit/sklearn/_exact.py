@@ -29,7 +29,13 @@ class _Exact(Estimator):
         kept: Any = None
         large = rows * width > 2**16 and rows > 2 * width
         if rows > width and not large and type(X) is np.ndarray:
-            kept = copy.deepcopy((X, y, weights))  # cheaper than moments that may never be used
+            # Cheaper than moments that may never be used.
+            kept = tuple(
+                [
+                    one.copy() if type(one) is np.ndarray else copy.deepcopy(one)
+                    for one in (X, y, weights)
+                ]
+            )
         elif rows > width:
             fixed = [backend_of(one).detach(one) for one in (X, y, weights)]
             kept = xpfit.moments(*fixed[:2], sample_weight=fixed[2])

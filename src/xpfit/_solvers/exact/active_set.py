@@ -15,7 +15,6 @@ from xpfit._inputs.penalty import Penalty
 from xpfit._solvers.exact.factor import restrict
 from xpfit._types import Array
 
-_PROBES = 4
 _TRIAL_STEPS = (1.0, 0.6, 0.3, 0.1, 0.0)
 
 
@@ -77,7 +76,7 @@ def minimise(
     diagonal, size = hessian.diagonal(backend), coef.shape[-2]
 
     def admit(face: _Face) -> _Face:
-        pressure = -penalty.subgradient(backend, 0 * face.coef, face.gradient)
+        pressure = penalty.shrink(backend, -face.gradient)
         wanted = ~face.inside & (xp.abs(pressure) > noise)
         if rank is not None:  # a singular face could only shrink by one coefficient at a time
             room = backend.at_least(
@@ -92,7 +91,7 @@ def minimise(
     def step(face: _Face) -> _Face:
         slope = xp.where(face.inside, face.gradient + l1 * face.sign, 0.0)
         lower = hessian.lower(backend, face.inside)
-        move = -backend.solve_lower(lower, backend.solve_lower(lower, slope), transposed=True)
+        move = -_solve(backend, lower, slope)
         crossing = signed & ((face.coef + move) * face.sign < 0)
         face = face._replace(lower=lower)
         reached = admit(
@@ -120,18 +119,26 @@ def minimise(
 def _gain(backend: Backend, face: _Face, diagonal: Array) -> Array:
     """A cautious estimate of the sum of the variance inflation factors, which costs no inverse.
 
-    The pivots miss a dependence in which the last column has a small part. Hutchinson's estimate
-    misses one that its probes are blind to. They rarely both do.
+    The pivots miss a dependence in which its last column has a small part. So where they show any
+    sign of one, inverse iteration looks for it too.
     """
-    xp, size = backend.xp, diagonal.shape[-2]
-    by_pivots = backend.total(
-        xp.where(face.inside, diagonal / backend.diagonal(face.lower) ** 2 - 1, 0.0)
-    )
-    steps = xp.reshape(backend.arange(size * _PROBES, diagonal.dtype), (size, _PROBES))
-    probes = xp.where(face.inside, xp.sin(steps * steps + 1), 0.0)  # of mean square one half
-    solved = backend.solve_lower(face.lower, probes * xp.sqrt(diagonal))
-    by_probes = backend.total(backend.total(solved * solved - probes * probes), -1) * (2 / _PROBES)
-    return 2 + xp.maximum(8 * by_pivots, 4 * by_probes)
+    xp = backend.xp
+    inflation = xp.where(face.inside, diagonal / backend.diagonal(face.lower) ** 2 - 1, 0.0)
+    gain = 2 + 8 * backend.total(inflation)
+
+    def with_largest() -> Array:
+        # Any start serves that is not orthogonal to the answer.
+        start = xp.sin(backend.arange(diagonal.shape[-2], diagonal.dtype)[:, None] ** 2 + 1)
+        lengths = xp.where(face.inside, xp.sqrt(diagonal), 0.0)
+        vector = lengths * _solve(backend, face.lower, lengths * start)
+        again = backend.solve_lower(face.lower, lengths * vector)
+        return xp.maximum(gain, 4 * backend.total(again * again) / backend.total(vector * vector))
+
+    return backend.branch(backend.largest(inflation) > 1, with_largest, gain)
+
+
+def _solve(backend: Backend, lower: Array, right: Array) -> Array:
+    return backend.solve_lower(lower, backend.solve_lower(lower, right), transposed=True)
 
 
 def _to_smaller_face(

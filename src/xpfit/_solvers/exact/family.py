@@ -214,7 +214,10 @@ def _members(family: Family, members: Any) -> Problem:
 def solve_bands(
     family: Family, bands: Iterable[Band], wanted: Any, refine: bool = True
 ) -> Solution:
-    """The solutions of the `wanted` members, which are in rising order. Refining reads the rows."""
+    """The solutions of the `wanted` members, which are in rising order.
+
+    Refining reads the rows. Without it, only members that need none count as converged.
+    """
     backend, order, solutions = family.problem.backend, [], []
 
     def add(members: Any, solve: Callable[[Problem], Solution]) -> None:
@@ -228,8 +231,9 @@ def solve_bands(
         # Without a penalty, the shortest solution is that in the user's units, not in its metric.
         free, wanted = wanted[family.strengths[wanted] == 0], wanted[family.strengths[wanted] > 0]
         add(free, wide.solve)
+    is_wanted = np.bincount(wanted, minlength=len(family.strengths)) > 0
     for members, factor, rows in bands:
-        chosen = np.isin(members, wanted)
+        chosen = is_wanted[members]
         if not chosen.any():
             continue
         if not chosen.all():
@@ -251,7 +255,12 @@ def _solve_band(factor: Any, rows: Any, refine: bool, problem: Problem) -> Solut
     estimate = _estimate(problem, factor, rows)
     if refine:
         estimate = ladder.refined(problem, problem.determined, estimate)
-    return Solution(estimate.plane, estimate.intercept, factor.rank)
+    return Solution(
+        estimate.plane,
+        estimate.intercept,
+        factor.rank,
+        converged=None if refine else ~estimate.rough,
+    )
 
 
 @kernel

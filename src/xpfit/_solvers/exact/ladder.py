@@ -122,10 +122,10 @@ def judge_moments(problem: Problem, keep: Array, factor: Factor, coef: Array) ->
     if table.is_small:
         # Care is cheap here. Each coefficient must be accurate by itself, or to its standard error.
         residual = moments.var_y - backend.total(plane.coef * moments.xy)
-        error = error / 25  # short sums round less
-        certain = backend.every(error * table.rows <= residual)
+        shorter = 25  # short sums round less
+        certain = backend.every(error * (table.rows / shorter) <= residual)
         accurate = accurate & backend.branch(
-            ~certain, lambda: _each_is_accurate(problem, parts, intercept, error), certain
+            ~certain, lambda: _each_is_accurate(problem, parts, intercept, error / shorter), certain
         )
     return Estimate(plane, intercept, ~backend.every(accurate), factor, moments.mean_x)
 

@@ -32,8 +32,9 @@ class Search(NamedTuple):
     point: Point
     #: Multiplies the damping, and grows if a factorisation fails.
     caution: Array
-    #: How much the last face magnified rounding.
+    #: How much the last face magnified rounding, and the squared error that the last step left.
     gain: Array
+    error: Array
     rounds: Array
     #: How many rounds in a row have met the optimality conditions.
     streak: Array
@@ -78,7 +79,9 @@ def finish(problem: Problem, state: Search) -> Solution:
     found = _conclude(problem, state)
     if not backend.traced:
         found = _wider_if_needed(problem, found)
-    polished = polish(problem, state.point._replace(coef=found.coef), state.gain, found.to_polish)
+    polished = polish(
+        problem, state.point._replace(coef=found.coef), state.gain, state.error, found.to_polish
+    )
     return _solution(problem, found._replace(coef=polished), backend.traced)
 
 
@@ -115,7 +118,7 @@ def _search_wider(problem: Problem, found: _Found, backend: Backend) -> _Found:
     def search_again(wider: Problem) -> _Found:
         state = search(wider)
         again = _conclude(wider, state)
-        coef = polish(wider, state.point, state.gain, again.to_polish)
+        coef = polish(wider, state.point, state.gain, state.error, again.to_polish)
         coef, rounds = map_arrays(problem.backend.widen, (coef, again.rounds))
         return _Found(coef, rounds, again.converged, backend.xp.zeros_like(again.converged))
 
@@ -145,7 +148,7 @@ def _begin(problem: Problem) -> Search:
             coef = xp.where(problem.determined, coef, 0.0)
         point = _point(problem, backend.at_least(coef, 0.0) if problem.penalty.positive else coef)
     wanted = working_set.wanted(problem, point.coef, working_set.violations(problem, point))
-    return Search(point, zero + 1, zero, zero, zero, zero == 0, wanted)
+    return Search(point, zero + 1, zero, zero, zero, zero, zero == 0, wanted)
 
 
 @kernel
@@ -156,7 +159,8 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
         backend.total(problem.curvature * vector * vector)
         for vector in (coef - state.point.coef, coef)
     ]
-    accurate = slack * slack * moved <= _goal(problem.table) ** 2 * length
+    error = slack * slack * moved
+    accurate = error <= _goal(problem.table) ** 2 * length
     point = _point(problem, coef)
     violations = working_set.violations(problem, point)
     streak = xp.where(violations == 0, state.streak + 1, 0.0)
@@ -164,7 +168,7 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     going = going & backend.every(xp.isfinite(point.gradient))  # bad values never look optimal
     caution = xp.where(sound, state.caution, 30 * state.caution)
     wanted = working_set.wanted(problem, coef, violations)
-    return Search(point, caution, gain, state.rounds + 1, streak, going, wanted)
+    return Search(point, caution, gain, error, state.rounds + 1, streak, going, wanted)
 
 
 def _goal(table: Table) -> float:

@@ -6,10 +6,12 @@ that may be all of the pull on a small one, whose coefficient is then wrong, or 
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._rows.doubled import precise_eps, precise_misfit
+from xpfit._rows.residuals import misfit
 from xpfit._solvers.exact import working_set
 from xpfit._solvers.exact.factor import TRUSTED
 from xpfit._solvers.exact.working_set import Point
@@ -20,6 +22,8 @@ from xpfit._types import Array
 _MOST_STEPS = 24
 #: If even by QR a step leaves more than this share as error, the face is singular.
 _USABLE = 0.5
+#: A search overstates its gain, and with it its error, by at least this factor.
+_CAUTION = 4
 
 
 class _State(NamedTuple):
@@ -29,20 +33,26 @@ class _State(NamedTuple):
     rotate: Array
 
 
-def polish(problem: Problem, point: Point, gain: Array, eligible: Array) -> Array:
-    """coef to the tolerance, for the `eligible` members. `point` and `gain` are a search's."""
+def polish(problem: Problem, point: Point, gain: Array, error: Array, eligible: Array) -> Array:
+    """coef to the tolerance, for the `eligible` members. The rest is what a search knows."""
     backend = problem.backend
-    rough = _is_rough(problem, point, gain) & eligible
+    gain, error = gain / _CAUTION, error / _CAUTION**2
+    rough = _is_rough(problem, point, gain, error) & eligible
+    if not backend.traced and not backend.any(rough):
+        return point.coef
     # Picking members would repeat the rows of a table that has several of its own.
     picks = problem.table.batch in ((), problem.batch)
 
+    # Sums in the table's own arithmetic take a fifth of the time.
+    precise = backend.traced or backend.any(rough & _needs_precision(problem, point, gain))
+
     def advance(state: _State) -> _State:
         blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
-        inputs = (problem, state.coef)
+        inputs = (problem, state.coef, precise)
         point = (
-            backend.redo(state.rough, _precise_point, inputs, blank)
+            backend.redo(state.rough, _point_on_rows, inputs, blank)
             if picks
-            else _precise_point(*inputs)
+            else _point_on_rows(*inputs)
         )
         size = working_set.size_for(problem, _wanted(problem, point))
         most = members_at_once(backend, size * size)
@@ -57,49 +67,67 @@ def polish(problem: Problem, point: Point, gain: Array, eligible: Array) -> Arra
     return backend.repeat(advance, state, lambda state: state.rough, _MOST_STEPS).coef
 
 
-def _allowed(problem: Problem, point: Point) -> Array:
+def _allowed(problem: Problem, coef: Array, free: Array) -> Array:
     """The squared error that is within the tolerance, among columns of unit variance.
 
     A coefficient is what l1 leaves of a larger one, and can only be as accurate as that.
     """
-    backend, xp, l1 = problem.backend, problem.backend.xp, problem.penalty.l1
-    free = (point.coef != 0) | (working_set.excess(problem, point) + point.noise > 0)
-    free = free & xp.isfinite(point.noise)
-    size = xp.abs(point.coef)
-    if l1 is not None:
-        size = size + xp.where(free, backend.divide(l1, problem.curvature), 0.0)
+    xp, l1 = problem.backend.xp, problem.penalty.l1
+    size = coef if l1 is None else xp.where(free, xp.abs(coef) + l1 / problem.curvature, 0.0)
     return problem.table.tolerance**2 * problem.error_scale(size, free)
 
 
 @kernel
-def _is_rough(problem: Problem, point: Point, gain: Array) -> Array:
+def _is_rough(problem: Problem, point: Point, gain: Array, error: Array) -> Array:
     """Whether rounding may have moved a coefficient, or kept one at zero, by too much."""
     backend, xp, curvature = problem.backend, problem.backend.xp, problem.curvature
-    terms = backend.total(curvature * point.coef**2) + problem.moments.var_y
-    # The search's gain is a cautious one, so it need not be doubled as the ladder's is.
-    empty = backend.every(point.coef == 0)
-    moved = xp.where(empty, 0.0, (problem.eps * gain / 2) ** 2 * terms)
+    terms = curvature.mT @ (point.coef * point.coef) + problem.moments.var_y
+    if problem.moments.xx is None:
+        moved = error + problem.rounding_of_a_pass(point.coef, gain)
+    else:
+        moved = error + (2 * problem.eps * gain) ** 2 * terms
     if problem.table.rounds_terms:
         moved = moved + gain * terms * backend.total(
             backend.divide(problem.moments.noise, curvature)
         )
-    noise = working_set.gradient_noise(problem, point.coef, problem.eps)
-    unseen = xp.where(point.coef == 0, working_set.excess(problem, point) + noise / 8, 0.0)
-    unseen = xp.where(xp.isfinite(noise) & (unseen > 0), backend.divide(unseen**2, curvature), 0.0)
-    # Beside other columns, which it may nearly equal, the faintest pull can move a zero far.
-    unknown = ~empty & ~backend.every(unseen == 0)
-    return unknown | (
-        moved + backend.total(unseen) > _allowed(problem, point._replace(noise=noise))
-    )
+    noise, active = point.noise, point.coef != 0
+    if problem.moments.eps is not None:
+        noise = working_set.gradient_noise(problem, point.coef, problem.eps)
+    # The noise is a cautious bound too.
+    unseen = working_set.excess(problem, point) + noise / 8
+    near = (unseen > 0) & (unseen < math.inf) & ~active
+    allowed = _allowed(problem, point.coef, active | near)
+
+    def with_unseen() -> Array:
+        # Beside other columns, which it may nearly equal, the faintest pull can move a zero far.
+        alone = backend.total(xp.where(near, unseen * unseen / curvature, 0.0)) > allowed
+        return alone | ~backend.every(~active)
+
+    return backend.branch(~backend.every(~near), with_unseen, (moved > allowed) & (allowed > 0))
 
 
 @kernel
-def _precise_point(problem: Problem, coef: Array) -> Point:
-    backend, table, l1 = problem.backend, problem.table, problem.penalty.l1
-    gradient = problem.gradient(
-        coef, precise_misfit(table, problem.moments, problem.through_means(coef))
+def _needs_precision(problem: Problem, point: Point, gain: Array) -> Array:
+    """Whether a pass in the table's own arithmetic would leave too much error, or hide a pull."""
+    backend, active = problem.backend, point.coef != 0
+    near = ~active & (backend.xp.abs(working_set.excess(problem, point)) < point.noise)
+    rough = problem.rounding_of_a_pass(point.coef, gain) > _allowed(problem, point.coef, active)
+    return rough | ~backend.every(~near | (point.noise == math.inf)) | problem.table.rounds_terms
+
+
+@kernel
+def _point_on_rows(problem: Problem, coef: Array, precise: bool) -> Point:
+    backend, table, l1, plane = (
+        problem.backend,
+        problem.table,
+        problem.penalty.l1,
+        problem.through_means(coef),
     )
-    noise = working_set.gradient_noise(problem, coef, precise_eps(table))
+    found = precise_misfit(table, problem.moments, plane) if precise else misfit(table, plane)
+    gradient = problem.gradient(coef, found)
+    noise = working_set.gradient_noise(
+        problem, coef, precise_eps(table) if precise else backend.eps(table.dtype)
+    )
     # A pull that equals l1 to the digits of the results leaves a zero as it is.
     return Point(
         coef, gradient, noise if l1 is None else noise + 8 * backend.eps(table.precision) * l1
@@ -120,7 +148,8 @@ def _step(problem: Problem, point: Point, size: int, rotate: bool) -> _State:
     usable = step.sound & (step.slack < (_USABLE if rotate else TRUSTED))
     moved = backend.total(problem.curvature * (step.coef - point.coef) ** 2)
     # Pulls outside the working set are known only as they were before the step.
-    trust = step.slack if size == problem.table.width else 1.0
-    rough = trust**2 * moved > _allowed(problem, point._replace(coef=step.coef))
+    reach = working_set.excess(problem, point) + xp.sqrt(size * moved * problem.curvature)
+    trust = xp.where(backend.every((step.coef != 0) | ~(reach > point.noise)), step.slack, 1.0)
+    rough = trust**2 * moved > _allowed(problem, step.coef, (step.coef != 0) | (point.coef != 0))
     coef = xp.where(usable, step.coef, point.coef)
     return _State(coef, usable & rough if rotate else ~usable | rough, ~usable | rotate)
