@@ -46,7 +46,10 @@ class JaxBackend(Backend):
             return function(*arguments)
         arrays, rest = _partition(arguments)
         shapes = tuple([getattr(array, "shape", None) for array in arrays])
-        return _combine(*_compiled(function, rest, shapes)(arrays))  # type: ignore[no-any-return]
+        made, layout = _compiled(function, rest, shapes)(arrays)
+        fresh = iter(made)
+        results = [next(fresh) if at is None else arrays[at] for at in layout.passed_on]
+        return _combine(results, layout.rest)  # type: ignore[no-any-return]
 
     def detach(self, tree: T) -> T:
         return map_arrays(lax.stop_gradient, tree) if self.traced else tree
@@ -243,6 +246,15 @@ class _Rest:
     leaves: tuple[Any, ...]
 
 
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Layout:
+    """Of a program's result. For each of its arrays, the argument that it is, if any."""
+
+    rest: _Rest
+    passed_on: tuple[int | None, ...]
+
+
 def _partition(tree: Any) -> tuple[list[Any], _Rest]:
     flat, structure = jax.tree.flatten(tree)
     dynamic = [isinstance(leaf, (jax.Array, np.ndarray, float)) for leaf in flat]
@@ -272,8 +284,13 @@ def _spread(mask: Array, tree: T) -> T:
 def _compiled(function: Callable[..., Any], rest: _Rest, shapes: tuple[Any, ...]) -> Any:
     """One jitted function for each program, because JAX frees programs only with their function."""
 
-    def run(arrays: list[Any]) -> tuple[list[Any], _Rest]:
-        return _partition(function(*_combine(arrays, rest)))
+    def run(arrays: list[Any]) -> tuple[list[Any], _Layout]:
+        results, structure = _partition(function(*_combine(arrays, rest)))
+        # A program would copy each argument that it returns, and a table holds all of X.
+        given = {id(array): at for at, array in enumerate(arrays) if shapes[at] is not None}
+        passed_on = tuple(given.get(id(result)) for result in results)
+        made = [result for result, at in zip(results, passed_on, strict=True) if at is None]
+        return made, _Layout(structure, passed_on)
 
     run.__name__ = function.__name__
     return jax.jit(run)

@@ -51,10 +51,10 @@ class Covariances(NamedTuple):
 def survey(table: Table, design: Design, square: bool) -> tuple[Table, Covariances]:
     """Centre the table and take its moments, in units where no square overflows or vanishes."""
     backend = table.backend
-    if backend.traced:  # there is no second try, and the division costs nothing once compiled
-        table = in_units(table, _sizes(backend.detach(table)))
-    centred, moments, unusual = centre_and_measure(table, square)
-    if not backend.traced:
+    if backend.traced:
+        centred, moments = _survey_under_trace(table, square)
+    else:
+        centred, moments, unusual = centre_and_measure(table, square, True)
         if not backend.any(unusual):
             return centred, moments
         if backend.any(_is_out_of_range(centred, moments)):
@@ -62,13 +62,35 @@ def survey(table: Table, design: Design, square: bool) -> tuple[Table, Covarianc
             if any(backend.any(backend.xp.isinf(size)) for size in sizes):
                 raise_on_bad_value(table, design)
             if needs_units(table, sizes):
-                centred, moments, _ = centre_and_measure(in_units(table, sizes), square)
-        if not centred.is_small and backend.any(_is_off_centre(centred, moments)):
-            centred = _centred_on_means(*backend.detach((centred, moments)), centred)
-            moments = measure(centred, square)
+                table = in_units(table, sizes)
+                centred, moments, _ = centre_and_measure(table, square, True)
+        if not table.is_small and backend.any(_is_off_centre(centred, moments)):
+            centred, moments, _ = centre_and_measure(table, square)
     if not table.is_stand_in:
         moments = _with_rare_steps(centred, moments)
     return centred, moments._replace(varies=moments.var_x > moments.noise)
+
+
+def _survey_under_trace(table: Table, square: bool) -> tuple[Table, Covariances]:
+    """Always in units, since the division costs nothing once it is compiled."""
+    backend, fixed = table.backend, table.backend.detach(table)
+
+    def attempt(guess: bool) -> tuple[Pair | None, Pair | None, Covariances]:
+        sizes = _sizes(fixed.sample(_PILOT_ROWS) if guess else fixed)
+        centred, moments, _ = centre_and_measure(in_units(table, sizes), square, guess)
+        return centred.unit, centred.centre, moments
+
+    guess = backend.can_stop and not table.is_small  # or else a second attempt could not be skipped
+    unit, centre, moments = attempt(guess)
+    if guess:
+        first = backend.detach((table._replace(unit=unit, centre=centre), moments))
+        missed = _is_out_of_range(*first) | _is_off_centre(*first)
+        # Members that share X share its centre, so they all try again.
+        missed = backend.xp.reshape(backend.xp.any(missed), (1, 1))
+        unit, centre, moments = backend.branch(
+            missed, lambda: attempt(False), (unit, centre, moments)
+        )
+    return table._replace(unit=unit, centre=centre), moments
 
 
 def needs_units(table: Table, sizes: Pair) -> bool:
@@ -90,13 +112,6 @@ def _is_off_centre(table: Table, moments: Covariances) -> Array:
     near_x = moments.mean_x**2 <= moments.var_x.mT + (rounding * centre.x) ** 2
     near_y = moments.mean_y**2 <= 4 * moments.var_y + (rounding * centre.y) ** 2
     return ~(backend.every(near_x) & backend.every(near_y))
-
-
-def _centred_on_means(fixed: Table, moments: Covariances, table: Table) -> Table:
-    centre = fixed.widened().centre
-    assert centre is not None
-    means = Pair(centre.x + moments.mean_x, centre.y + moments.mean_y)
-    return table._replace(centre=_as_centre(table, means))
 
 
 def _with_rare_steps(table: Table, moments: Covariances) -> Covariances:
@@ -244,25 +259,29 @@ def recentre(table: Table, moments: Covariances, centre: Pair) -> tuple[Table, C
 
 
 @kernel
-def centre_and_measure(table: Table, square: bool) -> tuple[Table, Covariances, Array]:
+def centre_and_measure(
+    table: Table, square: bool, guess: bool = False
+) -> tuple[Table, Covariances, Array]:
+    """The centred table, its moments, and whether they need a closer look. It may `guess` the means."""
     backend = table.backend
+    guess = (
+        guess and table.weights is None and not table.is_small
+    )  # weights could all lie elsewhere
     if table.intercept:
-        table = table._replace(centre=guess_means(backend.detach(table)))
+        pilot = table.sample(min(_PILOT_ROWS, table.block_size())) if guess else table
+        table = table._replace(centre=_means(backend.detach(pilot)))
     moments = measure(table, square)
     low, high = _safe_range(table)
     var_x, var_y = moments.var_x, moments.var_y
     floor_x, floor_y = CLEAR_OF_ROUNDING**2 * moments.noise + low, low
-    if not table.is_small:  # then the means are a guess
+    if guess:
         floor_x, floor_y = floor_x + moments.mean_x.mT**2, floor_y + moments.mean_y**2
     usual = backend.every((var_x > floor_x) & (var_x < high))
     return table, moments, ~(usual & backend.every((var_y > floor_y) & (var_y < high)))
 
 
-def guess_means(table: Table) -> Pair:
-    """From some rows, if a second pass can mend a bad guess and weights cannot all lie elsewhere."""
+def _means(table: Table) -> Pair:
     backend = table.backend
-    if table.weights is None and not table.is_small and not backend.traced:
-        table = table.sample(min(_PILOT_ROWS, table.block_size()))
 
     def sums(block: Block) -> tuple[Array, Array]:
         return backend.column_sums(block.x, block.weights), backend.column_sums(
@@ -270,12 +289,8 @@ def guess_means(table: Table) -> Pair:
         )
 
     x, y = table.reduce(sums)
-    return _as_centre(table, Pair(x / table.present, y / table.present))
-
-
-def _as_centre(table: Table, means: Pair) -> Pair:
-    """In the table's type. That of integer targets is whole, so that subtracting it is exact."""
-    backend, (x, y) = table.backend, means
+    x, y = x / table.present, y / table.present
+    # That of integer targets is whole, so that subtracting it is exact.
     if table.has_integer_targets:
         unit = 1.0 if table.unit is None else backend.widen(table.unit.y)
         y = backend.xp.round(y * unit) / unit

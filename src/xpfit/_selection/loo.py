@@ -119,17 +119,20 @@ class LeaveOneOut:
         assert self._unrefined is not None
         coef, level = _side_by_side(backend, *self._unrefined.plane)
         size = max(_LEAST_ROWS, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
-        steep = []
+        flags_of_blocks = []
         for start in range(0, table.rows, size):
             rows = np.arange(start, min(start + size, table.rows))
             block = (
                 problem.table.block(start, len(rows)) if backend.has_views else backend.place(rows)
             )
             errors, shares, unsure = _ratios(problem, block, factors, self._places, coef, level)
-            steep.append(rows[backend.to_host(unsure)])
+            flags_of_blocks.append(unsure)
             yield _Part(rows, errors, shares)
-        if any(map(len, steep)):
-            yield from self._refitted(np.concatenate(steep))
+        steep = np.flatnonzero(
+            np.concatenate([backend.to_host(flags) for flags in flags_of_blocks])
+        )
+        if len(steep):
+            yield from self._refitted(steep)
 
     def _refitted(self, steep: Any) -> Iterator[_Part]:
         """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
