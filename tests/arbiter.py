@@ -30,7 +30,9 @@ def _slices(matrix, bits):
 
 
 def _exact_products(matrix, weights):
-    """matrixᵀ·diag(weights)·matrix, for weights that float32 can hold."""
+    """matrixᵀ·diag(weights)·matrix. Many rows need weights that float32 can hold."""
+    if matrix.size <= 2000:
+        return (_decimals(weights)[:, None] * _decimals(matrix)).T @ _decimals(matrix)
     assert np.array_equal(weights, weights.astype("f"))
     bits = (52 - len(matrix).bit_length()) // 2
     plain = weighted = list(_slices(matrix, bits))
@@ -69,6 +71,7 @@ class Arbiter:
         self.variances = centred.diagonal()[:-1].astype(float)
         self._covariances = centred if intercept else averages
         self._means = means * int(intercept)
+        self._tie_break = _TIE_BREAK * (averages.diagonal()[:-1].max() or 1)
         self.means, self.pulls = self._means.astype(float), self._covariances[:-1, -1].astype(float)
         #: The variances, or without an intercept the mean squares.
         self.squares = self._covariances.diagonal()[:-1].astype(float)
@@ -76,6 +79,12 @@ class Arbiter:
         self._root_shares = np.sqrt(self.weights / self.weights.sum())
         self._x = self._root_shares[:, None] * (self.X - self.means[:-1])
         self._y = self._root_shares * (self.y - self.means[-1])
+
+    @functools.cached_property
+    def rank(self):
+        """Of a table whose dependences are exact."""
+        sizes = np.abs(self.X).max(axis=0)
+        return np.linalg.matrix_rank(self._x / np.where(sizes > 0, sizes, 1), tol=1e-12)
 
     @functools.cached_property
     def is_of_clear_rank(self):
@@ -94,7 +103,7 @@ class Arbiter:
         width = self.X.shape[1]
         l2, l1 = (_decimals(np.broadcast_to(one, width).astype(float)) for one in (l2, l1))
         with decimal.localcontext(_digits):
-            hessian = self._covariances[:-1, :-1] + np.diag(l2 + _TIE_BREAK)
+            hessian = self._covariances[:-1, :-1] + np.diag(l2 + self._tie_break)
             slope = self._covariances[:-1, -1]
             if positive or l1.any():
                 coef = _decimals(np.zeros(width) if start is None else start.astype(float))
@@ -113,7 +122,7 @@ class Arbiter:
             found = scipy.linalg.lstsq(x.astype(dtype), y.astype(dtype))[0]
         with decimal.localcontext(_digits):
             hessian = self._covariances[:-1, :-1][columns][:, columns]
-            ridge = np.diag(_decimals(l2.astype(float)) + _TIE_BREAK)
+            ridge = np.diag(_decimals(l2.astype(float)) + self._tie_break)
             exact = _solve(hessian + ridge, self._covariances[:-1, -1][columns])
         return np.linalg.norm(found - exact.astype(float))
 

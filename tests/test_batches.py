@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import host
 from xpfit._solvers.exact import ladder
 
@@ -72,7 +72,9 @@ def test_wide_members(lib64, options):
     wide[2, 1] = wide[2, 0]
     fit = xpfit.fit(lib64(wide), lib64(y[:, :3]), **options)
     lib64.assert_close(
-        fit.coef, [xpfit.fit(a, b[:3], **options).coef for a, b in zip(wide, y, strict=True)], 1e-9
+        fit.coef,
+        [reference.fit(a, b[:3], **options).coef for a, b in zip(wide, y, strict=True)],
+        1e-9,
     )
 
 
@@ -82,7 +84,8 @@ def test_a_bad_member_is_named():
     with pytest.raises(ValueError, match=r"row 7 of problem \[3\], column 1"):
         xpfit.fit(bad, y)
     np.testing.assert_allclose(
-        xpfit.fit(bad, y, missing="drop").coef[3], xpfit.fit(bad[3], y[3], missing="drop").coef
+        xpfit.fit(bad, y, missing="drop").coef[3],
+        oracles.exact(np.delete(X[3], 7, 0), np.delete(y[3], 7))[0],
     )
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.test_frames import COLUMNS, PRICE
 
 dask = pytest.importorskip("dask")
@@ -41,7 +41,7 @@ def test_a_shared_source_is_read_once_and_predict_is_lazy(kind):
     lazy = fit.predict(inputs)
     assert list(READS.values()) == [1] * 20
     np.testing.assert_allclose(lazy.compute(), X @ COEF + INTERCEPT)
-    assert fit.score(inputs, target) == pytest.approx(xpfit.fit(X, y).score(X, y))
+    assert fit.score(inputs, target) == pytest.approx(reference.fit(X, y).score(X, y))
 
 
 def test_unknown_and_unequal_blocks():
@@ -107,11 +107,12 @@ def test_a_cluster_that_loses_a_worker(tmp_path):
 def test_masks_survive():
     inputs, target = np.ma.array(X, mask=X > 4), np.ma.array(y, mask=np.arange(200) < 30)
     found = xpfit.fit(da.from_array(inputs, (70, 2)), target, missing="drop")
-    np.testing.assert_allclose(found.coef, xpfit.fit(inputs, target, missing="drop").coef)
+    kept = ~inputs.mask.any(axis=1) & ~target.mask
+    np.testing.assert_allclose(found.coef, oracles.exact(X[kept], y[kept])[0])
 
 
 def test_estimators_keep_it_lazy():
     model = xpfit.sklearn.Ridge(5).fit(da.from_array(X, 50), da.from_array(y, 50))
     np.testing.assert_allclose(
-        model.predict(da.from_array(X, 50)).compute(), xpfit.sklearn.Ridge(5).fit(X, y).predict(X)
+        model.predict(da.from_array(X, 50)).compute(), reference.fit(X, y, l2=5 / 200).predict(X)
     )

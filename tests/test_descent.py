@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import host, shared
 from xpfit._backend import HOST
 from xpfit._solvers.descent.order import seed_digits, shuffled
@@ -188,7 +188,7 @@ def test_defaults_on_real_tables(lib, solver, name, separator, target):
 def test_all_solvers_minimise_one_cost(solver):
     X, y = oracles.table(ROWS, targets=2)
     options = {"l2": [[0.01, 3.0]], "sample_weight": WEIGHTS, "features": xpfit.Sinusoid(1, 0)}
-    lowest = xpfit.fit(X, y, **options).cost(X, y, WEIGHTS)
+    lowest = reference.fit(X, y, **options).cost(X, y, WEIGHTS)
     assert (
         0
         <= xpfit.fit(X, y, solver=solver, **options).cost(X, y, WEIGHTS) / lowest - 1 + 1e-12

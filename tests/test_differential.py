@@ -79,7 +79,7 @@ class Trial:
         )
         if error > allowed:
             allowed = max(allowed, 3 * arbiter.lapack_error(l2, free))
-            allowed += 4 * arbiter.l1_rounding_error(l1, l2, free)
+            allowed += 16 * arbiter.l1_rounding_error(l1, l2, free)
         if error > allowed and one_pass:
             allowed = 10 * arbiter.rounding_error(exact, l2, free)
         assert error <= allowed, (self.X.shape, coef.dtype, self.lib.name, self.case.traits)

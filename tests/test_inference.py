@@ -118,6 +118,25 @@ def test_influence(lib):
     lib.assert_close(table.cooks_distance, expected.cooks_distance[0], single=1e-4)
 
 
+def test_the_interval_at_zero_is_that_of_the_intercept(lib):
+    X, y = map(lib, oracles.table())
+    table = xpfit.infer(X, y, cov_type="cluster", groups=np.arange(60) % 5)
+    ends = table.interval(lib(np.zeros((1, 4))), kind="mean")
+    lib.assert_close(ends, host(table.conf_int())[:1])
+
+
+@pytest.mark.parametrize("new", [4.0, np.array([0.5, 30, 200])])
+def test_a_weight_for_each_new_row(lib, new):
+    X, y = lib.stored(*oracles.table())
+    weights, design = 10 + np.arange(60.0), sm.add_constant(X)
+    table = xpfit.infer(lib(X), lib(y), sample_weight=weights)
+    expected = sm.WLS(y, design, weights).fit().get_prediction(design[:3], weights=new)
+    lib.assert_close(table.interval(lib(X[:3]), sample_weight=new), expected.conf_int(obs=True))
+    for bad in (0.0, [1.0, 2.0]):
+        with pytest.raises(ValueError, match="sample_weight"):
+            table.interval(lib(X[:3]), sample_weight=bad)
+
+
 def test_what_is_not_identified_is_nan(lib):
     X, y = lib.stored(*oracles.table(30, 2))
     dummies = np.eye(3)[np.arange(30) % 3]

@@ -1,11 +1,13 @@
 """Data as people hold it gives the clean result; bad input gives an error that names the cause."""
 
+import json
+
 import numpy as np
 import pytest
 import scipy.sparse
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import Library, host
 
 X, y = oracles.table()
@@ -50,6 +52,31 @@ def test_integers_become_the_widest_float_first(lib, dtype):
     np.testing.assert_allclose(host(fit.coef), oracles.exact(whole.astype(float), y)[0], rtol=1e-3)
     narrow = not lib.double and lib.name in ("jax", "strict")
     assert host(fit.coef).dtype == (np.float32 if narrow else np.float64)
+
+
+@pytest.mark.parametrize("rows", [60, 40_000])
+@pytest.mark.parametrize("solver", ["normal", "batch"])
+def test_integer_targets_take_the_type_of_x_and_keep_their_digits(lib, rows, solver):
+    (X,) = lib.stored(oracles.table(rows)[0])
+    counts = np.round(X @ [30, -20, 10, 5]).astype(np.int64)
+    narrow = lib.name in ("jax", "strict") and not lib.double
+    start, dtype = (
+        (1_700_000_000, np.int32) if narrow else (1_700_000_000 * 10 ** lib.pick(9, 3), np.int64)
+    )
+    fit = xpfit.fit(lib(X), lib(start + counts, dtype), solver=solver)
+    slack = (1e-11, 2e-5) if solver == "normal" else (1e-3, 1e-3)
+    lib.assert_close(fit.coef, oracles.shortest(X, counts)[0], *slack)
+    flags = xpfit.fit(lib(X), lib(counts > 0, bool))
+    lib.assert_close(flags.coef, oracles.shortest(X, 1.0 * (counts > 0))[0])
+
+
+def test_numpy_results_without_axes_are_scalars(tmp_path):
+    xpfit.fit(X, y).save(tmp_path / "fit")
+    table, path = xpfit.infer(X, y), xpfit.path(X, y, l2_grid=[1])
+    for fit in (table.fit, path[0], xpfit.load(tmp_path / "fit")):
+        values = [fit.intercept, fit.score(X, y), fit.cost(X, y), fit.rank, fit.nobs, fit.converged]
+        assert all(isinstance(value, np.generic) for value in values)
+    assert json.loads(json.dumps(round(table.r2, 3))) == round(reference.fit(X, y).score(X, y), 3)
 
 
 def test_floats_promote():

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from sklearn.linear_model import ElasticNet
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
+from tests.arbiter import Arbiter
 from tests.libraries import host
 
 
@@ -40,12 +41,9 @@ def test_a_large_table(lib, condition):
     if (lib.name, lib.double, condition) == ("strict", False, 3000):
         pytest.skip("beyond float32: see test_float32_with_nearly_equal_columns")
     X, y = lib.stored(*oracles.conditioned(20_000, 8, condition, 0.01))
-    coef = host(xpfit.fit(lib(X), lib(y), l1=1e-7).coef).astype(float)
-    centred, active = X - X.mean(axis=0), coef != 0
-    gram, slope = centred.T @ centred / len(X), centred.T @ (y - y.mean()) / len(X)
-    exact = np.linalg.solve(gram[active][:, active], (slope - 1e-7 * np.sign(coef))[active])
-    slack = lib.pick(1e-7, 1e-4)
-    np.testing.assert_allclose(coef[active], exact, atol=slack)
+    coef, _ = Arbiter(X, y).minimum(l1=1e-7)
+    assert np.count_nonzero(coef) >= 7
+    lib.assert_close(xpfit.fit(lib(X), lib(y), l1=1e-7).coef, coef, 1e-12, 1e-5)
 
 
 def test_penalties_per_feature_per_target_and_standardised():
@@ -123,7 +121,7 @@ def test_batch_descent_takes_proximal_steps(lib):
 @pytest.mark.parametrize("shape", [(200, 10), (30, 80)], ids=["tall", "wide"])
 def test_batch_descent_finds_the_minimum(options, shape):
     X, y = oracles.table(*shape)
-    fit, exact = xpfit.fit(X, y, solver="batch", **options), xpfit.fit(X, y, **options)
+    fit, exact = xpfit.fit(X, y, solver="batch", **options), reference.fit(X, y, **options)
     assert fit.converged
     assert fit.cost(X, y) == pytest.approx(exact.cost(X, y), rel=1e-5, abs=1e-9)
 
@@ -144,5 +142,5 @@ def test_float32_with_nearly_equal_columns(lib32):
             assert not xpfit.fit(lib32(X), lib32(y), l1=1e-6).converged
     else:
         lib32.assert_close(
-            xpfit.fit(lib32(X), lib32(y), l1=1e-6).coef, xpfit.fit(X, y, l1=1e-6).coef
+            xpfit.fit(lib32(X), lib32(y), l1=1e-6).coef, reference.fit(X, y, l1=1e-6).coef
         )

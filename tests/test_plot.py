@@ -36,6 +36,17 @@ def test_cost_curves_keep_labels_as_text():
         plot.costs(xpfit.fit(X, y))
 
 
+@pytest.mark.parametrize("grid", ["l1_grid", "l2_grid"])
+def test_a_standardised_path_is_drawn_as_it_is_penalised(grid):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 2)) * [1e-3, 1e3]
+    path = xpfit.path(X, X @ [1e2, 5e-3], standardize=True, **{grid: [0.01, 0.001]})
+    ax = plot.path(path)
+    assert [line.get_label() for line in ax.lines] == ["x1", "x0"]
+    assert ax.get_ylabel() == "standardised coefficient"
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), path.coef[::-1, 1] * X[:, 1].std())
+
+
 def costs_printed(capsys):
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
     return [float(row[4]) for row in rows if row and row[0] in ("numpy", "torch", "jax")]
@@ -64,6 +75,16 @@ def test_demo_on_a_file(tmp_path, capsys, monkeypatch):
         ]
     )
     assert costs_printed(capsys) == pytest.approx([0.22] * 4, abs=0.02)
+
+
+@pytest.mark.parametrize("separator", [",", ";", "\t"])
+def test_demo_finds_the_separator_and_the_names(tmp_path, capsys, monkeypatch, separator):
+    monkeypatch.setattr(demo, "installed_libraries", lambda: {"numpy": np.asarray})
+    rows = [["Floor area ", "age", "PRICE"], *[[row, row % 3, 2 * row + 1] for row in range(20)]]
+    (tmp_path / "homes.csv").write_text("\n".join(separator.join(map(str, row)) for row in rows))
+    names = ["--target", " price", "--inputs", "floor area"]
+    demo.main([str(tmp_path / "homes.csv"), *names, "--output", str(tmp_path)])
+    assert costs_printed(capsys) == pytest.approx([0] * 4, abs=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from sklearn.linear_model import RidgeCV, lasso_path
 from sklearn.model_selection import GroupKFold, KFold, PredefinedSplit, TimeSeriesSplit
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import host
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
@@ -65,7 +65,7 @@ def test_each_point_is_the_fit_with_its_penalties(options):
     path = xpfit.path(X, y, **options)
     fixed = {name: value for name, value in options.items() if name[:2] not in ("l1", "l2")}
     for l1, l2, found in zip(path.l1, path.l2, path, strict=True):
-        expected = xpfit.fit(X, y, l1=l1, l2=l2, **fixed)
+        expected = reference.fit(X, y, l1=l1, l2=l2, **fixed)
         np.testing.assert_allclose(found.predict(X), expected.predict(X), atol=1e-10)
         assert found.cost(X, y) == pytest.approx(expected.cost(X, y))
 
@@ -82,7 +82,7 @@ def test_automatic_grids_respect_weights_and_units(grid):
 
 def refit_errors(X, y, splits, weights, grid, **options):
     def error(train, test, point):
-        fit = xpfit.fit(X[train], y[train], sample_weight=weights[train], **point, **options)
+        fit = reference.fit(X[train], y[train], sample_weight=weights[train], **point, **options)
         return np.average((fit.predict(X[test]) - y[test]) ** 2, 0, weights[test])
 
     return np.array([[error(train, test, point) for point in grid] for train, test in splits])
@@ -99,7 +99,7 @@ def test_k_folds(lib, shape, name):
     each = refit_errors(X, y, KFold(3).split(X), weights, [{name: value} for value in grid])
     lib.assert_close(result.errors, each.mean(axis=0), 1e-9, 1e-3)
     lib.assert_close(result.stderr, each.std(axis=0, ddof=1) / 3**0.5, 1e-9, 1e-3)
-    best = xpfit.fit(X, y, sample_weight=weights, **{name: grid[each.mean(axis=0).argmin()]})
+    best = reference.fit(X, y, sample_weight=weights, **{name: grid[each.mean(axis=0).argmin()]})
     lib.assert_close(result.best.coef, best.coef, 1e-9, 1e-3)
 
 
@@ -197,7 +197,7 @@ def test_the_one_standard_error_choice_and_the_edge():
     within = result.errors <= result.errors.min() + result.stderr[result.errors.argmin()]
     assert result.one_se_index == within.argmax() < result.best_index
     np.testing.assert_allclose(
-        result.one_se.coef, xpfit.fit(X, y, l1=result.l1[within][0]).coef, atol=1e-10
+        result.one_se.coef, reference.fit(X, y, l1=result.l1[within][0]).coef, atol=1e-10
     )
     assert not result.at_edge
     with pytest.warns(UserWarning, match="edge of the grid"):

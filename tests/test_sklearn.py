@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn import linear_model
-from sklearn.model_selection import GridSearchCV, KFold
+from sklearn import config_context, linear_model
+from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -104,7 +104,12 @@ def test_other_shapes(shape):
 @pytest.mark.parametrize("lib", ["torch-float32", "jax-float64"], indirect=True)
 def test_arrays_stay_native(lib, name):
     X, y = oracles.table()
-    model, expected = getattr(ours, name)().fit(lib(X), lib(y)), getattr(ours, name)().fit(X, y)
+    model = getattr(ours, name)().fit(lib(X), lib(y))
+    # A descent's last steps are its own, so it is held to those on NumPy.
+    expected = getattr(ours if name == "GDRegressor" else linear_model, name)()
+    expected = expected.set_params(**TIGHT if "selection" in expected.get_params() else {}).fit(
+        X, y
+    )
     lib.assert_close(model.coef_, expected.coef_, 1e-9, 1e-3)
     lib.assert_close(model.predict(lib(X)), expected.predict(X), 1e-9, 1e-3)
 
@@ -130,9 +135,8 @@ def test_partial_fit_is_exact(name):
         model.partial_fit(X[rows], y[rows], WEIGHTS[rows])
     with pytest.raises(ValueError, match="NaN"):
         model.partial_fit(X * np.nan, y)
-    np.testing.assert_allclose(
-        model.predict(X), getattr(ours, name)().fit(X, y, WEIGHTS).predict(X)
-    )
+    expected = getattr(linear_model, name)(**TIGHT if name in ("Lasso", "ElasticNet") else {})
+    np.testing.assert_allclose(model.predict(X), expected.fit(X, y, WEIGHTS).predict(X))
 
 
 def test_partial_fit_is_one_more_epoch():
@@ -146,6 +150,41 @@ def test_partial_fit_is_one_more_epoch():
         model.coef_, oracles.descend(X, y, model.learning_rate, 2, 1, precondition=False)[0]
     )
     assert len(model.cost_history_) == model.n_iter_ == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("RidgeCV", {"alphas": [0.1, 10, 100]}),
+        ("LassoCV", TIGHT),
+        ("ElasticNetCV", {"l1_ratio": [0.3, 1]} | TIGHT),
+    ],
+)
+def test_metadata_routing(name, settings):
+    (X, y), groups = oracles.table(noise=3), np.arange(60) % 7
+    with pytest.raises(ValueError, match="enable_metadata_routing"):
+        getattr(ours, name)(cv=GroupKFold(3)).fit(X, y, groups=groups)
+    with config_context(enable_metadata_routing=True):
+        found, expected = (
+            make_pipeline(
+                getattr(module, name)(cv=GroupKFold(3), **settings).set_fit_request(
+                    sample_weight=True
+                )
+            ).fit(X, y, groups=groups, sample_weight=WEIGHTS)[0]
+            for module in (ours, linear_model)
+        )
+    assert found.alpha_ == pytest.approx(expected.alpha_)
+    np.testing.assert_allclose(found.coef_, expected.coef_, atol=1e-7)
+
+
+@pytest.mark.parametrize("at_predict", [[3, 2, 1, 0], [10, 11, 12, 13]])
+def test_names_that_are_not_text_are_positions(at_predict):
+    X, y = oracles.table()
+    found, expected = (
+        module.Ridge().fit(pd.DataFrame(X), y).predict(pd.DataFrame(X, columns=at_predict))
+        for module in (ours, linear_model)
+    )
+    np.testing.assert_allclose(found, expected)
 
 
 def test_the_cost_history_and_changed_coefficients():

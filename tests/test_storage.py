@@ -45,6 +45,15 @@ def test_files_of_version_1():
         np.testing.assert_allclose(fit.predict(FRAME[["kind", "x"]]), TARGET)
 
 
+def test_files_without_the_optional_arrays():
+    assert xpfit.load(SAVED / "fit-v1.npz").nobs is None
+    total = xpfit.load(SAVED / "moments-v1-polynomial.npz")  # of y = x0² + 3·x1, where x1 is 0 or 1
+    more = xpfit.moments(np.float32([[20, 0]]), np.float32([400]), features=xpfit.Polynomial(2))
+    np.testing.assert_allclose(xpfit.fit(total + more).predict([[3.0, 1.0]]), [12], rtol=1e-5)
+    with pytest.raises(ValueError, match=r"center=2004\.5"):
+        xpfit.fit(xpfit.load(SAVED / "moments-v1-lost-power.npz"))
+
+
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     X, y = oracles.table()
     xpfit.fit(X, y, solver="batch").save(tmp_path / "fit.npz")

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import Library, host
 from tests.test_frames import COLUMNS, PRICE
 from xpfit._streams import pieces
@@ -36,7 +36,7 @@ def chunks(*arrays, cuts=CUTS, convert=lambda array: array):
 def test_a_generator_of_uneven_chunks(lib, options):
     X, y = lib.stored(*oracles.table(targets=2))
     fit = xpfit.fit(iter(chunks(X, y, WEIGHTS, convert=lib)), **options)
-    expected = xpfit.fit(X, y, sample_weight=WEIGHTS, **options)
+    expected = reference.fit(X, y, sample_weight=WEIGHTS, **options)
     lib.assert_close(fit.coef, expected.coef)
     lib.assert_close(fit.predict(lib(X)), expected.predict(X))
 
@@ -68,7 +68,7 @@ def test_path_and_inference_from_moments():
 def test_hard_streams_are_as_accurate_as_qr(lib):
     condition = lib.pick(1e9, 3e3)
     X, y = lib.stored(*oracles.conditioned(6000, 5, condition, 1e-9))
-    fit = xpfit.fit(chunks(X, y, cuts=range(0, 6001, 500), convert=lib))
+    fit = xpfit.fit(iter(chunks(X, y, cuts=range(0, 6001, 500), convert=lib)))
     lib.assert_close(fit.coef, oracles.exact(X, y)[0], 1e-6, 1e-3)
 
 
@@ -84,7 +84,10 @@ def test_offsets_trends_and_singular_columns(lib):
         ]
     )
     y = steps / 8 + X[:, 1] + X[:, 3] + steps % 2
-    fit, expected = xpfit.fit(chunks(X, y, cuts=range(0, 601, 50), convert=lib)), xpfit.fit(X, y)
+    fit, expected = (
+        xpfit.fit(chunks(X, y, cuts=range(0, 601, 50), convert=lib)),
+        reference.fit(X, y),
+    )
     lib.assert_close(fit.coef, expected.coef)
     assert int(fit.rank) == 3
 
@@ -195,7 +198,7 @@ def test_self_tuned_descents_on_a_sorted_source_that_reuses_its_buffer(solver, m
                 buffer[:] = a
                 yield buffer, b
 
-    assert xpfit.fit(Source(), solver=solver).cost(X, y) < 1.001 * xpfit.fit(X, y).cost(X, y)
+    assert xpfit.fit(Source(), solver=solver).cost(X, y) < 1.001 * reference.fit(X, y).cost(X, y)
 
 
 def test_memory_does_not_grow_with_the_stream():

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import host
 from tests.test_batches import OPTIONS, WEIGHTS, X, y
 
@@ -87,7 +87,11 @@ def test_jit(lib, shape, options):
     X, y = oracles.table(*shape, targets=2)
     y[0] = np.nan if "missing" in options else 0
     fit = jax.jit(lambda X, y: xpfit.fit(X, y, **options))(lib(X), lib(y))
-    lib.assert_close(fit.coef, xpfit.fit(X, y, **options).coef, 1e-9, 1e-4)
+    kept, penalty = (
+        ~np.isnan(y[:, 0]),
+        {name: options[name] for name in options if name != "missing"},
+    )
+    lib.assert_close(fit.coef, reference.fit(X[kept], y[kept], **penalty).coef, 1e-9, 1e-4)
 
 
 @on_both
@@ -114,6 +118,19 @@ def test_torch_compile(lib, name):
     expected = run(X[0], y[0])
     lib.assert_close(fit.coef, expected[0].coef)
     lib.assert_close(values, expected[1])
+
+
+@on_torch
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_torch_compile_takes_any_number_of_rows(lib):
+    def run(X, y):
+        return xpfit.fit(X, y, l2=0.1, missing="drop").predict(X)
+
+    torch.compiler.reset()
+    compiled = torch.compile(run, backend="eager", fullgraph=True)
+    for rows in range(20, 32):  # more than it would compile one by one
+        X, y = oracles.table(rows)
+        lib.assert_close(compiled(lib(X), lib(y)), reference.fit(X, y, l2=0.1).predict(X))
 
 
 def test_a_fit_that_is_older_than_the_import(tmp_path):

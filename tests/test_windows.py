@@ -1,11 +1,11 @@
-"""Rolling and grouped fits, against one fit at a time."""
+"""Rolling and grouped fits, against exact fits of one window or group at a time."""
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import xpfit
-from tests import oracles
+from tests import oracles, reference
 from tests.libraries import host
 from xpfit._backend import HOST
 
@@ -14,7 +14,7 @@ def each_window(X, y, window, first, weights=None, **options):
     weights, fits = np.ones(len(X)) if weights is None else weights, []
     for end in range(first, len(X) + 1):
         rows = slice(0 if window is None else max(0, end - window), end)
-        fits.append(xpfit.fit(X[rows], y[rows], sample_weight=weights[rows], **options))
+        fits.append(reference.fit(X[rows], y[rows], sample_weight=weights[rows], **options))
     return fits
 
 
@@ -77,10 +77,38 @@ def test_a_window_of_absent_rows_is_nan():
     y[10:20] = np.nan
     rolled = xpfit.rolling(X, y, 5, missing="drop")
     assert np.flatnonzero(~rolled.converged).tolist() == [0, 1, 2, 3, *range(13, 21)]
-    np.testing.assert_allclose(rolled[22].predict(X), xpfit.fit(X[20:23], y[20:23]).predict(X))
+    np.testing.assert_allclose(rolled[22].predict(X), reference.fit(X[20:23], y[20:23]).predict(X))
     with pytest.raises(ValueError, match="row 10"):
         xpfit.rolling(X, y, 5)
     assert np.isnan(xpfit.rolling(X, X, 31).coef).all()
+
+
+@pytest.mark.parametrize("window", [8, None])
+def test_min_rows_counts_usable_rows(lib, window):
+    X, y = lib.stored(*oracles.table(30, 1))
+    weights = 1.0 * (np.arange(30) >= 9) * (np.arange(30) % 4 > 0)
+    usable = [weights[max(0, end - (window or end)) : end].sum() for end in range(1, 31)]
+    rolled = xpfit.rolling(lib(X), lib(y), window, min_rows=5, sample_weight=weights)
+    assert host(rolled.nobs).tolist() == usable
+    assert np.isfinite(host(rolled.coef))[:, 0].tolist() == [count >= 5 for count in usable]
+
+
+def test_nobs_counts_the_rows_behind_each_fit(tmp_path):
+    X, y = oracles.table(12, 1)
+    y[3] = np.nan
+    weights, options = np.arange(12.0), {"missing": "drop"}
+    for fit, expected in [
+        (xpfit.fit(X, y, sample_weight=weights, **options), 10),
+        (xpfit.fit(X, y, solver="sgd", **options), 11),
+        (xpfit.fit(iter([(X, y, weights), (X, y)]), **options), 21),
+        (xpfit.fit(X[None], np.stack([y, weights]), **options), [11, 12]),
+        (xpfit.path(X, y, l1_grid=[1, 2], **options).fits, [11, 11]),
+        (xpfit.cross_validate(X, y, l2_grid=[1], **options).best, 11),
+        (xpfit.infer(X, y, **options).fit, 11),
+        (xpfit.grouped(X, y, [0] + [1] * 11, **options)[1], [1, 10]),
+    ]:
+        fit.save(tmp_path / "fit")
+        assert fit.nobs.tolist() == xpfit.load(tmp_path / "fit").nobs.tolist() == expected
 
 
 @pytest.mark.parametrize("options", [{}, {"l2": 0.2, "l1": 0.1}], ids=["plain", "penalised"])
@@ -92,7 +120,7 @@ def test_grouped(lib, options):
     weights = 1 + np.arange(90.0) % 3
     labels, fits = xpfit.grouped(lib(X), lib(y), groups, sample_weight=weights, **options)
     expected = [
-        xpfit.fit(X[rows], y[rows], sample_weight=weights[rows], **options)
+        reference.fit(X[rows], y[rows], sample_weight=weights[rows], **options)
         for rows in groups == labels[:, None]
     ]
     assert labels.tolist() == ["a", "b", "c", "d"]
@@ -114,5 +142,5 @@ def test_groups_of_a_frame_with_gaps():
     assert (labels.tolist(), fits.feature_names) == ([0, 1], ["a", "b", "sin(a)"])
     np.testing.assert_allclose(
         fits[1].predict(frame[2:]),
-        xpfit.fit(X[3::2], y[3::2], l2=[[0, 1]], features=xpfit.Sinusoid(1, 0)).predict(X[2:]),
+        reference.fit(X[3::2], y[3::2], l2=[[0, 1]], features=xpfit.Sinusoid(1, 0)).predict(X[2:]),
     )

@@ -43,12 +43,10 @@ def _load(options: argparse.Namespace) -> Any:
             from sklearn.datasets import load_diabetes  # noqa: PLC0415
         frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
     else:
-        frame, target = (
-            pandas.read_csv(
-                options.csv, sep=options.separator, engine="python", skipinitialspace=True
-            ),
-            options.target,
+        frame = pandas.read_csv(
+            options.csv, sep=options.separator, engine="python", skipinitialspace=True
         )
+        target = options.target
     numeric = list(frame.select_dtypes(["number", "bool"]).dropna(axis=1, how="all"))
     target = _find_column(target, list(frame))
     inputs = [_find_column(name, list(frame)) for name in options.inputs or ()]

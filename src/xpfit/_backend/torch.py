@@ -179,12 +179,20 @@ def _is_live(value: Any) -> bool:
         return False
     if torch.compiler.is_compiling():
         return value.requires_grad or torch._C._are_functorch_transforms_active()
-    while _functorch.is_batchedtensor(value):
+    while _functorch.is_functorch_wrapped_tensor(value):
+        if (value.requires_grad and torch.is_grad_enabled()) or _is_in_forward_mode():
+            return True
         value = _functorch.get_unwrapped(value)
-    return (
-        (value.requires_grad and torch.is_grad_enabled())
-        or _functorch.is_functorch_wrapped_tensor(value)
-        or torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    return (value.requires_grad and torch.is_grad_enabled()) or (
+        torch.autograd.forward_ad.unpack_dual(value).tangent is not None
+    )
+
+
+def _is_in_forward_mode() -> bool:
+    """A tangent of an outer level cannot be seen from within, so any tensor may have one."""
+    return any(
+        one.key() == _functorch.TransformType.Jvp
+        for one in _functorch.get_interpreter_stack() or ()
     )
 
 

@@ -88,11 +88,8 @@ class Inference(Generic[A]):
         By default a new row has their average.
         """
         check_choice("kind", kind, ("prediction", "mean"))
-        quantile, values, backend = (
-            _quantile(level, self._uncertainty.covariance.freedom),
-            self.fit.predict(X),
-            backend_of(X),
-        )
+        quantile = _quantile(level, self._uncertainty.covariance.freedom)
+        values, backend = self.fit.predict(X), backend_of(X)
         if values.shape[0] == 0:
             return _ends(backend, values, values)
         with backend.exact():

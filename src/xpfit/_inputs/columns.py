@@ -106,12 +106,8 @@ class Solid(Columns):
     """Numeric columns that are one array already."""
 
     def __init__(self, schema: Schema, matrix: Array) -> None:
-        self.schema, self.shape, self.dtype, self._matrix = (
-            schema,
-            matrix.shape,
-            matrix.dtype,
-            matrix,
-        )
+        self.schema, self._matrix = schema, matrix
+        self.shape, self.dtype = matrix.shape, matrix.dtype
 
     def __getitem__(self, key: Any) -> Array:
         return self._matrix[key]

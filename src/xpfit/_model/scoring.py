@@ -86,13 +86,10 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
         raise TypeError(
             "y is None. cost and score need rows and their targets, not moments or chunks."
         )
-    summed = (
-        Blocks(X, y, weights).moments(model.design, missing)._stand_in(True) if is_dask(X) else None
-    )
-    backend, design = (
-        backend_of(X, y, weights, model) if summed is None else summed.backend,
-        model.design,
-    )
+    design, summed = model.design, None
+    if is_dask(X):
+        summed = Blocks(X, y, weights).moments(design, missing)._stand_in(True)
+    backend = backend_of(X, y, weights, model) if summed is None else summed.backend
     with backend.exact():
         table = summed or read_data(backend, X, y, weights, design, missing=missing).table
         if table.y.shape[-1] != model.coef.shape[-1]:

@@ -14,6 +14,11 @@ class NoRows(ValueError):
     """No row is present. For one chunk among others, that is no error."""
 
 
+def refuse_stack(table: Table) -> None:
+    if table.batch:
+        raise ValueError(f"X must be (n,) or (n, d) here, but has shape {tuple(table.X.shape)}.")
+
+
 def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False) -> None:
     """Raise for the first row that is present and holds a NaN or an infinity, if any does."""
     backend, xp = table.backend, table.backend.xp

@@ -175,43 +175,28 @@ def in_units(table: Table, sizes: Pair) -> Table:
     return table._replace(unit=Pair(*[table.backend.power_of_two(size) for size in sizes]))
 
 
+class _Sums(NamedTuple):
+    xx: Array
+    xy: Array
+    yy: Array
+    #: With an intercept.
+    x: Array
+    y: Array
+    #: In float32, the largest square of y in each block.
+    peaks: Array
+
+
 @kernel
 def measure(table: Table, square: bool) -> Covariances:
     """The moments of a table that is centred near its means, so that nothing cancels."""
-    backend, in_strips = table.backend, square and not table.is_small
-    coarse = table.dtype == backend.xp.float32
-
-    def sums(block: Block) -> tuple[Array, ...]:
-        x, y, weights = block
-        weighted_y = block.weighted(y)
-        if in_strips:
-            xx = backend.upper_gram(x, weights)
-        else:
-            xx = (backend.cross if square else backend.column_dots)(block.weighted(x), x)
-        return (
-            xx,
-            backend.cross(x, weighted_y),
-            backend.column_dots(weighted_y, y),
-            *(
-                (backend.column_sums(x, weights), backend.column_sums(y, weights))
-                if table.intercept
-                else ()
-            ),
-            *([backend.widen(backend.largest(weighted_y * y))] if coarse else []),
-        )
-
-    totals = table.reduce(sums, square=square)
-    xx, xy, yy, *means = [total / table.present for total in totals]
+    backend = table.backend
+    xx, xy, yy, mean_x, mean_y, peaks = _averages(table, square)
     eps = None
-    eps = None
-    if coarse:
+    if peaks is not None:
         # Rounding averages out, except where one row dwarfs the many that are added after it.
-        dominance = backend.xp.max(backend.divide(means.pop(), yy), axis=-1, keepdims=True)
+        dominance = backend.xp.max(backend.divide(peaks, yy), axis=-1, keepdims=True)
         eps = backend.eps(table.dtype) * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
-    if in_strips:
-        xx = backend.mirror(xx)
     if table.intercept:
-        mean_x, mean_y = means
         xx = xx - (mean_x.mT if square else mean_x) * mean_x
         xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
     else:
@@ -223,6 +208,32 @@ def measure(table: Table, square: bool) -> Covariances:
         size = size + centre * centre
     noise = size * rounding(table) ** 2
     return Covariances(mean_x, mean_y, var_x, yy, xx if square else None, xy, noise, eps=eps)
+
+
+def _averages(table: Table, square: bool) -> _Sums:
+    """The pass itself. Without `square`, xx is only the diagonal, as a row."""
+    backend, in_strips = table.backend, square and not table.is_small
+    coarse = table.dtype == backend.xp.float32
+
+    def sums(block: Block) -> _Sums:
+        x, y, weights = block
+        weighted_y = block.weighted(y)
+        if in_strips:
+            xx = backend.upper_gram(x, weights)
+        else:
+            xx = (backend.cross if square else backend.column_dots)(block.weighted(x), x)
+        return _Sums(
+            xx,
+            backend.cross(x, weighted_y),
+            backend.column_dots(weighted_y, y),
+            backend.column_sums(x, weights) if table.intercept else None,
+            backend.column_sums(y, weights) if table.intercept else None,
+            backend.widen(backend.largest(weighted_y * y)) if coarse else None,
+        )
+
+    totals = table.reduce(sums, square=square)
+    xx, *others = [None if total is None else total / table.present for total in totals]
+    return _Sums(backend.mirror(xx) if in_strips else xx, *others)
 
 
 def rounding(table: Table) -> Any:
@@ -264,9 +275,8 @@ def centre_and_measure(
 ) -> tuple[Table, Covariances, Array]:
     """The centred table, its moments, and whether they need a closer look. It may `guess` the means."""
     backend = table.backend
-    guess = (
-        guess and table.weights is None and not table.is_small
-    )  # weights could all lie elsewhere
+    # The weights could all lie outside the pilot rows.
+    guess = guess and table.weights is None and not table.is_small
     if table.intercept:
         pilot = table.sample(min(_PILOT_ROWS, table.block_size())) if guess else table
         table = table._replace(centre=_means(backend.detach(pilot)))
@@ -284,9 +294,8 @@ def _means(table: Table) -> Pair:
     backend = table.backend
 
     def sums(block: Block) -> tuple[Array, Array]:
-        return backend.column_sums(block.x, block.weights), backend.column_sums(
-            block.y, block.weights
-        )
+        x, y, weights = block
+        return backend.column_sums(x, weights), backend.column_sums(y, weights)
 
     x, y = table.reduce(sums)
     x, y = x / table.present, y / table.present

@@ -10,7 +10,7 @@ from xpfit._backend import HOST, Backend
 from xpfit._features.design import Design, make_design
 from xpfit._features.function import Function
 from xpfit._inputs.arrays import as_matrix, broadcasts, read_array, read_matrix, result_dtype
-from xpfit._inputs.columns import Schema
+from xpfit._inputs.columns import Columns, Schema
 from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._rows.faults import NoRows
@@ -58,75 +58,88 @@ def read_data(
     targets = column_names(y)
     y = read_array(backend, y, "y", X)
     if known and targets != known.targets and sorted(targets) == sorted(known.targets):
-        y = backend.xp.take(
-            y, backend.place([targets.index(name) for name in known.targets]), axis=1
-        )
+        order = [targets.index(name) for name in known.targets]
+        y = backend.xp.take(y, backend.place(order), axis=1)
     flat = y.ndim < X.ndim
-    if X.shape[-2] == 0 == math.prod(y.shape):
-        raise NoRows(f"X has no rows: its shape is {tuple(X.shape)}.")
-    if frame is None and 0 in (*X.shape[:-2], X.shape[-1]):
-        raise ValueError(
-            f"X has no {'members' if X.shape[-1] else 'columns'}: its shape is {tuple(X.shape)}."
-        )
-    whole = not backend.is_float(y.dtype)  # labels and counts take the type of X, as a list does
-    precision = result_dtype(backend, X, y) if typed and not whole else result_dtype(backend, X)
-    dtype, rows = backend.working(precision), float(X.shape[-2])
-    y = _beside(X, y, "y", flat)
-    table = Table(
-        backend,
-        X,
-        y,
-        (),
-        X.shape[-1],
-        precision,
-        dtype,
-        check_flag("fit_intercept", intercept),
-        rows,
-    )
+    table = _plain_table(backend, X, y, flat, typed, check_flag("fit_intercept", intercept))
 
-    check_memory(table, square=False)
     if weights is not None:
-        weights = read_weights(backend, weights, X, comparable)
-        if weights.ndim == 1:
-            weights = weights[(None,) * (X.ndim - 2) + (...,)]
-        weights = _beside(X, weights, "sample_weight", weights.ndim < X.ndim)
-        if weights.shape[-1] != 1:
-            raise ValueError(f"sample_weight has shape {tuple(weights.shape)}. Give one per row.")
-        check_members(y, weights, "y", "sample_weight")
+        weights = _row_weights(table, weights, comparable)
     if missing == "drop":
         weights = without_missing(table, frame.schema if frame else None, weights, labels)
     if weights is not None:
         table = with_weights(table, weights)
 
-    if frame is not None:
-        frame = frame.observed(table.present_rows()) if table.masked and known is None else frame
-        if not frame.shape[1]:
-            raise ValueError("X has no columns but categorical ones with a single level.")
-    design = read_design(backend, frame or X, features, precision, frame.schema if frame else None)
+    table, design = _with_design(table, frame, features)
     if known is None and targets:
         design = replace(design, targets=targets)
-    if frame is not None:
-        if known is None and not intercept:
+    return Data(_ready(table), design, flat)
+
+
+def _plain_table(
+    backend: Backend, X: Array, y: Array, flat: bool, typed: bool, intercept: bool
+) -> Table:
+    """Without weights or terms."""
+    if X.shape[-2] == 0 == math.prod(y.shape):
+        raise NoRows(f"X has no rows: its shape is {tuple(X.shape)}.")
+    if not isinstance(X, Columns) and 0 in (*X.shape[:-2], X.shape[-1]):
+        lacking = "members" if X.shape[-1] else "columns"
+        raise ValueError(f"X has no {lacking}: its shape is {tuple(X.shape)}.")
+    has_a_say = typed and backend.is_float(y.dtype)  # labels and counts take the type of X too
+    precision = result_dtype(backend, X, y) if has_a_say else result_dtype(backend, X)
+    y, dtype = _beside(X, y, "y", flat), backend.working(precision)
+    table = Table(backend, X, y, (), X.shape[-1], precision, dtype, intercept, float(X.shape[-2]))
+    check_memory(table, square=False)
+    return table
+
+
+def _row_weights(table: Table, given: Any, comparable: bool) -> Array:
+    X = table.X
+    weights = read_weights(table.backend, given, X, comparable)
+    if weights.ndim == 1:
+        weights = weights[(None,) * (X.ndim - 2) + (...,)]
+    weights = _beside(X, weights, "sample_weight", weights.ndim < X.ndim)
+    if weights.shape[-1] != 1:
+        raise ValueError(f"sample_weight has shape {tuple(weights.shape)}. Give one per row.")
+    check_members(table.y, weights, "y", "sample_weight")
+    return weights
+
+
+def _with_design(table: Table, frame: Columns | None, features: Any) -> tuple[Table, Design]:
+    """The table with its terms, and with a frame's indicators for the levels that are present."""
+    backend, is_new = table.backend, not isinstance(features, Design)
+    if frame is None:
+        design = read_design(backend, table.X, features, table.precision)
+    else:
+        frame = frame.observed(table.present_rows()) if table.masked and is_new else frame
+        if not frame.shape[1]:
+            raise ValueError("X has no columns but categorical ones with a single level.")
+        design = read_design(backend, frame, features, table.precision, frame.schema)
+        if is_new and not table.intercept:
             design = design.without_intercept()
             frame = frame.recoded(design.schema or ())
         table = table._replace(X=frame.simplified())
     if design.terms or frame:
         table = table._replace(terms=design.terms, width=design.width)
         check_memory(table, square=False)
-    if table.dtype != backend.wide and (
-        table.is_small or (whole and _has_long_integers(backend, y))
-    ):
+    return table, design
+
+
+def _ready(table: Table) -> Table:
+    """In the arithmetic that it needs, and with any plain functions called if that is better."""
+    backend = table.backend
+    if table.dtype != backend.wide and (table.is_small or _has_long_integers(backend, table.y)):
         table = table.widened()
     functions = [term for term in table.terms if isinstance(term, Function)]
     if functions and (table.is_small or any(term.live for term in functions)):
-        table = table.materialised()  # as plain arrays they can be compiled and differentiated
-    return Data(table, design, flat)
+        return table.materialised()  # as plain arrays they can be compiled and differentiated
+    return table
 
 
 def _has_long_integers(backend: Backend, y: Array) -> bool:
-    """Whether float32 may not hold them all."""
+    """Whether it has integers that float32 may not hold."""
     xp = backend.xp
-    if y.dtype == xp.bool or xp.iinfo(y.dtype).bits <= 16:
+    if backend.is_float(y.dtype) or y.dtype == xp.bool or xp.iinfo(y.dtype).bits <= 16:
         return False
     if backend.traced or not xp.isdtype(y.dtype, "signed integer"):
         return True

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._features.design import Design
 from xpfit._inputs.limits import check_size
+from xpfit._inputs.penalty import Penalty
 from xpfit._rows.summary import Summary, merge_all, stand_in, stored_eps, summarise
 from xpfit._rows.table import Block, Table
 from xpfit._selection.folds import summary_if_tall
@@ -59,29 +61,21 @@ class LeaveOneOut:
     """A table that is decomposed once, for a grid of l2. `summary` is its `precise_summary`."""
 
     def __init__(self, table: Table, design: Design, summary: Summary | None, grid: Grid) -> None:
-        backend, table = table.backend, table.widened()
+        table = table.widened()
+        self._table, self._design = table, design
         # With as many parameters as rows, all leverages are near one. The dual form does not mind.
         self._saturated = table.rows <= table.width + table.intercept
-        self._table, self._design = table, design
-        rows = table.materialised() if self._saturated else table
-        ones = unit_penalty(table, grid.base)._replace(l1=None)
-        problem, users = pose(*surveyed(rows, design, not self._saturated, summary), ones, None)
-        check_terms(problem, design)
+        self._family, self._penalty = _pose(table, design, summary, grid, self._saturated)
 
-        strengths, pattern = backend.place(grid.l2[:, None, None], backend.wide), problem.penalty.l2
-        self._penalty = users._replace(l2=strengths * users.l2)
-        problem = problem._replace(penalty=problem.penalty._replace(l2=strengths * pattern))
-        self._family = family.Family(problem, grid.l2, pattern)
         # No refinement mends a leverage, so the factors must be accurate by themselves.
-        self._bands = list(family.bands(self._family, backend.eps(backend.wide) ** (2 / 3)))
-        self._places = backend.place(
-            np.argsort(np.concatenate([band.members for band in self._bands]))
-        )
+        most_slack = table.backend.eps(table.backend.wide) ** (2 / 3)
+        self._bands = list(family.bands(self._family, most_slack))
+        in_band_order = np.concatenate([band.members for band in self._bands])
+        self._places = table.backend.place(np.argsort(in_band_order))
         self._unrefined = None
         if not self._saturated:
-            self._unrefined = family.solve_bands(
-                self._family, self._bands, np.arange(len(grid.l2)), refine=False
-            )
+            points = np.arange(len(grid.l2))
+            self._unrefined = family.solve_bands(self._family, self._bands, points, refine=False)
 
     def outcome(self, points: Any) -> Outcome:
         """The fits on all rows at these points, which are in rising order."""
@@ -99,12 +93,10 @@ class LeaveOneOut:
 
     def errors(self) -> Any:
         """On the host, the errors of all rows: (n, points, k)."""
-        table, shape = (
-            self._table,
-            (self._table.rows, len(self._family.strengths), self._table.y.shape[-1]),
-        )
+        table = self._table
+        shape = (table.rows, len(self._family.strengths), table.y.shape[-1])
         request = "An error for each row, penalty and target"
-        check_size(table.backend, int(np.prod(shape, dtype=object)), request, "Use fewer penalties")
+        check_size(table.backend, math.prod(shape), request, "Use fewer penalties")
         errors = np.zeros(shape)
         for part in self._parts():
             errors[part.rows] += table.backend.to_host(part.errors)
@@ -146,11 +138,25 @@ class LeaveOneOut:
             x, y, weight = table.take(backend.place(np.array([row])))
             share = (1.0 if weight is None else float(weight[0, 0])) / table.count
             penalty = self._penalty._replace(l2=self._penalty.l2 / (1 - share))
-            ((coef, level), *_), origin, _ = minimise(others, design, penalty, SOLVERS["normal"])
+            solution, origin, _ = minimise(others, design, penalty, SOLVERS["normal"])
+            coef, level = solution.plane
             errors = (x if origin is None else x - origin) @ coef + (level - y)
             yield _Part(
                 [row], backend.moveaxis(errors, 0, 1), backend.full((1, 1), share, backend.wide)
             )
+
+
+def _pose(
+    table: Table, design: Design, summary: Summary | None, grid: Grid, saturated: bool
+) -> tuple[family.Family, Penalty]:
+    """The problem at every point of the grid, and its penalties in the user's units."""
+    backend, rows = table.backend, table.materialised() if saturated else table
+    ones = unit_penalty(table, grid.base)._replace(l1=None)
+    problem, users = pose(*surveyed(rows, design, not saturated, summary), ones, None)
+    check_terms(problem, design)
+    strengths, pattern = backend.place(grid.l2[:, None, None], backend.wide), problem.penalty.l2
+    problem = problem._replace(penalty=problem.penalty._replace(l2=strengths * pattern))
+    return family.Family(problem, grid.l2, pattern), users._replace(l2=strengths * users.l2)
 
 
 @kernel
@@ -181,6 +187,7 @@ def _ratios(
     each = [distances(factor) for factor in factors]
     room = each[0] if len(each) == 1 else xp.take(xp.concat(each, axis=-1), places, axis=-1)
     shares = block.weighted(xp.ones_like(room[:, :1])) / table.present
+    # The squared distances become 1 − leverage, in place, since there is one for every point.
     room += float(table.intercept)
     room *= -shares
     room += 1
@@ -204,8 +211,9 @@ def _scales(xp: Any, factor: Factor | Dual) -> Array:
 @kernel
 def _from_duals(problem: Problem, duals: tuple[Dual, ...], places: Array) -> tuple[Array, Array]:
     """The residual is λ·α, and 1 − leverage is λ times the diagonal of the system's inverse."""
-    backend, xp, table, share = problem.backend, problem.backend.xp, problem.table, duals[0].share
-    y, centring = wide.weighted_targets(problem, duals[0]), share * float(table.intercept)
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    y, share = wide.weighted_targets(problem, duals[0]), duals[0].share
+    centring = share * float(table.intercept)  # the direction that the intercept takes
 
     def of_band(dual: Dual) -> Array:
         root = dual.root - centring @ (centring.mT @ dual.root)
@@ -213,7 +221,7 @@ def _from_duals(problem: Problem, duals: tuple[Dual, ...], places: Array) -> tup
         bottom = ((root * root) @ _scales(xp, dual)).mT[:, :, None]
         if dual.span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
             outside = 1 - backend.total(dual.span * dual.span, -1) - centring * centring
-            matters = outside > backend.eps(backend.wide) ** 0.75
+            matters = outside > backend.eps(backend.wide) ** 0.75  # or it is only rounding
             top = xp.where(matters, dual.ridge * top + (y - dual.span @ (dual.span.mT @ y)), top)
             bottom = xp.where(matters, dual.ridge * bottom + outside, bottom)
         return -backend.divide(top, share * bottom)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,9 @@ from xpfit._selection.path import grid_arrays
 from xpfit._selection.sweep import sweep
 from xpfit._solvers.problem import Outcome
 from xpfit._types import A, Array
+
+#: An automatic grid depends on the data, whose summary saves it a pass.
+MakeGrid = Callable[[Summary | None], Grid]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -122,7 +125,7 @@ def cross_validate(
 
 def validate(
     source: Source,
-    make_grid: Callable[[Summary | None], Grid],
+    make_grid: MakeGrid,
     folds: Any,
     groups: Any,
     per_target: bool,
@@ -130,50 +133,16 @@ def validate(
     l1: Any = 0,
     l2: Any = 0,
 ) -> CrossValidation[Any]:
-    table, design, flat = source.table, source.design, source.flat
-    backend, xp = table.backend, table.backend.xp
-    each = None
+    table, flat, backend = source.table, source.flat, source.table.backend
     if isinstance(folds, str) and folds == "loo":
-        summary = precise_summary(table, design)
-        grid = make_grid(summary)
-        count = table.count
-        if not grid.is_plain_ridge:
-            raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
-        if count < 2:
-            raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
-        left_out = LeaveOneOut(table, design, summary, grid)
-        errors, square = left_out.mean_errors(per_target)
-        spread, refit = square - errors * errors, left_out.outcome
+        trials = _leave_one_out(source, make_grid, per_target)
     else:
-        splits = Folds(table, design, folds, groups)
-        summary, count = splits.summary(), len(splits)
-        grid = make_grid(summary)
-        parts = []
-        for train, test in (
-            track(splits, count, "fold", backend, progress) if grid.is_smooth else splits.stacked()
-        ):
-            train = train._replace(only_scored=True)
-            squares = mean_squares(
-                test, model_of(sweep(train, design, None, grid, progress), design)
-            )
-            parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
-        each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
-        each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
-        errors, spread = xp.mean(each, axis=0), xp.var(each, axis=0)
-
-        def refit(points: Any) -> Outcome:
-            return sweep(table, design, summary, grid.select(points))
-
-    stderr = xp.sqrt(backend.at_least(spread, 0.0) / max(1, count - 1))
+        splits = Folds(table, source.design, folds, groups)
+        trials = _by_folds(source, make_grid, splits, per_target, progress)
+    grid, errors, each = trials.grid, trials.errors, trials.each
+    stderr = backend.xp.sqrt(backend.at_least(trials.variance, 0.0) / max(1, trials.folds - 1))
     best, simplest = _choose(grid, backend.to_host(errors), backend.to_host(stderr))
-    points = np.flatnonzero(np.bincount(np.concatenate([best, simplest])))
-    slots = np.searchsorted(points, [best, simplest])
-    outcome = refit(points)
-    choices = slots[: 1 if np.array_equal(best, simplest) else 2]
-    fits = [
-        assemble(table, design, flat, _pick(table, outcome, slot), source.nobs())
-        for slot in choices
-    ]
+    best_fit, simplest_fit = _refit(source, trials, best, simplest)
 
     def public(array: Array) -> Array:
         return backend.cast(array if per_target and not flat else array[..., 0], table.precision)
@@ -186,12 +155,72 @@ def validate(
         public(errors),
         public(stderr),
         None if each is None else public(each),
-        fits[0],
+        best_fit,
         index(best),
-        fits[-1],
+        simplest_fit,
         index(simplest),
         any(_is_at_edge(values, best) for values in (grid.l1, grid.l2)),
     )
+
+
+class _Trials(NamedTuple):
+    grid: Grid
+    folds: int
+    #: The mean and the variance over the folds, (points, k), and the error of each if it is kept.
+    errors: Array
+    variance: Array
+    each: Array
+    #: The fits on all rows at some points, which are in rising order.
+    refit: Callable[[Any], Outcome]
+
+
+def _leave_one_out(source: Source, make_grid: MakeGrid, per_target: bool) -> _Trials:
+    table, design = source.table, source.design
+    summary = precise_summary(table, design)
+    grid = make_grid(summary)
+    if not grid.is_plain_ridge:
+        raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
+    if table.count < 2:
+        raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
+    left_out = LeaveOneOut(table, design, summary, grid)
+    mean, square = left_out.mean_errors(per_target)
+    return _Trials(grid, table.count, mean, square - mean * mean, None, left_out.outcome)
+
+
+def _by_folds(
+    source: Source, make_grid: MakeGrid, splits: Folds, per_target: bool, progress: bool | None
+) -> _Trials:
+    table, design = source.table, source.design
+    backend, xp = table.backend, table.backend.xp
+    summary, count = splits.summary(), len(splits)
+    grid = make_grid(summary)
+    # The many small steps of a lasso path are shared among the folds, as a stack.
+    pairs = track(splits, count, "fold", backend, progress) if grid.is_smooth else splits.stacked()
+    parts = []
+    for train, test in pairs:
+        outcome = sweep(train._replace(only_scored=True), design, None, grid, progress)
+        squares = mean_squares(test, model_of(outcome, design))
+        parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
+    each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
+    each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
+
+    def refit(points: Any) -> Outcome:
+        return sweep(table, design, summary, grid.select(points))
+
+    return _Trials(grid, count, xp.mean(each, axis=0), xp.var(each, axis=0), each, refit)
+
+
+def _refit(source: Source, trials: _Trials, best: Any, simplest: Any) -> tuple[Fit[Any], Fit[Any]]:
+    """The fits on all rows for two choices of points. Each point is solved once."""
+    points = np.flatnonzero(np.bincount(np.concatenate([best, simplest])))
+    outcome = trials.refit(points)
+
+    def fit_at(chosen: Any) -> Fit[Any]:
+        picked = _pick(source.table, outcome, np.searchsorted(points, chosen))
+        return assemble(source.table, source.design, source.flat, picked, source.nobs())
+
+    first = fit_at(best)
+    return first, first if np.array_equal(best, simplest) else fit_at(simplest)
 
 
 def _choose(grid: Grid, errors: Any, stderr: Any) -> tuple[Any, Any]:

@@ -66,10 +66,8 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
         if label in position:
             mapping[position[label], at] = 1
         elif label in references:  # it holds wherever no other level does
-            (
-                mapping[[position[other] for other in references[label].labels], at],
-                constant[0, at],
-            ) = -1, 1
+            others = [position[other] for other in references[label].labels]
+            mapping[others, at], constant[0, at] = -1, 1
     mapping, constant = [backend.place(array, backend.wide) for array in (mapping, constant)]
     copied = backend.at_least(mapping, 0.0)
     return Summary(

@@ -7,35 +7,44 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from xpfit._backend import HOST, backend_of, leaves
+from xpfit._backend import HOST, Backend, backend_of, leaves
 from xpfit._inputs.arrays import Live, is_live
-from xpfit._rows.faults import NoRows
+from xpfit._rows.faults import NoRows, refuse_stack
 from xpfit._rows.read import read_data
 from xpfit._rows.table import Table
 from xpfit._streams.chunks import in_chunk, is_stream, numbered
 from xpfit._streams.moments import read_chunk
+from xpfit._types import Array
 
 
 def joined_if_live(X: Any, y: Any, weights: Any, features: Any) -> tuple[Any, Any, Any]:
     """X, y and the weights, as they are or as the rows of all chunks.
 
-    Any chunk of a list counts. Of other sources the first decides, and a later one is refused.
+    Any chunk of a list counts. Of other sources the first with rows decides, and a later one that
+    requires a derivative is refused.
     """
     if weights is not None or not is_stream(X, y):
         return X, y, weights
-    known = X
-    if not isinstance(X, (list, tuple)):
-        rest = iter(X)
-        known = list(itertools.islice(rest, 1))
-        X = (
-            _Peeked(itertools.chain(known, rest), X)
-            if rest is not X
-            else itertools.chain(known, rest)
-        )
-    chunks = [chunk for _, chunk in numbered(known)]
+    source, seen = (X, X) if isinstance(X, (list, tuple)) else _peek(X)
+    chunks = [chunk for _, chunk in numbered(seen)]
     if any(is_live(value) for value in leaves(tuple(chunks))) or _has_live_terms(chunks, features):
-        return _joined(X)
-    return X, None, None
+        return _joined(source)
+    return source, None, None
+
+
+def _peek(source: Iterable[Any]) -> tuple[Iterable[Any], list[Any]]:
+    """A source that still gives all its chunks, and those up to the first that has rows."""
+    rest, seen = iter(source), []
+    for _, chunk in numbered(rest):
+        seen.append(chunk)
+        if not _is_empty(chunk[0]):
+            break
+    started = itertools.chain(seen, rest)
+    return started if rest is source else _Peeked(started, source), seen
+
+
+def _is_empty(X: Any) -> bool:
+    return tuple(getattr(X, "shape", ()))[:1] == (0,)
 
 
 class _Peeked:
@@ -51,10 +60,12 @@ class _Peeked:
 
 
 def _has_live_terms(chunks: list[Any], features: Any) -> bool:
-    if not chunks or not features or backend_of(chunks[0][0]) is HOST:
+    """Whether a feature function holds a parameter, which only calling it can show."""
+    first = next((chunk for chunk in chunks if not _is_empty(chunk[0])), None)
+    if first is None or not features or backend_of(first[0]) is HOST:
         return False
+    X, y, weights = first
     try:
-        X, y, weights = chunks[0]
         read_chunk(X, y, weights, features, "drop")
     except (ValueError, TypeError) as error:  # any other is raised again, with its chunk's number
         return isinstance(error, Live)
@@ -62,37 +73,43 @@ def _has_live_terms(chunks: list[Any], features: Any) -> bool:
 
 
 def _joined(chunks: Iterable[Any]) -> tuple[Any, Any, Any]:
-    listed = list(numbered(chunks))
-    backend = next(
-        one for _, chunk in listed if (one := backend_of(chunk[0], *chunk[1:])) is not HOST
-    )
+    """X, y and the weights of all chunks."""
+    listed = [chunk for _, chunk in numbered(chunks)]
+    backend = next(one for chunk in listed if (one := backend_of(*chunk)) is not HOST)
+    parts, flat = _tables(backend, listed)
+    X = backend.xp.concat([part.X for part in parts])
+    y = backend.xp.concat([_targets(part) for part in parts])
+    return X, y[:, 0] if flat else y, _weights(backend, parts)
+
+
+def _tables(backend: Backend, chunks: list[Any]) -> tuple[list[Table], bool]:
+    """The chunks that have rows, and whether y has no axis of targets."""
     parts: list[Table] = []
-    for number, chunk in listed:
+    flat = True
+    for number, (X, y, weights) in enumerate(chunks):
         with in_chunk(number), contextlib.suppress(NoRows):
-            table, _, flat = read_data(backend, *chunk, comparable=True)
-            if table.batch:
-                raise ValueError(
-                    f"X must be (n,) or (n, d) here, but has shape {tuple(table.X.shape)}."
-                )
+            table, _, flat = read_data(backend, X, y, weights, comparable=True)
+            refuse_stack(table)
             if parts and (table.width, table.y.shape[1]) != (parts[0].width, parts[0].y.shape[1]):
                 raise ValueError("Its columns or its targets are not those of the first chunk.")
             parts.append(table)
     if not parts:
         raise ValueError("The chunks hold no rows.")
-    xp, weights = backend.xp, None
-    if any(part.weights is not None for part in parts):
-        each = [
-            backend.full((part.rows, 1), 1, backend.wide)
-            if part.weights is None
-            else backend.widen(part.weights)
-            for part in parts
-        ]
-        weights = xp.concat(each)[:, 0]
-    X = xp.concat([part.X for part in parts])
-    y = xp.concat(
-        [
-            backend.cast(part.y, part.precision) if not part.has_integer_targets else part.y
-            for part in parts
-        ]
-    )
-    return X, y[:, 0] if flat else y, weights
+    return parts, flat
+
+
+def _targets(table: Table) -> Array:
+    """Integers stay as they are, so that they can be centred before they are narrowed."""
+    return table.y if table.has_integer_targets else table.backend.cast(table.y, table.precision)
+
+
+def _weights(backend: Backend, parts: list[Table]) -> Array | None:
+    if all(part.weights is None for part in parts):
+        return None
+    each = [
+        backend.full((part.rows, 1), 1, backend.wide)
+        if part.weights is None
+        else backend.widen(part.weights)
+        for part in parts
+    ]
+    return backend.xp.concat(each)[:, 0]

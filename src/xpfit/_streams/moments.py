@@ -14,7 +14,7 @@ from xpfit._features.design import Design
 from xpfit._features.polynomial import Polynomial
 from xpfit._inputs.arrays import refuse_live
 from xpfit._rows.distinct import count_values, least_values, merged_values
-from xpfit._rows.faults import NoRows
+from xpfit._rows.faults import NoRows, refuse_stack
 from xpfit._rows.limits import check_memory
 from xpfit._rows.read import Data, read_data
 from xpfit._rows.summary import Summary, merge_all, stand_in, summarise
@@ -165,10 +165,7 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Dat
             data = read_data(backend, X, y, weights, features, True, missing, comparable=True)
     except NoRows:
         return None
-    if data.table.batch:
-        raise ValueError(
-            f"X must be (n,) or (n, d) here, but has shape {tuple(data.table.X.shape)}."
-        )
+    refuse_stack(data.table)
     refuse_live(backend, data.table, "xpfit.moments")
     return data._replace(table=backend.detach(data.table))
 

@@ -37,13 +37,8 @@ class Pieces:
     def __init__(
         self, chunks: Iterable[Any], like: Table, design: Design, missing: str, size: int
     ) -> None:
-        self._chunks, self._like, self._design, self._missing, self._size = (
-            chunks,
-            like,
-            design,
-            missing,
-            size,
-        )
+        self._chunks, self._missing, self._size = chunks, missing, size
+        self._like, self._design = like, design
         self.rows = int(like.present)
 
     def __iter__(self) -> Iterator[tuple[Array, Array, Array]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ from xpfit._solvers import SOLVERS
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.problem import Outcome
 from xpfit._types import Array
+
+#: The ratio between the heights of stacks: few stacks, and about an eighth of the rows is filling.
+_HEIGHT_STEP = 1.3
 
 
 def grouped(
@@ -47,47 +51,21 @@ def grouped(
     >>> labels.tolist(), fits.coef.round(6).tolist()
     (['a', 'b'], [[1.0], [3.0]])
     """
-    with open_source(
-        X,
-        y,
-        sample_weight,
-        features,
-        fit_intercept,
-        missing,
-        None,
-        "grouped",
-        rows=True,
-        labels=groups,
-        live=(l1, l2),
-    ) as source:
+    data = (X, y, sample_weight, features, fit_intercept, missing, None)
+    with open_source(*data, "grouped", rows=True, labels=groups, live=(l1, l2)) as source:
         table, design, backend = source.table, source.design, source.table.backend
         refuse_live(backend, (), "xpfit.grouped")  # under a trace
         penalty = read_shared_penalty(source, l1, l2, positive, standardize)
         present = table.present_rows()
         labels, codes = read_labels(groups, "groups", table.rows, present)
         check_results(table, len(labels), f"Fits of {len(labels):,} groups", "Fit fewer at a time")
-        survey(
-            backend.detach(table), design, square=False
-        )  # so that an error gives the row's number in X
+        # So that an error gives the row's number in X.
+        survey(backend.detach(table), design, square=False)
+
         sizes = np.bincount(codes[present])
         rows = np.flatnonzero(present)[_stable_order(codes[present])]
         starts = np.cumsum(sizes) - sizes
-
-        # Groups of about one size are filled up to the same, and solved as a stack.
-        heights = (
-            sizes
-            if sizes.min() == sizes.max()
-            else np.ceil(1.3 ** np.ceil(np.log(sizes) / np.log(1.3) + 1e-9)).astype(int)
-        )
-        stacks = []
-        for height in np.unique(heights):
-            alike = np.flatnonzero(heights == height)
-            count = max(
-                1,
-                backend.block_bytes
-                // (8 * max(height, table.width) * (table.width + table.y.shape[-1])),
-            )
-            stacks += [(alike[at : at + count], height) for at in range(0, len(alike), count)]
+        stacks = list(_stacks(table, sizes))
         outcomes = [
             _fit_stack(source, penalty, rows, starts[members], sizes[members], height)
             for members, height in stacks
@@ -96,9 +74,22 @@ def grouped(
         joined = map_arrays(
             lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
         )
-        return labels, assemble(
-            table, design, source.flat, joined, backend.place(sizes[:, None, None])
-        )
+        nobs = backend.place(sizes[:, None, None])
+        return labels, assemble(table, design, source.flat, joined, nobs)
+
+
+def _stacks(table: Table, sizes: Any) -> Iterator[tuple[Any, int]]:
+    """Groups of about one size, as many as fill a block, and the height they are filled up to."""
+    heights = sizes
+    if sizes.min() < sizes.max():
+        steps = np.ceil(np.log(sizes) / np.log(_HEIGHT_STEP) + 1e-9)  # never rounded down
+        heights = np.ceil(_HEIGHT_STEP**steps).astype(int)
+    for height in np.unique(heights):
+        alike = np.flatnonzero(heights == height)
+        bytes_each = 8 * max(height, table.width) * (table.width + table.y.shape[-1])
+        count = max(1, table.backend.block_bytes // bytes_each)
+        for at in range(0, len(alike), count):
+            yield alike[at : at + count], height
 
 
 def _stable_order(codes: Any) -> Any:

@@ -24,7 +24,7 @@ class Part(NamedTuple):
     rest: Array
     #: In the rooted form, a distance that each feature is known to cover, (..., 1, d).
     peak: Array = None
-    #: Of a plain window with weights: how far its running sums were taken from their means.
+    #: Of a window in the plain form: how far its running sums were taken from their means.
     lever: Array = None
 
     def squared(self, backend: Backend) -> Part:
@@ -68,14 +68,10 @@ def prefixes(backend: Backend, rows: Array, weights: Array, width: int, rooted: 
     xp = backend.xp
     if rooted:
         rows = rows[..., None, :]
-        blank, zero = (
-            backend.full((*rows.shape[:2], width, rows.shape[-1]), 0, rows.dtype),
-            xp.zeros_like(rows),
-        )
-        return _scan(
-            backend,
-            Part(weights[..., None], rows, zero, blank, zero[..., width:], zero[..., :width]),
-        )
+        blank = backend.full((*rows.shape[:2], width, rows.shape[-1]), 0, rows.dtype)
+        zero = xp.zeros_like(rows)
+        singles = Part(weights[..., None], rows, zero, blank, zero[..., width:], zero[..., :width])
+        return _scan(backend, singles)
     # Welford's recurrence, as running sums.
     centre = first_present(backend, rows, weights)
     rows, weight = rows - centre, xp.cumulative_sum(weights, axis=1)

@@ -32,6 +32,11 @@ from xpfit._windows import refinement
 from xpfit._windows.prefixes import Part
 from xpfit._windows.spans import Span, Spans
 
+#: A step whose square is this many times that of the estimated error is no correction.
+_WILD_STEP = 1e8
+#: A factor's slack allows for running sums of up to this many terms.
+_SHORT_SUM = 256
+
 
 def rolling(
     X: Any,
@@ -155,10 +160,8 @@ class _Windows:
             ) from None
         found = ladder.climb(problem, problem.determined)
         solution, origin = in_users_units(problem, Solution(found.plane, found.intercept))
-        (coef, level), estimate = (
-            solution.plane,
-            _after_rotations(problem, found, solution.plane.coef),
-        )
+        coef, level = solution.plane
+        estimate = _after_rotations(problem, found, coef)
         coef = backend.redo(estimate.rough, _refined, (self._problem, parts, sums, estimate), coef)
         origin = parts.centre[..., : table.width] if origin is None else origin
         return _Fits(coef, level, origin, found.factor.rank)
@@ -178,45 +181,61 @@ def _by_cholesky(
     problem: Problem, parts: Part, nobs: Array, length: int
 ) -> tuple[_Estimate, Array]:
     """The estimate of each window, and where its factor is not fit to refine with."""
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    backend, table = problem.backend, problem.table
     members = problem._replace(moments=_covariances(table, parts))
     moments, keep = members.moments, members.determined
     factor = by_cholesky(members, keep)
     coef = factor.root @ (factor.root.mT @ moments.xy)
 
-    # A running sum rounds by the root of its length. A coefficient that passes through zero is
-    # judged by its standard error.
-    slack = factor.slack * max(1, length**0.5 / 16)
-    if parts.lever is not None:
-        variances = xp.concat([moments.var_x.mT, moments.var_y], axis=-1)
-        levers = backend.total(backend.divide(parts.lever**2, variances), -1)
-        slack = slack + backend.eps(backend.wide) * xp.sqrt(factor.gain * levers)
+    slack = _slack_of_running_sums(members, factor, parts, length)
     error = slack * slack * (backend.total(members.curvature * coef * coef) + moments.var_y)
-    scale = members.error_scale(coef, keep, in_data=True) + members.residual_square(
-        coef
-    ) / backend.at_least(nobs, 1.0)
-    allowed = (4 * table.tolerance) ** 2 * scale
+    # A coefficient that passes through zero is judged by its standard error.
+    sampling = members.residual_square(coef) / backend.at_least(nobs, 1.0)
+    allowed = _goal(table) ** 2 * (members.error_scale(coef, keep, in_data=True) + sampling)
 
-    # Squares may have left the type's range, and a faint variance may be a rare step.
-    limit, sizes = (
-        float(xp.finfo(backend.wide).max) ** 0.25,
-        xp.abs(parts.centre) + xp.abs(parts.mean),
-    )
-    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(error < limit**3)
-    clear = (moments.var_x == 0) | (moments.var_x > CLEAR_OF_ROUNDING**2 * moments.noise)
-    fit = (slack < TRUSTED) & in_range & backend.every(clear)
+    fit = (slack < TRUSTED) & _is_resolved(members, parts, error)
     rough = (nobs > 0) & fit & ~backend.every(error <= allowed)
     return _Estimate(coef, factor._replace(slack=slack), error, allowed, rough), (nobs > 0) & ~fit
+
+
+def _goal(table: Table) -> float:
+    """The estimated error of a window is a cautious one, so it may exceed the tolerance a little."""
+    return 4 * table.tolerance
+
+
+def _slack_of_running_sums(windows: Problem, factor: Factor, parts: Part, length: int) -> Array:
+    """A running sum rounds by the root of its length, or by its length if its terms are all alike.
+
+    The second matters for the means, and in full only where they are not subtracted again.
+    """
+    backend, xp, moments = windows.backend, windows.backend.xp, windows.moments
+    variances = xp.concat([moments.var_x.mT, moments.var_y], axis=-1)
+    levers = backend.divide(parts.lever, variances) @ parts.lever.mT
+    roundings = length**0.5 if windows.table.intercept else length
+    drift = roundings * backend.eps(backend.wide) / 4  # each is a quarter of eps on average
+    growth = max(1, (length / _SHORT_SUM) ** 0.5)
+    return factor.slack * growth + drift * xp.sqrt(factor.gain * levers)
+
+
+def _is_resolved(windows: Problem, parts: Part, error: Array) -> Array:
+    """False where squares may have left the type's range, or a faint variance may be a rare step."""
+    backend, xp, moments = windows.backend, windows.backend.xp, windows.moments
+    limit = float(xp.finfo(backend.wide).max) ** 0.25
+    sizes = xp.abs(parts.centre) + xp.abs(parts.mean)
+    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(error < limit**3)
+    clear = (moments.var_x == 0) | (moments.var_x > CLEAR_OF_ROUNDING**2 * moments.noise)
+    return in_range & backend.every(clear)
 
 
 @kernel
 def _after_rotations(problem: Problem, found: ladder.Estimate, coef: Array) -> _Estimate:
     """What the rounding of their stand-ins has left in some windows. `coef` is in the user's units."""
-    backend, table, inner, factor = problem.backend, problem.table, found.plane.coef, found.factor
+    backend, table = problem.backend, problem.table
+    inner, factor = found.plane.coef, found.factor
     slack = backend.xp.maximum(factor.slack, slack_of_rotations(problem, factor.gain))
     size = backend.total(problem.curvature * inner * inner)
     error = slack * slack * (size + factor.gain * problem.moments.var_y)
-    allowed = (4 * table.tolerance) ** 2 * problem.error_scale(inner, problem.determined)
+    allowed = _goal(table) ** 2 * problem.error_scale(inner, problem.determined)
     rough = ~backend.every(~(error > allowed)) & (slack < TRUSTED)
     if table.unit is not None:
         error, allowed = error * table.unit.y**2, allowed * table.unit.y**2
@@ -233,7 +252,9 @@ def _covariances(table: Table, parts: Part) -> Covariances:
     xx, xy = products[..., :width], products[..., width:]
     var_x = backend.diagonal(xx)
     noise = (var_x + origin.mT**2) * rounding(table) ** 2
-    return Covariances(0 * origin, None, var_x, var_y, xx, xy, noise, var_x > noise)
+    varies = var_x > noise
+    varies = None if not backend.traced and backend.all(varies) else varies
+    return Covariances(0 * origin, None, var_x, var_y, xx, xy, noise, varies)
 
 
 @kernel
@@ -246,8 +267,8 @@ def _refined(problem: Problem, parts: Part, sums: refinement.Sums, estimate: _Es
         gradient = refinement.gradient(backend, sums, coef, middle) / parts.weight
         gradient = gradient if l2 is None else gradient + l2 * coef
         whitened = factor.root.mT @ gradient
-        # A step far beyond the error shows that the precise sums have left their range.
-        sound = backend.total(whitened * whitened) < 1e4 * estimate.error
+        # The precise sums may have left their range.
+        sound = backend.total(whitened * whitened) < _WILD_STEP * estimate.error
         return backend.xp.where(sound, coef - factor.root @ whitened, coef), error * factor.slack**2
 
     def is_rough(state: tuple[Array, Array]) -> Array:

@@ -62,9 +62,7 @@ class Spans:
     def parts(self, span: Span, rooted: bool) -> Part:
         """The moments of the window that ends at each row."""
         table, fixed = self._table, self._window is not None
-        return _windows(
-            span.backend, *span[3:], table.width, fixed, rooted, table.weights is not None
-        )
+        return _windows(span.backend, *span[3:], table.width, fixed, rooted)
 
     def precise_sums(self, span: Span) -> Sums:
         if self._window is not None:
@@ -113,7 +111,6 @@ def _windows(
     width: int,
     fixed: bool,
     rooted: bool,
-    weighted: bool,
 ) -> Part:
     of_prefixes = functools.partial(prefixes, backend, width=width, rooted=rooted)
     if fixed:
@@ -122,9 +119,8 @@ def _windows(
     elif before is not None and not rooted:
         before = before.squared(backend)
     parts = of_prefixes(rows, weights)
-    # A row of little weight may lie any number of deviations from the mean, and be a centre.
     lever = None
-    if weighted and not rooted:
+    if not rooted:  # a centre is one row, which may be an outlier
         lever = backend.xp.abs(parts.mean) + (
             0.0 if before is None else backend.xp.abs(before.mean)
         )

@@ -148,9 +148,8 @@ class Ridge(_Exact):
         alpha = on_host(read_array(backend_of(self.alpha), self.alpha, "alpha")).astype(float)
         for value in alpha.ravel():
             check_number("alpha", value)
-        return super()._options(weight) | {
-            "l2": alpha.item() / weight if alpha.size == 1 else alpha.reshape(1, -1) / weight
-        }
+        l2 = (alpha.item() if alpha.size == 1 else alpha.reshape(1, -1)) / weight
+        return super()._options(weight) | {"l2": l2}
 
 
 class ElasticNet(_Exact):
@@ -175,14 +174,17 @@ class ElasticNet(_Exact):
         random_state: Any = None,
         selection: str = "cyclic",
     ) -> None:
-        self.alpha, self.l1_ratio, self.fit_intercept, self.positive = (
-            alpha,
-            l1_ratio,
-            fit_intercept,
-            positive,
-        )
-        self.precompute, self.max_iter, self.copy_X, self.tol = precompute, max_iter, copy_X, tol
-        self.warm_start, self.random_state, self.selection = warm_start, random_state, selection
+        self.alpha = alpha
+        self.l1_ratio = l1_ratio
+        self.fit_intercept = fit_intercept
+        self.precompute = precompute
+        self.max_iter = max_iter
+        self.copy_X = copy_X
+        self.tol = tol
+        self.warm_start = warm_start
+        self.positive = positive
+        self.random_state = random_state
+        self.selection = selection
 
     @property
     def sparse_coef_(self) -> Any:

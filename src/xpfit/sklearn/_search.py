@@ -79,12 +79,13 @@ class RidgeCV(_Search):
         store_cv_results: bool = False,
         alpha_per_target: bool = False,
     ) -> None:
-        self.alphas, self.fit_intercept, self.scoring, self.cv = alphas, fit_intercept, scoring, cv
-        self.gcv_mode, self.store_cv_results, self.alpha_per_target = (
-            gcv_mode,
-            store_cv_results,
-            alpha_per_target,
-        )
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.scoring = scoring
+        self.cv = cv
+        self.gcv_mode = gcv_mode
+        self.store_cv_results = store_cv_results
+        self.alpha_per_target = alpha_per_target
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
@@ -92,10 +93,8 @@ class RidgeCV(_Search):
         alphas = read_values(np.atleast_1d(on_host(self.alphas)), "alphas")
         if self.cv is not None:
             return self._fit_by_folds(X, y, _with_weights(params, weights), alphas)
-        weight, apart = (
-            total_weight(X, weights),
-            self.alpha_per_target and len(y.shape) == 2 and y.shape[1] > 1,
-        )
+        weight = total_weight(X, weights)
+        apart = self.alpha_per_target and len(y.shape) == 2 and y.shape[1] > 1
         grid = Grid(0 * alphas, alphas / weight, Penalty())
         with self._open(X, y, weights) as source:
             if self.scoring is not None or self.store_cv_results:
@@ -184,15 +183,20 @@ class ElasticNetCV(_Search):
         random_state: Any = None,
         selection: str = "cyclic",
     ) -> None:
-        self.l1_ratio, self.eps, self.alphas, self.cv = l1_ratio, eps, alphas, cv
-        self.fit_intercept, self.positive = fit_intercept, positive
-        self.precompute, self.max_iter, self.tol, self.copy_X = precompute, max_iter, tol, copy_X
-        self.verbose, self.n_jobs, self.random_state, self.selection = (
-            verbose,
-            n_jobs,
-            random_state,
-            selection,
-        )
+        self.l1_ratio = l1_ratio
+        self.eps = eps
+        self.alphas = alphas
+        self.fit_intercept = fit_intercept
+        self.precompute = precompute
+        self.max_iter = max_iter
+        self.tol = tol
+        self.cv = cv
+        self.copy_X = copy_X
+        self.verbose = verbose
+        self.n_jobs = n_jobs
+        self.positive = positive
+        self.random_state = random_state
+        self.selection = selection
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
@@ -203,31 +207,23 @@ class ElasticNetCV(_Search):
             )
         ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
         base, tried = Penalty(positive=self.positive), []
+        automatic = isinstance(self.alphas, numbers.Integral)
         with self._open(X, y, weights) as source:
+            count = self.alphas if automatic else np.size(self.alphas)
+            check_points(source.table, len(ratios) * int(count))
 
             def make_grid(summary: Summary | None) -> Grid:
-                table, count = (
-                    source.table,
-                    self.alphas
-                    if isinstance(self.alphas, numbers.Integral)
-                    else np.size(self.alphas),
-                )
-                check_points(table, len(ratios) * int(count))
-                tried.append(
-                    self._alphas(
-                        ratios, lambda: zeroing_l1(table, source.design, summary, base).max()
-                    )
-                )
-                return Grid((tried[0] * ratios).ravel(), (tried[0] * (1 - ratios)).ravel(), base)
+                def largest() -> Any:
+                    return zeroing_l1(source.table, source.design, summary, base).max()
+
+                alphas = self._alphas(ratios, largest)
+                tried.append(alphas)
+                return Grid((alphas * ratios).ravel(), (alphas * (1 - ratios)).ravel(), base)
 
             found: CrossValidation[Any] = validate(source, make_grid, folds, None, False, False)
         row, column = np.unravel_index(found.best_index, tried[0].shape)
         self.alpha_, self.l1_ratio_ = tried[0][row, column], ratios[row, 0]
-        self.alphas_ = (
-            tried[0]
-            if len(ratios) > 1 and isinstance(self.alphas, numbers.Integral)
-            else tried[0][0]
-        )
+        self.alphas_ = tried[0] if len(ratios) > 1 and automatic else tried[0][0]
         self.mse_path_ = on_host(found.fold_errors).T.reshape(*tried[0].shape, -1).squeeze()
         self.n_iter_ = max(1, int(found.best.n_iter))
         return self._adopt(found.best)

@@ -107,10 +107,8 @@ class Descent(Solver):
             state = state if rule is None else check(objective, carry[0], state, rule)
             return (state, epoch), costs
 
-        at_once, steps = (
-            1 if rule else self.epochs_at_once(objective),
-            self.steps_per_epoch(objective),
-        )
+        at_once = 1 if rule else self.epochs_at_once(objective)
+        steps = self.steps_per_epoch(objective)
         legs = rates(backend, self.learning_rate, self.epoch_limit, steps, at_once)
         unit = "epoch" if at_once == 1 else f" × {at_once} epochs"
         (state, _), history = backend.iterate(

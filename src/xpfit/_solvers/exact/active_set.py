@@ -36,12 +36,10 @@ class Hessian(NamedTuple):
         """The triangular factor of the part that is `inside`, with the identity elsewhere."""
         if self.rows is None:
             return backend.cholesky(restrict(backend, self.matrix, inside))
-        outside = backend.eye(inside.shape[-2], self.rows.dtype) * backend.cast(
-            ~inside, self.rows.dtype
-        )
-        r = backend.triangle(
-            backend.join([backend.xp.where(inside.mT, self.rows, 0.0), outside], -2)
-        )
+        dtype = self.rows.dtype
+        outside = backend.eye(inside.shape[-2], dtype) * backend.cast(~inside, dtype)
+        rows = backend.xp.where(inside.mT, self.rows, 0.0)
+        r = backend.triangle(backend.join([rows, outside], -2))
         return restrict(backend, r.mT, inside)
 
 

@@ -85,6 +85,7 @@ def gram(problem: Problem, reach: Array) -> Array:
         columns = part.block(0, table.rows).x.mT - backend.rows(mean, start, count)
         return backend.upper_gram(columns * backend.rows(scale, start, count))
 
+    # Each block adds an n × n matrix, so it should have many columns, yet be a small part of X.
     size = table.width if table.whole else max(1024, min(table.rows, table.width // 32))
     size = max(size, backend.block_bytes // (8 * table.rows))
     share = row_shares(problem)
@@ -94,12 +95,8 @@ def gram(problem: Problem, reach: Array) -> Array:
 @kernel
 def by_cholesky(problem: Problem, gram: Array, reach: Array, ridge: Array) -> Dual:
     """Its slack is infinite if a direction may be only rounding."""
-    backend, xp, table, share = (
-        problem.backend,
-        problem.backend.xp,
-        problem.table,
-        row_shares(problem),
-    )
+    backend, xp, table = problem.backend, problem.backend.xp, problem.table
+    share = row_shares(problem)
     size = backend.total(backend.diagonal(gram)) / table.rows
     size = xp.where(size > 0, size, 1.0)
     if table.intercept:
@@ -169,9 +166,8 @@ def by_rotations(problem: Problem, rows: RowSpace, reach: Array, ridge: Array) -
     root = rows.span @ backend.invert_lower(restrict(backend, r.mT, rows.present)).mT
     rank = xp.where(ridge > 0, backend.total(backend.widen(reach > 0)), backend.total(kept))
     slack = slack_of_rotations(problem, rows.gain)
-    return Dual(
-        reach, ridge, row_shares(problem), 0 * slack, root, slack, rank, None, basis, rows.span
-    )
+    dual = Dual(reach, ridge, row_shares(problem), 0 * slack, root, slack, rank)
+    return dual._replace(basis=basis, span=rows.span)
 
 
 def factorise_by_rotations(problem: Problem) -> Dual:
@@ -181,10 +177,8 @@ def factorise_by_rotations(problem: Problem) -> Dual:
     if unpenalised is None or not (backend.traced or backend.any(unpenalised)):
         return by_rotations(problem, row_space(problem, reach), reach, ridge)
     # The penalised coefficients explain what the free ones cannot.
-    lengths, reach = (
-        xp.where(unpenalised, shortest_metric(problem), 0.0),
-        xp.where(unpenalised, 0.0, reach),
-    )
+    lengths = xp.where(unpenalised, shortest_metric(problem), 0.0)
+    reach = xp.where(unpenalised, 0.0, reach)
     free = by_rotations(problem, row_space(problem, lengths), lengths, 0 * ridge)
     dual = by_rotations(problem, row_space(problem, reach, free.span), reach, ridge)
     return dual._replace(free=free, rank=dual.rank + free.rank, slack=dual.slack + free.slack)

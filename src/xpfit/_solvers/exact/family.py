@@ -38,6 +38,8 @@ from xpfit._types import Array
 
 #: An eigendecomposition costs about as much as this many Cholesky factors and their inverses.
 LEAST_MEMBERS = 6
+#: A smaller scale could underflow in float32.
+_LEAST_SCALE = 1e-30
 
 
 class Family(NamedTuple):
@@ -57,6 +59,14 @@ class Band(NamedTuple):
     rows: tuple[Triangle, Array, Array] | None = None
 
 
+class _Shift(NamedTuple):
+    """From a band's weakest member to the others: V, their diagonals, and the error this adds."""
+
+    vectors: Array
+    scales: Array
+    error: Array
+
+
 def as_family(problem: Problem) -> Family | None:
     backend, table, l2 = problem.backend, problem.table, problem.penalty.l2
     if l2 is None or len(problem.batch) != 1 or l2.ndim != 3 or l2.shape[0] == 1:
@@ -73,6 +83,7 @@ def as_family(problem: Problem) -> Family | None:
 
 @kernel
 def _as_multiples(backend: Backend, l2: Array) -> tuple[Array, Array, Array]:
+    """The strengths, the pattern, and where l2 is their product but for a few roundings."""
     xp = backend.xp
     pattern = xp.max(l2, axis=0)
     strengths = backend.divide(backend.largest(l2), backend.largest(pattern))
@@ -99,11 +110,12 @@ def bands(family: Family, most_slack: float) -> Iterator[Band]:
             scales = _scales(shifts, backend.to_host(values)[:, 0], float(size[0, 0]))
         conditions = scales.max(axis=1) / scales.min(axis=1)
         served = conditions <= eps**-0.25  # so that a band costs a quarter of the digits at most
-        parts = scales[served, :, None], eps * conditions[served, None, None]
-        placed = [backend.place(part, backend.wide) for part in parts]
-        yield Band(
-            left[served], _shifted(family, left[served], factor, (vectors, *placed), rows), rows
+        shift = _Shift(
+            vectors,
+            backend.place(scales[served, :, None], backend.wide),
+            backend.place(eps * conditions[served, None, None], backend.wide),
         )
+        yield Band(left[served], _shifted(family, left[served], factor, shift, rows), rows)
         left = left[~served]
 
 
@@ -111,7 +123,7 @@ def _scales(shifts: Any, values: Any, size: float) -> Any:
     """1 / (1 + (s − s₀)·μ) for each member and direction, or NaN where that is out of range."""
     with np.errstate(all="ignore"):
         scales = 1 / (1 + np.outer(shifts * size * size, values.astype(float).clip(min=0)))
-    return np.where(scales > 1e-30, scales, np.nan)
+    return np.where(scales > _LEAST_SCALE, scales, np.nan)
 
 
 @kernel
@@ -172,19 +184,18 @@ def _wide_anchors(family: Family, most_slack: float) -> Anchors:
     return anchor_at
 
 
-def _shifted(family: Family, members: Any, anchor: Any, parts: tuple[Array, ...], rows: Any) -> Any:
+def _shifted(family: Family, members: Any, anchor: Any, shift: _Shift, rows: Any) -> Any:
     """The factor of these members, from that of the weakest."""
     if isinstance(anchor, Dual):
         backend = family.problem.backend
         strengths = backend.place(family.strengths[members, None, None], backend.wide)
-        return _shifted_dual(backend, anchor, strengths, *parts)
-    return _shifted_factor(_members(family, members), anchor, rows is not None, *parts)
+        return _shifted_dual(backend, anchor, strengths, shift)
+    return _shifted_factor(_members(family, members), anchor, rows is not None, shift)
 
 
 @kernel
-def _shifted_dual(
-    backend: Backend, dual: Dual, strengths: Array, vectors: Array, scales: Array, error: Array
-) -> Dual:
+def _shifted_dual(backend: Backend, dual: Dual, strengths: Array, shift: _Shift) -> Dual:
+    vectors, scales, error = shift
     if vectors is not None:
         root, basis = map_arrays(lambda matrix: matrix @ vectors, (dual.root, dual.basis))
         dual = dual._replace(root=root, basis=basis)
@@ -193,9 +204,8 @@ def _shifted_dual(
 
 
 @kernel
-def _shifted_factor(
-    problem: Problem, anchor: Factor, rotated: bool, vectors: Array, scales: Array, error: Array
-) -> Factor:
+def _shifted_factor(problem: Problem, anchor: Factor, rotated: bool, shift: _Shift) -> Factor:
+    vectors, scales, error = shift
     if vectors is None:
         return anchor._replace(scales=scales, slack=anchor.slack + error)
     root = anchor.root @ vectors

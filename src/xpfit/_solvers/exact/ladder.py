@@ -186,7 +186,8 @@ def _goal(table: Table) -> float:
 
 @kernel
 def _refine_precisely(problem: Problem, keep: Array, estimate: Estimate) -> Progress:
-    backend, table, plane, factor = problem.backend, problem.table, estimate.plane, estimate.factor
+    backend, table = problem.backend, problem.table
+    plane, factor = estimate.plane, estimate.factor
     problem = problem._replace(moments=problem.moments._replace(mean_x=estimate.mean_x))
     found = precise_misfit(table, problem.moments, plane)
     gradient = problem.gradient(plane.coef, found)

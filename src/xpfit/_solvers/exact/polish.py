@@ -24,6 +24,8 @@ _MOST_STEPS = 24
 _USABLE = 0.5
 #: A search overstates its gain, and with it its error, by at least this factor.
 _CAUTION = 4
+#: The same for the noise in its gradient.
+_NOISE_CAUTION = 8
 
 
 class _State(NamedTuple):
@@ -93,8 +95,7 @@ def _is_rough(problem: Problem, point: Point, gain: Array, error: Array) -> Arra
     noise, active = point.noise, point.coef != 0
     if problem.moments.eps is not None:
         noise = working_set.gradient_noise(problem, point.coef, problem.eps)
-    # The noise is a cautious bound too.
-    unseen = working_set.excess(problem, point) + noise / 8
+    unseen = working_set.excess(problem, point) + noise / _NOISE_CAUTION
     near = (unseen > 0) & (unseen < math.inf) & ~active
     allowed = _allowed(problem, point.coef, active | near)
 
@@ -117,21 +118,15 @@ def _needs_precision(problem: Problem, point: Point, gain: Array) -> Array:
 
 @kernel
 def _point_on_rows(problem: Problem, coef: Array, precise: bool) -> Point:
-    backend, table, l1, plane = (
-        problem.backend,
-        problem.table,
-        problem.penalty.l1,
-        problem.through_means(coef),
-    )
+    backend, table, l1 = problem.backend, problem.table, problem.penalty.l1
+    plane = problem.through_means(coef)
     found = precise_misfit(table, problem.moments, plane) if precise else misfit(table, plane)
     gradient = problem.gradient(coef, found)
-    noise = working_set.gradient_noise(
-        problem, coef, precise_eps(table) if precise else backend.eps(table.dtype)
-    )
-    # A pull that equals l1 to the digits of the results leaves a zero as it is.
-    return Point(
-        coef, gradient, noise if l1 is None else noise + 8 * backend.eps(table.precision) * l1
-    )
+    eps = precise_eps(table) if precise else backend.eps(table.dtype)
+    noise = working_set.gradient_noise(problem, coef, eps)
+    if l1 is not None:  # a pull that equals l1 to the digits of the results leaves a zero as it is
+        noise = noise + 8 * backend.eps(table.precision) * l1
+    return Point(coef, gradient, noise)
 
 
 @kernel
@@ -152,4 +147,6 @@ def _step(problem: Problem, point: Point, size: int, rotate: bool) -> _State:
     trust = xp.where(backend.every((step.coef != 0) | ~(reach > point.noise)), step.slack, 1.0)
     rough = trust**2 * moved > _allowed(problem, step.coef, (step.coef != 0) | (point.coef != 0))
     coef = xp.where(usable, step.coef, point.coef)
-    return _State(coef, usable & rough if rotate else ~usable | rough, ~usable | rotate)
+    if rotate:  # what QR cannot mend is left as it is
+        return _State(coef, usable & rough, xp.ones_like(usable))
+    return _State(coef, ~usable | rough, ~usable)

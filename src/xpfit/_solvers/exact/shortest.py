@@ -19,41 +19,54 @@ def shorten(
     `v` holds the singular directions of columns scaled to unit length, of which the `present`
     ones are more than `noise`. `scale` takes a coefficient back to the user's units.
     """
-    xp, identity = backend.xp, backend.eye(v.shape[-1], v.dtype)
+    xp = backend.xp
     null = xp.where(present.mT, 0.0, v)
     projector = null @ null.mT
-    doubt = backend.largest(xp.where(present, 0.0, noise)) * xp.sqrt(
-        backend.total(whitener * whitener, -1)
-    )
-    # Links that are cut must stay so weak that each group's block is still a projector.
-    doubt = xp.clip(doubt + doubt.mT, max=v.shape[-1] ** -1.5 / 8)
-    linked = _closure(backend, (xp.abs(projector) > doubt) | (identity > 0))
-    # Each group is numbered by its first column, counting down from the width.
-    numbers = v.shape[-1] - backend.arange(v.shape[-1], v.dtype)
-    group = xp.max(xp.where(linked, numbers, 0.0), axis=-1, keepdims=True)
-
-    # Each eigenvalue is minus the number of a group, or zero. So the basis comes group by group.
-    values, basis = backend.eigh(
-        xp.where(linked & (scale > 0) & (scale.mT > 0), (projector - identity) * group, 0.0)
-    )
-    basis = xp.where(xp.abs(values.mT + group) < 0.5, basis, 0.0)
-    used = values < -0.5
-    lengths = backend.divide(1.0, scale)
-    lengths = backend.divide(
-        lengths, xp.max(xp.where(linked, lengths.mT, 0.0), axis=-1, keepdims=True)
-    )
-
-    order = _pivot_order(backend, lengths * basis, linked, group)
-    q, r = backend.qr(backend.gather(lengths * basis, order, -2))
-    q = xp.where(used.mT, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
-    lower = xp.where(used & used.mT, r.mT, identity)
-    short = lengths * (q @ (backend.invert_lower(lower) @ (basis.mT @ whitener)))
+    magnification = xp.sqrt(backend.total(whitener * whitener, -1))
+    doubt = backend.largest(xp.where(present, 0.0, noise)) * magnification
+    linked, group = _groups(backend, projector, doubt)
+    short = _shortest_by_group(backend, whitener, projector, linked, group, scale)
 
     # If a link that was cut was real, the fitted values have moved, and that must be undone.
     # Undoing mere rounding would only put noise into the coefficients of narrow columns.
     moved = (v - null).mT @ (whitener - short)
     rounding = 16 * v.shape[-1] * backend.eps(v.dtype) * backend.length(short)
     return short + (v - null) @ xp.where(xp.abs(moved) > rounding, moved, 0.0)
+
+
+def _groups(backend: Backend, projector: Array, doubt: Array) -> tuple[Array, Array]:
+    """Which columns share a group, and each column's group, from the projector on the null space.
+
+    A link is cut if it is within the `doubt` that rounding casts on either column.
+    """
+    xp, width = backend.xp, projector.shape[-1]
+    # Links that are cut must stay so weak that each group's block is still a projector.
+    doubt = xp.clip(doubt + doubt.mT, max=width**-1.5 / 8)
+    itself = backend.eye(width, projector.dtype) > 0
+    linked = _closure(backend, (xp.abs(projector) > doubt) | itself)
+    # Each group is numbered by its first column, counting down from the width.
+    numbers = width - backend.arange(width, projector.dtype)
+    return linked, xp.max(xp.where(linked, numbers, 0.0), axis=-1, keepdims=True)
+
+
+def _shortest_by_group(
+    backend: Backend, whitener: Array, projector: Array, linked: Array, group: Array, scale: Array
+) -> Array:
+    xp, identity = backend.xp, backend.eye(projector.shape[-1], projector.dtype)
+    # Each eigenvalue is minus the number of a group, or zero. So the basis comes group by group.
+    within = linked & (scale > 0) & (scale.mT > 0)
+    values, basis = backend.eigh(xp.where(within, (projector - identity) * group, 0.0))
+    basis = xp.where(xp.abs(values.mT + group) < 0.5, basis, 0.0)
+    used = values < -0.5
+
+    lengths = backend.divide(1.0, scale)
+    longest = xp.max(xp.where(linked, lengths.mT, 0.0), axis=-1, keepdims=True)
+    lengths = backend.divide(lengths, longest)
+    order = _pivot_order(backend, lengths * basis, linked, group)
+    q, r = backend.qr(backend.gather(lengths * basis, order, -2))
+    q = xp.where(used.mT, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
+    lower = xp.where(used & used.mT, r.mT, identity)
+    return lengths * (q @ (backend.invert_lower(lower) @ (basis.mT @ whitener)))
 
 
 def _closure(backend: Backend, linked: Array) -> Array:
@@ -80,8 +93,7 @@ def _pivot_order(backend: Backend, basis: Array, linked: Array, group: Array) ->
     by_size = xp.argsort(-sizes, axis=-2)
     place = backend.cast(xp.argsort(by_size, axis=-2), dtype)
     ahead = backend.total(backend.cast(linked & (place.mT < place), dtype), -1)
-    columns = backend.total(
-        backend.cast(backend.cast(linked, dtype) @ xp.abs(basis) > 0, dtype), -1
-    )
+    of_its_group = backend.cast(linked, dtype) @ xp.abs(basis) > 0
+    columns = backend.total(backend.cast(of_its_group, dtype), -1)
     key = backend.gather(xp.where(ahead < columns, -group, 0.0), by_size, -2)
     return backend.gather(by_size, xp.argsort(key, axis=-2, stable=True), -2)

@@ -69,12 +69,8 @@ def weighted_targets(problem: Problem, dual: Dual) -> Array:
 @kernel
 def _in_own_arithmetic(problem: Problem, dual: Dual) -> tuple[_Iterate, Array]:
     """The solution, and which members it leaves too rough."""
-    backend, xp, table, moments = (
-        problem.backend,
-        problem.backend.xp,
-        problem.table,
-        problem.moments,
-    )
+    backend, xp = problem.backend, problem.backend.xp
+    table, moments = problem.table, problem.moments
     coef, alpha = _correction(problem, dual, weighted_targets(problem, dual), spread)
     first = _Iterate(coef, alpha, dual.slack**2 * _square_length(problem, dual, coef))
 
@@ -82,7 +78,7 @@ def _in_own_arithmetic(problem: Problem, dual: Dual) -> tuple[_Iterate, Array]:
         return _refined(problem, dual, iterate, gather(problem, dual, iterate.coef, True), spread)
 
     def floor(iterate: _Iterate) -> Array:
-        """From the rounding of the residuals, and of the sums in Zᵀ·α."""
+        """The squared error from rounding: 2 eps in the residuals, and 4 in the sums of Zᵀ·α."""
         terms = moments.var_y + backend.total(moments.var_x * iterate.coef**2)
         columns = backend.total(dual.root * dual.root).mT
         inverse = backend.total(columns if dual.scales is None else columns * dual.scales)
@@ -90,12 +86,8 @@ def _in_own_arithmetic(problem: Problem, dual: Dual) -> tuple[_Iterate, Array]:
         return backend.eps(table.dtype) ** 2 * (4 * terms * inverse / table.rows + sums)
 
     def is_improving(iterate: _Iterate) -> Array:
-        return _is_rough(
-            problem,
-            dual,
-            iterate.coef,
-            xp.where(iterate.error > floor(iterate), iterate.error, 0.0),
-        )
+        removable = xp.where(iterate.error > floor(iterate), iterate.error, 0.0)
+        return _is_rough(problem, dual, iterate.coef, removable)
 
     last = backend.repeat(refine, first, is_improving, MOST_STEPS)
     rough = _is_rough(problem, dual, last.coef, last.error + floor(last))

@@ -94,12 +94,8 @@ def step(problem: Problem, point: Point, size: int, caution: Array, rotate: bool
 
     `caution` scales the damping. `rotate` asks for QR in place of Cholesky.
     """
-    backend, xp, table, penalty = (
-        problem.backend,
-        problem.backend.xp,
-        problem.table,
-        problem.penalty,
-    )
+    backend, xp = problem.backend, problem.backend.xp
+    table, penalty = problem.table, problem.penalty
     columns, index = (*point, problem.curvature, penalty.l1, penalty.l2), None
     if size < table.width:
         order = xp.argsort(-_promise(problem, point), axis=-2, stable=False)
@@ -107,6 +103,7 @@ def step(problem: Problem, point: Point, size: int, caution: Array, rotate: bool
         columns = map_arrays(lambda column: backend.gather(column, index, -2), columns)
     start, gradient, noise, curvature, l1, l2 = columns
 
+    # Just above the rounding of the Hessian. QR rounds its root, so there it is nearly the square.
     damping = 2 * backend.eps(backend.wide if rotate else table.dtype) * (math.sqrt(size) + 2)
     damping = caution * (damping**1.75 if rotate else damping)
     extra = xp.where(curvature > 0, damping * curvature, 1.0)
