@@ -14,6 +14,9 @@ import scipy.linalg
 #: The relative error of coef that docs/accuracy.md promises.
 PROMISE = {np.dtype("float64"): 1e-12, np.dtype("float32"): 1e-5}
 
+#: However badly LAPACK does, it excuses no larger relative error.
+_WORST_EXCUSE = 1e-4
+
 _digits = decimal.Context(prec=220)
 #: A ridge this small decides nothing but ties, which it gives to the shortest solution.
 _TIE_BREAK = Decimal("1e-90")
@@ -86,12 +89,12 @@ class Arbiter:
         sizes = np.abs(self.X).max(axis=0)
         return np.linalg.matrix_rank(self._x / np.where(sizes > 0, sizes, 1), tol=1e-12)
 
-    @functools.cached_property
-    def is_of_clear_rank(self):
+    def is_of_clear_rank(self, l2=0.0):
         """Whether no direction is so near to rounding that it might be taken for absent."""
         if len(self.y) < 2 or not (self.variances > 0).all():
             return False
         _, values, vt = np.linalg.svd(self._x / np.sqrt(self.squares), full_matrices=False)
+        values = np.sqrt(values**2 + np.min(l2 / self.squares))
         rank = min(self.X.shape[1], len(self.y) - self.intercept)
         noise = (
             np.sqrt(vt**2 @ (self.means[:-1] ** 2 / self.squares)) + 4 * self.X.shape[1] ** 0.5 + 8
@@ -113,18 +116,24 @@ class Arbiter:
             return coef.astype(float), float(self._means[-1] - self._means[:-1] @ coef)
 
     def lapack_error(self, l2=0.0, columns=slice(None)):
-        """How far LAPACK's SVD solver, in the table's type, is from the ridge solution."""
+        """How far LAPACK's SVD solver, in the table's type, is from the ridge solution.
+
+        Beside a large column it would drop the small ones, which would excuse any answer. So it
+        gets columns of unit length, unless that changes which solution is the shortest.
+        """
         dtype, l2 = self.X.dtype, np.broadcast_to(l2, self.X.shape[1])[columns]
         x, y = self._x[:, columns], self._y
         if l2.any():
             x, y = np.vstack([x, np.diag(np.sqrt(l2))]), np.append(y, 0 * l2)
+        lengths = np.linalg.norm(x, axis=0) if self.is_tall or l2.all() else 1.0
         with np.errstate(over="ignore"):
-            found = scipy.linalg.lstsq(x.astype(dtype), y.astype(dtype))[0]
+            found = scipy.linalg.lstsq((x / lengths).astype(dtype), y.astype(dtype))[0] / lengths
         with decimal.localcontext(_digits):
             hessian = self._covariances[:-1, :-1][columns][:, columns]
             ridge = np.diag(_decimals(l2.astype(float)) + self._tie_break)
             exact = _solve(hessian + ridge, self._covariances[:-1, -1][columns])
-        return np.linalg.norm(found - exact.astype(float))
+        exact = exact.astype(float)
+        return min(np.linalg.norm(found - exact), _WORST_EXCUSE * np.linalg.norm(exact))
 
     def _root(self, l2, columns=slice(None)):
         """W such that W·Wᵀ is the inverse of the Hessian, and the condition among unit columns."""

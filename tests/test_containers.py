@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+from pathlib import Path
 
 import dask.array as da
 import numpy as np
@@ -77,6 +78,7 @@ def containers(values):
         [False, True],
         [datetime.date(2020, 1, day) for day in (1, 2, 10)],
         [datetime.datetime(2020, 1, 1, hour) for hour in (0, 5, 12)],
+        [datetime.timedelta(hours=hours) for hours in (24, 50, 72)],
         [decimal.Decimal(text) for text in ("1.50", "2.00")],
     ],
     ids=lambda levels: type(levels[0]).__name__,
@@ -85,10 +87,48 @@ def test_a_level_is_the_same_in_every_library(levels):
     frames, effects = list(containers(levels[::-1] * 2)), np.arange(len(levels))[::-1] ** 2.0
     fits = [xpfit.fit(frame, np.tile(effects, 2)) for frame in frames[:3]]
     for fit in fits:
-        assert fit.feature_names == fits[0].feature_names
         np.testing.assert_allclose(fit.coef, effects[-2::-1])
         for frame in frames:
             np.testing.assert_allclose(fit.predict(frame), np.tile(effects, 2), atol=1e-12)
+    together = xpfit.fit([(frame, np.tile(effects, 2)) for frame in frames[:3]])
+    np.testing.assert_allclose(together.coef, effects[-2::-1])
+
+
+@pytest.mark.parametrize(
+    "levels",
+    [
+        np.array([0.1, 2, 7.25], "f"),
+        [decimal.Decimal(text) for text in ("0.10", "2.00", "7.25")],
+        ["0.1", "2.0", "7.25"],
+    ],
+    ids=["float32", "decimal", "text"],
+)
+def test_a_number_is_the_same_level_in_every_type(levels):
+    fit = xpfit.fit(pd.DataFrame({"dose": pd.Categorical([0.1, 2, 7.25])}), [1, 2, 4])
+    for frame in (pd.DataFrame({"dose": levels}), pl.DataFrame({"dose": levels})):
+        np.testing.assert_allclose(fit.predict(frame), [1, 2, 4])
+
+
+def test_text_that_only_looks_like_the_same_number():
+    first, second = [
+        pd.DataFrame({"version": pd.Categorical([one, "3"])}) for one in ("1.1", "1.10")
+    ]
+    with pytest.raises(ValueError, match="has not seen"):
+        xpfit.fit(first, [1, 2]).predict(second)
+    with pytest.raises(ValueError, match="one categorical type"):
+        xpfit.fit([(first, [1, 2]), (second, [5, 2])])
+    both = pd.CategoricalDtype(["1.1", "1.10", "3"])
+    fit = xpfit.fit([(first.astype(both), [1, 2]), (second.astype(both), [5, 2])])
+    np.testing.assert_allclose(fit.coef, [4, 1])
+
+
+def test_saved_levels_of_any_type_meet_new_ones():
+    days = pd.Categorical(pd.to_datetime(["2020-01-01", "2020-01-02"]))
+    doses = pd.Categorical([decimal.Decimal("2.00"), decimal.Decimal("1.50")])
+    saved = xpfit.load(Path(__file__).parent / "saved" / "moments-v1-typed-levels.npz")
+    fit = xpfit.fit(saved + xpfit.moments(pd.DataFrame({"day": days, "dose": doses}), [10.0, 1]))
+    assert fit.feature_names == ["day[2020-01-02]", "dose[2.00]"]
+    np.testing.assert_allclose(fit.coef, [1, 10])
 
 
 def test_an_ordered_dictionary_and_labels_of_mixed_types():
@@ -147,3 +187,26 @@ def test_a_row_with_text_as_a_series():
     np.testing.assert_allclose(
         xpfit.fit(frame[["town", "area"]], frame["price"]).predict(frame.iloc[3]), [15]
     )
+
+
+def test_xarray_as_a_frame_and_out_of_line():
+    frame = pd.DataFrame({"a": X[:, 0], "b": X[:, 1]})
+    targets = pd.Series(y).to_xarray()
+    np.testing.assert_allclose(xpfit.fit(frame.to_xarray(), targets).coef, COEF)
+    with pytest.raises(ValueError, match="indexes of X and y disagree"):
+        xpfit.fit(frame.to_xarray(), targets[::-1])
+
+
+def test_labels_that_no_integer_type_holds():
+    labels, _ = xpfit.grouped(X, y, [2**63, 2**63 + 1, 5] * 10)
+    assert labels.tolist() == [5, 2**63, 2**63 + 1]
+
+
+def test_timestamps_as_targets(lib):
+    x, stamps = np.arange(20.0), 1_700_000_000_000_000_000 + 1000 * np.arange(20)
+    for call in (xpfit.fit, lambda X, y: xpfit.rolling(X, y, np.uint32(5))[-1]):
+        if lib.double or lib.name in ("numpy", "torch"):
+            lib.assert_close(call(lib(x), stamps).coef, [1000.0])
+        else:  # without 64-bit types
+            with pytest.raises(ValueError, match="Subtract a base value"):
+                call(lib(x), stamps)

@@ -30,6 +30,9 @@ class Trial:
         self.intercept, self.standardize = rng.random() < 0.85, rng.random() < 0.25
         self.lib = Library(rng.choice(["numpy"] * 5 + ["torch"]), self.X.dtype)
         self.whole = self.arbiter()
+        # If there are two targets, the second is the one that is judged.
+        self.has_two_targets = rng.random() < 0.3
+        self.targets = np.column_stack([self.y[::-1], self.y]) if self.has_two_targets else self.y
 
     def arbiter(self, rows=slice(None), y=None):
         weights = None if self.weights is None else self.weights[rows]
@@ -37,7 +40,7 @@ class Trial:
 
     @property
     def data(self):
-        return self.lib(self.X), self.lib(self.y)
+        return self.lib(self.X), self.lib(self.targets)
 
     @property
     def options(self):
@@ -46,7 +49,7 @@ class Trial:
 
     def chunks(self):
         cuts = [0, *np.sort(self.rng.integers(0, len(self.X), 4)), len(self.X)]
-        sides = [side for side in (self.X, self.y, self.weights) if side is not None]
+        sides = [side for side in (self.X, self.targets, self.weights) if side is not None]
         return [tuple(self.lib(side[a:b]) for side in sides) for a, b in itertools.pairwise(cuts)]
 
     def l2(self, count=None):
@@ -63,20 +66,21 @@ class Trial:
     def scale(self, arbiter):
         return np.sqrt(arbiter.variances) if self.standardize else 1.0
 
+    def judged(self, result):
+        return host(result)[..., -1] if self.has_two_targets else host(result)
+
     def check(self, coef, arbiter=None, l2=0.0, l1=0.0, positive=False, one_pass=False, floor=0.0):
         """The promise of docs/accuracy.md."""
-        arbiter, coef = arbiter or self.whole, host(coef)
-        if not arbiter.is_of_clear_rank:
+        arbiter, coef = arbiter or self.whole, self.judged(coef)
+        l2, l1 = l2 * self.scale(arbiter) ** 2, l1 * self.scale(arbiter)
+        if not arbiter.is_of_clear_rank(l2):
             return
         assert coef.dtype == self.X.dtype
-        l2, l1 = l2 * self.scale(arbiter) ** 2, l1 * self.scale(arbiter)
         exact = arbiter.minimum(l2, l1, positive, coef)[0]
         free = (exact != 0) | (coef != 0)
         size = np.abs(exact) + free * l1 / (arbiter.squares + l2)
-        error, allowed = (
-            np.linalg.norm(coef - exact),
-            PROMISE[coef.dtype] * (np.linalg.norm(size) + floor),
-        )
+        error = np.linalg.norm(coef - exact)
+        allowed = PROMISE[coef.dtype] * (np.linalg.norm(size) + floor)
         if error > allowed:
             allowed = max(allowed, 3 * arbiter.lapack_error(l2, free))
             allowed += 16 * arbiter.l1_rounding_error(l1, l2, free)
@@ -105,7 +109,7 @@ def lasso(trial):
 
 
 def penalty_per_target(trial):
-    count = trial.rng.choice([2, 7])
+    count, trial.has_two_targets = trial.rng.choice([2, 7]), False
     l2, y = trial.l2(count), np.column_stack([np.roll(trial.y, at) for at in range(count)])
     options = trial.options | {"standardize": trial.standardize}
     fit = xpfit.fit(trial.lib(trial.X), trial.lib(y), l2=l2[None], **options)
@@ -114,7 +118,7 @@ def penalty_per_target(trial):
 
 
 def stack(trial):
-    X, y = (trial.lib([side, side[::-1]]) for side in (trial.X, trial.y))
+    X, y = (trial.lib([side, side[::-1]]) for side in (trial.X, trial.targets))
     weights = None if trial.weights is None else trial.lib([trial.weights, trial.weights[::-1]])
     trial.check(xpfit.fit(X, y, sample_weight=weights, fit_intercept=trial.intercept).coef[1])
 
@@ -144,7 +148,7 @@ def held_out_error(trial, train, test, **penalty):
     error = np.sqrt(np.average((x @ coef - y) ** 2, weights=weights))
     size = np.sqrt(np.average((np.abs(x) @ np.abs(coef) + np.abs(y)) ** 2, weights=weights))
     size += np.abs(arbiter.means[:-1]) @ np.abs(coef) * 1e-4
-    return error, size, arbiter.is_of_clear_rank
+    return error, size, arbiter.is_of_clear_rank(penalty.get("l2", 0.0))
 
 
 def assert_errors(trial, found, expected):
@@ -158,25 +162,27 @@ def folds(trial):
     name = trial.rng.choice(["l1", "l2"])
     grid, labels = getattr(trial, name)(trial.rng.choice([2, 7])), np.arange(len(trial.X)) % 2
     options = trial.options | {"standardize": trial.standardize, f"{name}_grid": grid}
-    result = xpfit.cross_validate(*trial.data, folds=labels, **options)
-    trial.check(result.best.coef, **{name: grid[result.best_index]})
+    result = xpfit.cross_validate(*trial.data, folds=labels, per_target=True, **options)
+    trial.check(result.best.coef, **{name: grid[trial.judged(result.best_index)]})
     if not trial.standardize and trial.arbiter(labels == 1).is_tall:
         expected = held_out_error(trial, labels == 1, labels == 0, **{name: grid[0]})
-        assert_errors(trial, host(result.fold_errors)[0, :1], [expected])
+        assert_errors(trial, trial.judged(result.fold_errors)[0, :1], [expected])
 
 
 def leave_one_out(trial):
     grid = trial.l2(trial.rng.choice([2, 7]))
     options = trial.options | {"standardize": trial.standardize}
-    result = xpfit.cross_validate(*trial.data, l2_grid=grid, folds="loo", **options)
-    trial.check(result.best.coef, l2=grid[result.best_index])
+    result = xpfit.cross_validate(
+        *trial.data, l2_grid=grid, folds="loo", per_target=True, **options
+    )
+    trial.check(result.best.coef, l2=grid[trial.judged(result.best_index)])
     rows = np.arange(len(trial.X))
-    if len(rows) <= 16 and trial.whole.is_of_clear_rank:
+    if len(rows) <= 16 and trial.whole.is_of_clear_rank():
         weights = np.ones(len(rows)) if trial.weights is None else trial.weights.astype(float)
         l2 = grid[0] * trial.scale(trial.whole) ** 2 / (1 - weights[:, None] / weights.sum())
         each = [held_out_error(trial, rows != row, [row], l2=l2[row]) for row in rows]
         overall = np.average(np.square(each), 0, weights) ** 0.5
-        assert_errors(trial, host(result.errors)[:1], [overall])
+        assert_errors(trial, trial.judged(result.errors)[:1], [overall])
 
 
 def groups(trial):
@@ -196,7 +202,7 @@ def windows(trial):
     fits = xpfit.rolling(*trial.data, window, min_rows=1, l2=l2, **trial.options)
     for end in (rows, trial.rng.integers(window or rows // 2, rows + 1)):
         arbiter = trial.arbiter(slice(end - (window or end), end))
-        floor = arbiter.standard_error(l2) if arbiter.is_of_clear_rank else 0.0
+        floor = arbiter.standard_error(l2) if arbiter.is_of_clear_rank(l2) else 0.0
         trial.check(fits.coef[end - 1], arbiter, l2=l2, floor=floor, one_pass=not arbiter.is_tall)
 
 
@@ -204,7 +210,10 @@ def list_of_chunks(trial):
     name = trial.rng.choice(["l1", "l2", "none"])
     penalty = {} if name == "none" else {name: getattr(trial, name)()}
     options = {"fit_intercept": trial.intercept, "standardize": trial.standardize}
-    trial.check(xpfit.fit(trial.chunks(), **penalty, **options).coef, **penalty)
+    given = penalty
+    if trial.has_two_targets and trial.rng.random() < 0.5:
+        given = {name: [[3 * value, value]] for name, value in penalty.items()}
+    trial.check(xpfit.fit(trial.chunks(), **given, **options).coef, **penalty)
 
 
 def stream(trial):
@@ -222,9 +231,8 @@ def inference(trial):
 
 def frame(trial):
     X = pd.DataFrame({f"c{at}": column for at, column in enumerate(trial.X.T)})
-    fit = xpfit.fit(
-        X, pd.Series(trial.y), sample_weight=trial.weights, fit_intercept=trial.intercept
-    )
+    y = pd.DataFrame(trial.targets) if trial.has_two_targets else pd.Series(trial.y)
+    fit = xpfit.fit(X, y, sample_weight=trial.weights, fit_intercept=trial.intercept)
     trial.check(fit.coef)
 
 
@@ -239,7 +247,7 @@ def estimator(trial):
         (kinds.RidgeCV([l2 * total]), {"l2": l2}),
     ][trial.rng.integers(4)]
     model.set_params(fit_intercept=trial.intercept).fit(*trial.data, trial.options["sample_weight"])
-    trial.check(model.coef_, **penalty)
+    trial.check(host(model.coef_).T, **penalty)
 
 
 ENTRY_POINTS = [

@@ -145,3 +145,33 @@ def test_what_has_none_says_so(lib, call):
         call(live, lib(y))
     with torch.no_grad():  # as the message advises
         call(live, lib(y))
+
+
+@on_torch
+def test_chunks_in_a_reused_buffer(lib):
+    def refilled(y):
+        buffer = lib(X[:8])
+        for start in range(0, 24, 8):
+            yield buffer.copy_(lib(X[start : start + 8])), y[start : start + 8]
+
+    fit = xpfit.fit(refilled(lib(y).requires_grad_()))
+    lib.assert_close(fit.coef, oracles.exact(X, y)[0])
+
+
+@on_torch
+@pytest.mark.parametrize("way", WAYS)
+def test_a_weight_of_zero_has_a_derivative(lib, way):
+    def moved(step):
+        return reference.fit(X, y, sample_weight=np.r_[step, 0, WEIGHTS[2:]], l2=0.3).coef[0]
+
+    weights = lib(np.r_[0, 0, WEIGHTS[2:]]).requires_grad_()
+    fit = WAYS[way](lib(X), lib(y), weights, lib(0.3))
+    fit.coef[0].backward()
+    assert fit.nobs == 22
+    assert host(weights.grad)[0] == pytest.approx((moved(1e-6) - moved(0)) / 1e-6, rel=1e-5)
+
+
+@on_torch
+def test_a_late_chunk_of_a_generator_is_refused(lib):
+    with pytest.raises(ValueError, match=r"In chunk 1: .* only if they are a list"):
+        xpfit.fit(iter([(lib(X), lib(y)), (lib(X), lib(y).requires_grad_())]))

@@ -81,7 +81,8 @@ def test_demo_on_a_file(tmp_path, capsys, monkeypatch):
 def test_demo_finds_the_separator_and_the_names(tmp_path, capsys, monkeypatch, separator):
     monkeypatch.setattr(demo, "installed_libraries", lambda: {"numpy": np.asarray})
     rows = [["Floor area ", "age", "PRICE"], *[[row, row % 3, 2 * row + 1] for row in range(20)]]
-    (tmp_path / "homes.csv").write_text("\n".join(separator.join(map(str, row)) for row in rows))
+    text = "\n".join(separator.join(map(str, row)) for row in rows)
+    (tmp_path / "homes.csv").write_text(text, encoding="utf-8-sig")  # as Excel does
     names = ["--target", " price", "--inputs", "floor area"]
     demo.main([str(tmp_path / "homes.csv"), *names, "--output", str(tmp_path)])
     assert costs_printed(capsys) == pytest.approx([0] * 4, abs=1e-6)

@@ -133,3 +133,11 @@ def test_saved_moments_remember_their_values_and_steps(tmp_path):
             assert xpfit.fit(xpfit.load(tmp_path / "m")).rank == 1
     xpfit.moments((101_325 + STEP).astype("f"), (3 * STEP).astype("f")).save(tmp_path / "m")
     np.testing.assert_allclose(xpfit.fit(xpfit.load(tmp_path / "m")).coef, [3], rtol=1e-5)
+
+
+def test_a_power_that_only_a_fold_loses():
+    years = np.r_[np.tile(np.arange(1990, 2022), 3), 0, 4000].astype("f")
+    options = {"features": Polynomial(3), "l2_grid": [0.0], "folds": 2}
+    assert xpfit.fit(years, years, features=Polynomial(3)).rank == 3
+    with pytest.raises(ValueError, match="lose a term"):
+        xpfit.cross_validate(years, (years - 2005) ** 3, **options)

@@ -1,6 +1,8 @@
 """Memory follows the job, absurd requests are refused at once, and limits on threads hold."""
 
 import functools
+import subprocess
+import sys
 import threading
 import tracemalloc
 from pathlib import Path
@@ -99,6 +101,23 @@ def test_jax_programs_do_not_pile_up(monkeypatch):
         xpfit.fit(*map(jax.device_put, oracles.table(rows)))
         counts.append(len(Path("/proc/self/maps").read_text().splitlines()))
     assert counts[-1] - counts[1] < 100  # each shape takes twice that
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts Linux's memory mappings")
+def test_nor_do_the_single_operations_between_them():
+    code = """
+import jax, numpy, xpfit
+from xpfit._backend import jax as backend
+backend._PROGRAMS_PER_CLEARING = 3
+for rows in range(71, 79):
+    x = jax.device_put(numpy.arange(rows, dtype="f"))
+    assert abs(numpy.asarray(xpfit.fit(x, x, missing="drop").coef) - 1) < 1e-5
+    if rows in (72, 78):
+        backend._compiled.cache_clear()
+        print(len(open("/proc/self/maps").readlines()))
+"""
+    early, late = map(int, subprocess.check_output([sys.executable, "-c", code]).split())
+    assert late - early < 25  # each shape would leave seven
 
 
 def threads_used():

@@ -108,3 +108,28 @@ def test_positive_coefficients_of_nearly_equal_columns():
     np.testing.assert_allclose(
         xpfit.fit(X, y, positive=True).coef, Arbiter(X, y).minimum(positive=True)[0], rtol=1e-9
     )
+
+
+@pytest.mark.parametrize("seed", [14, 18])
+def test_a_penalty_keeps_the_faint_rows_of_a_square_table(seed):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(30, 30))
+    X[:, 0] = 1.7e9 + 86400 * np.arange(30)
+    X, y = X.astype("f"), (X[:, 1:].sum(axis=1) + rng.normal(size=30)).astype("f")
+    weights = np.exp(4 * rng.normal(size=30)).astype("f")
+    best = xpfit.cross_validate(X, y, l2_grid=[2**-20], folds="loo", sample_weight=weights).best
+    expected = Arbiter(X, y, weights).minimum(2**-20)[0]
+    assert np.linalg.norm(best.coef - expected) < 1e-5 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "penalty", [{"l2": [[1e-6, 2e-6]]}, {"l1": 1e-4}, {"positive": True}], ids=str
+)
+def test_chunks_that_are_read_again_keep_their_targets_apart(lib64, penalty):
+    X, y = oracles.table(200, 4, targets=2)
+    X = X[:, :1] + 0.01 * X
+    fit = xpfit.fit(
+        [(lib64(X[rows]), lib64(y[rows])) for rows in (slice(90), slice(90, 200))], **penalty
+    )
+    last = {name: np.ravel(value)[-1] for name, value in penalty.items()}
+    lib64.assert_close(fit.coef[:, 1], Arbiter(X, y[:, 1]).minimum(**last)[0])

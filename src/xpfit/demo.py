@@ -30,7 +30,9 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         frame = _load(options)
         _compare(frame, options.output)
-    except (ValueError, OSError, ImportError, csv.Error) as error:
+    except csv.Error as error:
+        parser.exit(1, f"error: {error} from the first line. Pass --separator.\n")
+    except (ValueError, OSError, ImportError) as error:
         parser.exit(1, f"error: {error}\n")
 
 
@@ -44,7 +46,11 @@ def _load(options: argparse.Namespace) -> Any:
         frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
     else:
         frame = pandas.read_csv(
-            options.csv, sep=options.separator, engine="python", skipinitialspace=True
+            options.csv,
+            sep=options.separator,
+            engine="python",
+            skipinitialspace=True,
+            encoding="utf-8-sig",
         )
         target = options.target
     numeric = list(frame.select_dtypes(["number", "bool"]).dropna(axis=1, how="all"))

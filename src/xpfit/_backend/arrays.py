@@ -83,6 +83,10 @@ class Arrays(Flow):
     def at_least(self, array: Array, floor: float) -> Array:
         return self.xp.where(array < floor, floor, array)
 
+    def some(self, mask: Array) -> Array:
+        """Whether any of a matrix is true, with both axes kept."""
+        return self.xp.any(mask, axis=(-2, -1), keepdims=True)
+
     def every(self, mask: Array) -> Array:
         """Whether all of a matrix is true, with both axes kept."""
         return self.xp.all(mask, axis=(-2, -1), keepdims=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,10 @@ from xpfit._types import Array, DType, T
 
 #: Each holds some 50 memory mappings, and Linux ends a process at 65,530. A fit needs about six.
 _MOST_PROGRAMS = 256
+#: Single operations between the kernels leave a few mappings for each program, in JAX's own caches.
+#: Emptying those makes the caller's functions compile again too, so it is done this seldom.
+_PROGRAMS_PER_CLEARING = 4096
+_programs_made = itertools.count(1)
 
 with jax.core.eval_context():
     _NO_TRACE = jax.extend.core.get_opaque_trace_state()
@@ -283,6 +288,8 @@ def _spread(mask: Array, tree: T) -> T:
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
 def _compiled(function: Callable[..., Any], rest: _Rest, shapes: tuple[Any, ...]) -> Any:
     """One jitted function for each program, because JAX frees programs only with their function."""
+    if next(_programs_made) % _PROGRAMS_PER_CLEARING == 0:
+        jax.clear_caches()
 
     def run(arrays: list[Any]) -> tuple[list[Any], _Layout]:
         results, structure = _partition(function(*_combine(arrays, rest)))

@@ -122,6 +122,9 @@ class NumpyBackend(Backend):
     def at_least(self, array: Array, floor: float) -> Array:
         return np.maximum(array, floor)
 
+    def some(self, mask: Array) -> Array:
+        return np.logical_or.reduce(mask, (-2, -1), keepdims=True)
+
     def every(self, mask: Array) -> Array:
         return np.logical_and.reduce(mask, (-2, -1), keepdims=True)
 

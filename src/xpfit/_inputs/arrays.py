@@ -59,7 +59,7 @@ def read_host(value: Any, name: str) -> Array:
         array = np.asarray(value)
         if array.dtype == object:
             array = _as_floats(array)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is PyTorch's
         raise TypeError(
             f"{name} must be a rectangular array of real numbers, "
             f"but this {type(value).__name__} is not: {error}"

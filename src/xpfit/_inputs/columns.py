@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,7 +38,16 @@ def labels_of(schema: Schema) -> list[str]:
 MISSING, UNSEEN = -1, -2
 #: A reference level that no row has.
 NO_LEVEL = "\0"
-_OTHER_SPELLING = {"true": "True", "True": "true", "false": "False", "False": "false"}
+#: How libraries and types differ in writing one value: a flag, a day, a whole number, a duration.
+_SPELLINGS: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
+    (re.compile(r"true|false"), lambda found: found[0].title()),
+    (re.compile(r"(\d{4}-\d\d-\d\d) 00:00:00"), lambda found: found[1]),
+    (re.compile(r"(-?\d+)\.0+"), lambda found: found[1]),
+    (
+        re.compile(r"(?:(-?\d+) days?,? \+?)?0?(\d+:\d\d:[\d.]+)"),
+        lambda found: f"{found[1] or 0} days {found[2]}",
+    ),
+]
 
 
 class Columns:
@@ -123,12 +134,26 @@ class Solid(Columns):
 
 
 def recode(codes: Array, old: tuple[str, ...], new: tuple[str, ...]) -> Array:
-    # Each library writes a flag in its own way, once it has made text of it.
-    position = {_OTHER_SPELLING.get(level, level): code for code, level in enumerate(new)}
-    position |= {level: code for code, level in enumerate(new)}
-    return np.array([*[position.get(level, UNSEEN) for level in old], UNSEEN, MISSING], np.int16)[
-        codes
-    ]
+    position = {level: code for code, level in enumerate(new)}
+    known = [position.get(level, UNSEEN) for level in respelled(old, new)]
+    return np.array([*known, UNSEEN, MISSING], np.int16)[codes]
+
+
+def respelled(levels: tuple[str, ...], like: tuple[str, ...]) -> tuple[str, ...]:
+    """Each level as `like` spells it. Two that either of them keeps apart stay apart."""
+    if not (lacking := set(levels) - set(like)):
+        return levels
+    others = {_plain_spelling(level): level for level in sorted(set(like) - set(levels))}
+    return tuple(
+        others.pop(_plain_spelling(level), level) if level in lacking else level for level in levels
+    )
+
+
+def _plain_spelling(level: str) -> str:
+    for pattern, rewrite in _SPELLINGS:
+        if found := pattern.fullmatch(level):
+            return rewrite(found)
+    return level
 
 
 def _indicators(values: Array, field: Field) -> Array:

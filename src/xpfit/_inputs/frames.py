@@ -40,6 +40,8 @@ def as_frame(value: Any) -> Any:
         return arrow.Table.from_batches([value])
     if arrow and isinstance(value, arrow.Array):
         return arrow.chunked_array([value])
+    if xarray and isinstance(value, xarray.Dataset):
+        return value.to_dataframe()[list(value.data_vars)]
     if xarray and isinstance(value, xarray.DataArray) and value.ndim == 2 and value.chunks is None:
         return value.to_pandas() if value.dims[1] in value.indexes else value
     return value
@@ -108,14 +110,15 @@ def column_names(value: Any) -> tuple[str, ...]:
 
 
 def check_indexes(**arguments: Any) -> None:
-    """Rows are matched by position, so pandas objects must agree on what each position is."""
-    pandas = sys.modules.get("pandas")
-    if pandas is None:
+    """Rows are matched by position, so labelled arguments must agree on what each position is."""
+    if "pandas" not in sys.modules:
         return
     indexed = [
-        (name, one.index)
+        (name, index)
         for name, one in arguments.items()
-        if one is not None and isinstance(one, (pandas.DataFrame, pandas.Series))
+        if one is not None
+        and type(one) is not np.ndarray
+        and (index := _row_index(one)) is not None
     ]
     for name, index in indexed[1:]:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
@@ -123,6 +126,17 @@ def check_indexes(**arguments: Any) -> None:
                 f"The indexes of {indexed[0][0]} and {name} disagree. Align them with .loc, "
                 "or pass .to_numpy() to match the rows by position."
             )
+
+
+def _row_index(value: Any) -> Any:
+    pandas, xarray = sys.modules["pandas"], sys.modules.get("xarray")
+    if (
+        xarray
+        and isinstance(value, (xarray.DataArray, xarray.Dataset))
+        and 0 < len(value.dims) <= 2
+    ):
+        return value.indexes.get(next(iter(value.dims)))
+    return value.index if isinstance(value, (pandas.DataFrame, pandas.Series)) else None
 
 
 def _solid(value: Any, schema: Schema | None) -> Solid | None:
@@ -168,12 +182,14 @@ def _where(label: str, name: str) -> str:
 def _read_column(series: Any, label: str, name: str, known: Field | None) -> tuple[Field, Array]:
     where = _where(label, name)
     if known is not None and known.levels is not None:
-        return known, _codes_among(known.levels, *read_levels(series, label, where, True), where)
+        return known, _codes_among(
+            known.levels, *read_levels(series, label, where, known.levels), where
+        )
     if (values := read_values(series, where)) is not None:
         return Field(label), values
     if known is not None:
         raise TypeError(f"{where} holds text or categories, but was fitted as numbers.")
-    return read_levels(series, label, where, False)
+    return read_levels(series, label, where)
 
 
 def _codes_among(fitted: tuple[str, ...], field: Field, codes: Array, where: str) -> Array:

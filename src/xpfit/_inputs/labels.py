@@ -55,4 +55,9 @@ def _on_host(value: Any) -> Any:
             )
     if isinstance(value, (list, tuple)) and len({isinstance(label, str) for label in value}) > 1:
         return np.array(value, object)  # NumPy would make text of a NaN
-    return np.asarray(backend_of(value).to_host(value))
+    labels = np.asarray(backend_of(value).to_host(value))
+    if isinstance(value, (list, tuple)) and labels.dtype == float and (abs(labels) > 2**53).any():
+        return np.array(
+            value, object
+        )  # NumPy has made floats of integers that none of its types holds
+    return labels

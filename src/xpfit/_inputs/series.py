@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import datetime
 import decimal
-import math
 import numbers
 import re
 from collections.abc import Collection
@@ -23,6 +22,7 @@ _NUMBER_AS_TYPED = re.compile(r"[$€£]|\d,\d")
 _NO_VALUE = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "missing"}
 #: More distinct numbers than this are unlikely to be labels.
 _FEW_LABELS = 10
+_NUMBER_TYPES = (numbers.Real, decimal.Decimal)
 
 
 def _wrapped(series: Any) -> Any:
@@ -94,16 +94,19 @@ def _unusable(where: str, kind: Any, error: Exception) -> TypeError:
     )
 
 
-def read_levels(series: Any, label: str, where: str, fitted: bool) -> tuple[Field, Array]:
+def read_levels(
+    series: Any, label: str, where: str, fitted: tuple[str, ...] = ()
+) -> tuple[Field, Array]:
     """The levels that occur, sorted or in their declared order, and each row's position in them.
 
-    Unless they were `fitted` as levels, numbers that a reader has left as text are refused.
+    Numbers take the names of equal `fitted` levels. Without any, numbers that a reader has left as
+    text are refused.
     """
     import narwhals  # noqa: PLC0415
 
     series = _wrapped(series)
     values, codes, declared = factorise(series)
-    names = [level_name(value) for value in values]
+    names = _names_among(values, fitted)
     occurring = set(names)
     if len(occurring) > MOST_LEVELS:
         raise ValueError(
@@ -112,9 +115,9 @@ def read_levels(series: Any, label: str, where: str, fitted: bool) -> tuple[Fiel
         )
     if not fitted and series.dtype not in (narwhals.Categorical, narwhals.Enum):
         _refuse_misread_numbers(sorted(occurring), where)
-    if declared is None and values and all(isinstance(one, numbers.Real) for one in values):
+    if declared is None and values and all(isinstance(one, _NUMBER_TYPES) for one in values):
         declared = sorted(values)
-    order = None if declared is None else tuple(dict.fromkeys(map(level_name, declared)))
+    order = None if declared is None else tuple(dict.fromkeys(_names_among(declared, fitted)))
     levels = tuple(name for name in order or sorted(occurring) if name in occurring)
     position = {name: at for at, name in enumerate(levels)}
     recoded = np.array([*[position[name] for name in names], MISSING], np.int16)
@@ -142,9 +145,14 @@ def factorise(series: Any) -> tuple[list[Any], Array, list[Any] | None]:
     if series.dtype.is_float():
         series = series.fill_nan(None)
     known, codes = series.drop_nulls(), np.full(len(series), -1)
-    values = known.unique().to_list()
+    values = known.unique().sort().to_list()
     if values:
-        positions = known.replace_strict(values, range(len(values)), return_dtype=narwhals.Int64)
+        if known.dtype == narwhals.String:  # hashing text is faster than sorting it
+            positions = known.replace_strict(
+                values, range(len(values)), return_dtype=narwhals.Int64
+            )
+        else:
+            positions = known.rank("dense") - 1
         codes[~series.is_null().to_numpy().astype(bool)] = positions.to_numpy()
     return values, codes, declared
 
@@ -155,12 +163,34 @@ def _categories(dtype: Any) -> list[Any] | None:
 
 
 def level_name(value: Any) -> str:
-    """A value is the same level in every library, and whether or not a gap has made it a float."""
-    if isinstance(value, (float, np.floating, decimal.Decimal)):
-        return str(int(value) if math.isfinite(value) and value == int(value) else float(value))
-    if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
-        return str(datetime.datetime.combine(value, datetime.time()))
-    return str(value)
+    """The same whether or not a gap has made the value a float."""
+    whole = isinstance(value, (float, np.floating)) and float(value).is_integer()
+    return str(int(value) if whole else value)
+
+
+def _names_among(values: list[Any], fitted: tuple[str, ...]) -> list[str]:
+    names = [level_name(value) for value in values]
+    if not fitted or set(names) <= set(fitted):
+        return names
+    by_fraction = {fraction_in(level): level for level in fitted if level not in names}
+    by_fraction.pop(None, None)
+    return [
+        by_fraction.get(fraction_in(name), name)
+        if isinstance(value, _NUMBER_TYPES) and name not in fitted
+        else name
+        for value, name in zip(values, names, strict=True)
+    ]
+
+
+def fraction_in(level: str) -> str | None:
+    """The number with a decimal point that it spells, if any, without the digits that its type adds.
+
+    Those are a decimal's zeros at the end, and what a float32 gains as a float64.
+    """
+    if not re.fullmatch(r"-?\d{1,30}\.\d+", level):
+        return None
+    number, single = float(level), np.float32(level)
+    return str(single) if float(single) == number else str(number)
 
 
 def _refuse_misread_numbers(values: list[str], where: str) -> None:

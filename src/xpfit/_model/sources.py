@@ -14,13 +14,11 @@ from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
 from xpfit._rows.limits import check_memory
-from xpfit._rows.moments import survey
 from xpfit._rows.read import read_data
 from xpfit._rows.summary import Summary
 from xpfit._rows.table import Table
 from xpfit._rows.weights import log_weight_sum
-from xpfit._solvers.problem import Problem
-from xpfit._solvers.terms import check_terms
+from xpfit._solvers.terms import check_stand_in
 from xpfit._streams.chunks import is_stream, moments_of_chunks
 from xpfit._streams.dask import Blocks, is_dask
 from xpfit._streams.moments import Moments, moments_of
@@ -121,9 +119,7 @@ def source_of(
     with table.backend.exact():
         if isinstance(chunks, (list, tuple)):
             table = read_again(chunks, total, table, missing)
-        elif design.terms:
-            problem = Problem(*survey(table, design, table.width <= table.rows), Penalty())
-            check_terms(problem, design, counts=total._count_values)
+        check_stand_in(table, design, total._count_values)
     return Source(table, design, total._flat, total)
 
 

@@ -120,7 +120,7 @@ def _with_rare_steps(table: Table, moments: Covariances) -> Covariances:
     variance, noise = backend.detach((moments.var_x, moments.noise))
     faint = (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
     peak = backend.branch(
-        ~backend.every(~faint), lambda: _peaks(*backend.detach((table, moments))), 0 * variance
+        backend.some(faint), lambda: _peaks(*backend.detach((table, moments))), 0 * variance
     )
     return moments._replace(noise=noise * real_share(xp, variance, noise, peak), peak=peak)
 

@@ -6,10 +6,19 @@ import math
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xpfit._backend import HOST, Backend
+import numpy as np
+
+from xpfit._backend import HOST, Backend, backend_of
 from xpfit._features.design import Design, make_design
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import as_matrix, broadcasts, read_array, read_matrix, result_dtype
+from xpfit._inputs.arrays import (
+    as_matrix,
+    broadcasts,
+    read_array,
+    read_host,
+    read_matrix,
+    result_dtype,
+)
 from xpfit._inputs.columns import Columns, Schema
 from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
@@ -21,6 +30,8 @@ from xpfit._types import Array
 
 #: Up to here, float32 holds every integer.
 _WHOLE_IN_FLOAT32 = 2**24
+#: Rounding by this share of y's spread keeps the promise for float32.
+_SURVIVING_SHARE = 1e-5
 
 
 class Data(NamedTuple):
@@ -56,7 +67,7 @@ def read_data(
     backend.check_placement(X)
     typed = not isinstance(y, (list, tuple))  # a list takes the type of X
     targets = column_names(y)
-    y = read_array(backend, y, "y", X)
+    y = _read_targets(backend, y, X)
     if known and targets != known.targets and sorted(targets) == sorted(known.targets):
         order = [targets.index(name) for name in known.targets]
         y = backend.xp.take(y, backend.place(order), axis=1)
@@ -64,7 +75,7 @@ def read_data(
     table = _plain_table(backend, X, y, flat, typed, check_flag("fit_intercept", intercept))
 
     if weights is not None:
-        weights = _row_weights(table, weights, comparable)
+        weights = row_weights(table, weights, comparable)
     if missing == "drop":
         weights = without_missing(table, frame.schema if frame else None, weights, labels)
     if weights is not None:
@@ -74,6 +85,26 @@ def read_data(
     if known is None and targets:
         design = replace(design, targets=targets)
     return Data(_ready(table), design, flat)
+
+
+def _read_targets(backend: Backend, y: Any, X: Array) -> Array:
+    if backend.wide != backend.xp.float64 and backend_of(y) is HOST:
+        y = read_host(y, "y")
+        if (
+            y.dtype.kind in "iu" and y.size and np.abs(y).max() >= 2**31
+        ):  # they will move as float32
+            _check_survival(y)
+    return read_array(backend, y, "y", X)
+
+
+def _check_survival(integers: Array) -> None:
+    lost = np.abs(integers - integers.astype(np.float32)).max(axis=0)
+    spread = integers.std(axis=0)
+    if ((lost > _SURVIVING_SHARE * spread) & (spread > 0)).any():
+        raise ValueError(
+            "y holds integers above 2**31 that vary too little for float32, and this device has no "
+            "64-bit types. Subtract a base value first, or on JAX set jax_enable_x64."
+        )
 
 
 def _plain_table(
@@ -93,7 +124,7 @@ def _plain_table(
     return table
 
 
-def _row_weights(table: Table, given: Any, comparable: bool) -> Array:
+def row_weights(table: Table, given: Any, comparable: bool) -> Array:
     X = table.X
     weights = read_weights(table.backend, given, X, comparable)
     if weights.ndim == 1:

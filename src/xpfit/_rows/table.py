@@ -79,6 +79,8 @@ class Table(NamedTuple):
     near_zero: bool = False
     #: For a stream: yields X, y and weights, piece by piece. The arrays above are then the first.
     pieces: Any = None
+    #: If its targets are members, the column of a piece's y that each one reads, (..., 1, 1).
+    targets: Array = None
     #: Whether its fit only serves for an error on other rows, which needs fewer digits.
     only_scored: bool = False
 
@@ -190,8 +192,16 @@ class Table(NamedTuple):
 
     def each_piece(self) -> Iterator[Table]:
         """Tables in memory that together hold the rows, in order."""
-        for X, y, weights in self.pieces or [(self.X, self.y, self.weights)]:
-            yield self._replace(X=X, y=None if self.y is None else y, weights=weights, pieces=None)
+        if self.pieces is None:
+            yield self
+            return
+        leading = (None,) * (self.X.ndim - 2) + (...,)
+        for X, y, weights in self.pieces:
+            if self.targets is not None:
+                X, weights = map_arrays(lambda shared: shared[leading], (X, weights))
+                y = self.backend.gather(y, self.targets, -1)
+            y = None if self.y is None else y
+            yield self._replace(X=X, y=y, weights=weights, pieces=None, targets=None)
 
     def block(self, start: Any, count: int) -> Block:
         backend = self.backend

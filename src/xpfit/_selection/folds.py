@@ -14,6 +14,7 @@ from xpfit._features.design import Design
 from xpfit._inputs.labels import read_labels
 from xpfit._rows.summary import Summary, merge_all, stand_in, summarise
 from xpfit._rows.table import Table
+from xpfit._solvers.terms import check_stand_in, counts_in
 
 
 class Folds:
@@ -32,17 +33,25 @@ class Folds:
 
     def __iter__(self) -> Iterator[tuple[Table, Table]]:
         """The training and the test table of each fold."""
+        for number, (train, test) in enumerate(self._pairs()):
+            if self._design.terms:
+                check_stand_in(train, self._design, counts_in(self._table, self._train(number)))
+            yield train, test
+
+    def _pairs(self) -> Iterator[tuple[Table, Table]]:
         if self._parts:
             for part, others in zip(self._parts, self._others(self._parts, []), strict=True):
                 yield self._stand_in(others), self._stand_in([part])
             return
         for number, test in enumerate(self._tests):
-            train = (
-                self._trains[number]
-                if self._trains
-                else np.setdiff1d(np.flatnonzero(self._present), test)
-            )
-            yield _condensed(self._rows(train), self._design), self._rows(test)
+            yield _condensed(self._rows(self._train(number)), self._design), self._rows(test)
+
+    def _train(self, number: int) -> Any:
+        if self._trains:
+            return self._trains[number]
+        others = self._present.copy()
+        others[self._tests[number]] = False
+        return np.flatnonzero(others)
 
     def stacked(self) -> Iterator[tuple[Table, Table]]:
         """The same with a few folds along a leading axis, where they are alike. That saves calls."""

@@ -116,7 +116,7 @@ def _read_axis(table: Table, given: Any, name: str) -> Any:
         backend.widen(read_array(backend, value, f"{name}_grid", table.X)) for value in values
     ]
     axis = backend.xp.stack(arrays) if isinstance(given, (list, tuple)) else arrays[0]
-    if axis.ndim != 1:
+    if axis.ndim != 1 or not axis.shape[0]:
         raise ValueError(
             f"{name}_grid must be a sequence of numbers, but has shape {tuple(axis.shape)}."
         )

@@ -24,10 +24,10 @@ from xpfit._solvers.exact.dual import Dual
 from xpfit._solvers.exact.factor import Factor
 from xpfit._solvers.pipeline import in_users_units, minimise, pose, surveyed
 from xpfit._solvers.problem import Outcome, Problem
-from xpfit._solvers.terms import check_terms
+from xpfit._solvers.terms import check_stand_in, check_terms, counts_in
 from xpfit._types import Array
 
-#: Fewer rows at a time would make slow products.
+#: Fewer rows at a time would make slow products, unless the columns are fewer still.
 _LEAST_ROWS = 64
 
 
@@ -110,7 +110,8 @@ class LeaveOneOut:
             return
         assert self._unrefined is not None
         coef, level = _side_by_side(backend, *self._unrefined.plane)
-        size = max(_LEAST_ROWS, backend.block_bytes // (8 * (coef.shape[-1] + table.width)))
+        size = backend.block_bytes // (8 * (coef.shape[-1] + table.width))
+        size = max(size, min(_LEAST_ROWS, table.width))
         flags_of_blocks = []
         for start in range(0, table.rows, size):
             rows = np.arange(start, min(start + size, table.rows))
@@ -135,6 +136,7 @@ class LeaveOneOut:
             rest = steep[steep != row]
             parts = [*common, summarise(table.part(rest), design)] if len(rest) else common
             others = stand_in(backend, merge_all(backend, parts), table.precision, table.intercept)
+            check_stand_in(others, design, counts_in(table, np.union1d(bulk, rest)))
             x, y, weight = table.take(backend.place(np.array([row])))
             share = (1.0 if weight is None else float(weight[0, 0])) / table.count
             penalty = self._penalty._replace(l2=self._penalty.l2 / (1 - share))

@@ -19,6 +19,9 @@ from xpfit._solvers.exact.factor import TRUSTED
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
 
+#: One for the value and one for each of two derivatives; twice, since absent rows lag by a step.
+_DUAL_STEPS = 6
+
 Inverse = Callable[[Array], Array]
 
 
@@ -57,7 +60,10 @@ def _zeros_are_firm(problem: Problem, plane: Plane, keep: Array) -> Array:
 
 
 def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
-    """Refine the n × n system of the live rows from zero, with the factor of the fixed ones."""
+    """Refine the n × n system of the live rows from zero, with the factor of the fixed ones.
+
+    The system is (Z·Zᵀ + ridge)·α = y, as in `dual`, and `length` is Zᵀ·α.
+    """
     backend, xp, l2 = fixed.backend, fixed.backend.xp, fixed.penalty.l2
     dual = duals.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
     unique, reach = dual.slack < TRUSTED, dual.reach
@@ -79,7 +85,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
 
     alpha, length = 0 * share * y, 0 * reach * mean_y
     pull = alpha
-    for _ in range(6):
+    for _ in range(_DUAL_STEPS):
         residual = y - x @ length
         if table.masked:
             new = absent * residual

@@ -33,6 +33,8 @@ def apart(problem: Problem) -> Problem:
         for name in ("unit", "centre", "offset")
         if (pair := getattr(table, name)) is not None
     }
+    if table.pieces is not None:
+        pairs["targets"] = table.backend.arange(table.y.shape[-1])[:, None, None]
     mean_y, var_y, xy = columns_apart((moments.mean_y, moments.var_y, moments.xy))
     triangle = moments.triangle and columns_apart(moments.triangle)._replace(r=moments.triangle.r)
     return Problem(

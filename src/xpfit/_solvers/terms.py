@@ -8,15 +8,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._errors import warn_unconverged
 from xpfit._features.design import Design
 from xpfit._features.polynomial import Polynomial
 from xpfit._features.simple import Interaction
+from xpfit._inputs.penalty import Penalty
 from xpfit._rows.distinct import count_values, least_values
-from xpfit._rows.moments import Covariances, centre_and_measure
+from xpfit._rows.moments import Covariances, centre_and_measure, survey
 from xpfit._rows.table import Block, Table
 from xpfit._solvers.exact.factor import direction_noise
 from xpfit._solvers.problem import Problem, Solution
@@ -71,6 +72,18 @@ def check_terms(
         first += term.width()
     found = [one for one in doubts if one is not None]
     return map_arrays(_either, *found) if found else None
+
+
+def check_stand_in(table: Table, design: Design, counts: Counts) -> None:
+    """For a table that stands in for rows, whose values `counts` knows."""
+    if design.terms and table.is_stand_in:
+        problem = Problem(*survey(table, design, table.width <= table.rows), Penalty())
+        check_terms(problem, design, counts=counts)
+
+
+def counts_in(table: Table, index: Any) -> Counts:
+    """Among the rows at a host `index`. They are read only if they are asked for."""
+    return lambda term: count_values(table.backend, least_values(table.part(index), term))
 
 
 def _either(*masks: Array) -> Array:
@@ -132,7 +145,7 @@ def _check_powers(
         if not backend.any(missed):
             return None
         warning = _explain(table, moments, design, term, missed, "a descent")
-    return Doubts(~backend.every(~lost), ~backend.every(~missed), warning)
+    return Doubts(backend.some(lost), backend.some(missed), warning)
 
 
 @kernel
@@ -140,7 +153,7 @@ def _may_be_alike(table: Table, moments: Covariances, columns: Array) -> Array:
     """False where the covariances show the powers of every input to be far from alike."""
     backend, xp = table.backend, table.backend.xp
     if moments.xx is None:
-        return backend.every(moments.var_x == moments.var_x)
+        return backend.full((*moments.var_x.shape[:-2], 1, 1), True, xp.bool)
     index = columns[..., None]
     rows = backend.gather(moments.xx[..., None, :, :], index, -2)
     inverse = backend.invert_lower(backend.cholesky(backend.gather(rows, index.mT, -1)))

@@ -10,8 +10,8 @@ import numpy as np
 
 from xpfit._backend import Backend
 from xpfit._features.design import Design
-from xpfit._inputs.columns import Field
-from xpfit._inputs.series import MOST_LEVELS
+from xpfit._inputs.columns import Field, respelled
+from xpfit._inputs.series import MOST_LEVELS, fraction_in
 from xpfit._rows.summary import Summary
 
 
@@ -56,6 +56,9 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
     """The summary in the columns of `new`, each of which is a linear function of the old ones."""
     if old.schema == new.schema:
         return summary  # type: ignore[no-any-return]
+    fields = {field.name: field for field in new.schema or ()}
+    schema = tuple(_spelled_like(field, fields[field.name]) for field in old.schema or ())
+    old = replace(old, schema=schema)
     position = {name: at for at, name in enumerate(old.labels)}
     mapping, constant = np.zeros((old.width, new.width)), np.zeros((1, new.width))
     mapping[old.inputs :, new.inputs :] = np.eye(new.width - new.inputs)
@@ -84,7 +87,9 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
 def _with_levels_of(field: Field, other: Field) -> Field:
     if field.levels is None or other.levels is None:
         return field
-    seen = {*field.levels, *other.levels}
+    other = _spelled_like(other, field)
+    _refuse_doubtful_fractions(field, other)
+    seen = {*field.levels, *(other.levels or ())}
     if len(seen) > MOST_LEVELS:
         raise ValueError(
             f"Column {field.name!r} has more than {MOST_LEVELS:,} levels. Leave it out, or merge some."
@@ -99,6 +104,28 @@ def _with_levels_of(field: Field, other: Field) -> Field:
         ordered = tuple(sorted(seen, key=float))  # categories that are numbers keep their order
         return Field(field.name, ordered, ordered)
     return Field(field.name, tuple(sorted(seen)))
+
+
+def _spelled_like(field: Field, like: Field) -> Field:
+    if field.levels is None or like.levels is None:
+        return field
+    spelling = dict(zip(field.levels, respelled(field.levels, like.levels), strict=True))
+    declared = field.declared and tuple(spelling.get(level, level) for level in field.declared)
+    return field._replace(levels=tuple(spelling.values()), declared=declared)
+
+
+def _refuse_doubtful_fractions(field: Field, other: Field) -> None:
+    """As numbers 1.1 and 1.10 are one level, and as text two. Moments do not say which they were."""
+    if field.declared and field.declared == other.declared:
+        return
+    first, second = set(field.levels or ()), set(other.levels or ())
+    earlier = {fraction_in(level): level for level in first - second}
+    for level in sorted(second - first):
+        if (number := fraction_in(level)) and number in earlier:
+            raise ValueError(
+                f"Column {field.name!r} has the level {level!r} here, and {earlier[number]!r} before. "
+                "Give it one categorical type, with all its levels, in every chunk."
+            )
 
 
 def _describe(design: Design) -> str:

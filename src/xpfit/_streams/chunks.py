@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from xpfit._backend import HOST, is_array
+from xpfit._inputs.arrays import Live
 from xpfit._inputs.frames import is_frame
 from xpfit._progress import track
 from xpfit._streams.moments import Moments, add_up, check_alike, moments_of
@@ -52,6 +53,12 @@ def in_chunk(number: int) -> Iterator[None]:
     """Say in any error which chunk it is about, counting from 0."""
     try:
         yield
+    except Live as error:
+        raise ValueError(
+            f"In chunk {number}: an input requires derivatives. Chunks have them only in xpfit.fit "
+            "and xpfit.path, and only if they are a list or the first one requires them too. "
+            "Otherwise call .detach() on it, or use torch.no_grad()."
+        ) from error
     except (ValueError, TypeError) as error:
         kind = ValueError if isinstance(error, ValueError) else TypeError
         raise kind(f"In chunk {number}: {error}") from error

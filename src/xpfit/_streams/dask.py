@@ -17,7 +17,8 @@ _FAN_IN = 8
 
 
 def is_dask(value: Any) -> bool:
-    return hasattr(type(_unwrapped(value)), "__dask_graph__")
+    kind = type(_unwrapped(value))
+    return hasattr(kind, "__dask_graph__") and kind.__name__ != "Dataset"  # xarray's is a frame
 
 
 def _unwrapped(value: Any) -> Any:

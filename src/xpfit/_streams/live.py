@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Iterable
 from typing import Any
 
-from xpfit._backend import HOST, Backend, backend_of, leaves
+from xpfit._backend import HOST, Backend, backend_of, leaves, map_arrays
 from xpfit._inputs.arrays import Live, is_live
 from xpfit._rows.faults import NoRows, refuse_stack
-from xpfit._rows.read import read_data
-from xpfit._rows.table import Table
+from xpfit._rows.read import read_data, row_weights
+from xpfit._rows.table import Block
 from xpfit._streams.chunks import in_chunk, is_stream, numbered
 from xpfit._streams.moments import read_chunk
 from xpfit._types import Array
@@ -28,7 +28,7 @@ def joined_if_live(X: Any, y: Any, weights: Any, features: Any) -> tuple[Any, An
     source, seen = (X, X) if isinstance(X, (list, tuple)) else _peek(X)
     chunks = [chunk for _, chunk in numbered(seen)]
     if any(is_live(value) for value in leaves(tuple(chunks))) or _has_live_terms(chunks, features):
-        return _joined(source)
+        return _joined(source, chunks)
     return source, None, None
 
 
@@ -72,42 +72,45 @@ def _has_live_terms(chunks: list[Any], features: Any) -> bool:
     return False
 
 
-def _joined(chunks: Iterable[Any]) -> tuple[Any, Any, Any]:
-    """X, y and the weights of all chunks."""
-    listed = [chunk for _, chunk in numbered(chunks)]
-    backend = next(one for chunk in listed if (one := backend_of(*chunk)) is not HOST)
-    parts, flat = _tables(backend, listed)
-    X = backend.xp.concat([part.X for part in parts])
-    y = backend.xp.concat([_targets(part) for part in parts])
+def _joined(source: Iterable[Any], seen: list[Any]) -> tuple[Any, Any, Any]:
+    """X, y and the weights of all chunks, in the library of those that have been `seen`."""
+    backends = (backend_of(*chunk) for chunk in seen)
+    backend = next((one for one in backends if one is not HOST), HOST)
+    parts: list[Block] = []
+    flat = True
+    for number, chunk in numbered(source):
+        with in_chunk(number), contextlib.suppress(NoRows):
+            part, flat = _copied(backend, *chunk)
+            if parts and (part.x.shape[1], part.y.shape[1]) != (
+                parts[0].x.shape[1],
+                parts[0].y.shape[1],
+            ):
+                raise ValueError("Its columns or its targets are not those of the first chunk.")
+            parts.append(part)
+    if not parts:
+        raise ValueError("The chunks hold no rows.")
+    X = backend.xp.concat([part.x for part in parts])
+    y = backend.xp.concat([part.y for part in parts])
     return X, y[:, 0] if flat else y, _weights(backend, parts)
 
 
-def _tables(backend: Backend, chunks: list[Any]) -> tuple[list[Table], bool]:
-    """The chunks that have rows, and whether y has no axis of targets."""
-    parts: list[Table] = []
-    flat = True
-    for number, (X, y, weights) in enumerate(chunks):
-        with in_chunk(number), contextlib.suppress(NoRows):
-            table, _, flat = read_data(backend, X, y, weights, comparable=True)
-            refuse_stack(table)
-            if parts and (table.width, table.y.shape[1]) != (parts[0].width, parts[0].y.shape[1]):
-                raise ValueError("Its columns or its targets are not those of the first chunk.")
-            parts.append(table)
-    if not parts:
-        raise ValueError("The chunks hold no rows.")
-    return parts, flat
+def _copied(backend: Backend, X: Any, y: Any, weights: Any) -> tuple[Block, bool]:
+    """A source may fill the same buffer with its next chunk. Also whether y has no axis of targets."""
+    table, _, flat = read_data(backend, X, y)
+    refuse_stack(table)
+    # Integers stay as they are, so that they can be centred before they are narrowed.
+    y = table.y if table.has_integer_targets else backend.cast(table.y, table.precision)
+    # Weights are checked once they are joined. Those of a whole chunk may be zero, yet have derivatives.
+    weights = None if weights is None else row_weights(table, weights, comparable=True)
+    block = Block(table.X, y, weights)
+    return map_arrays(lambda array: backend.xp.astype(array, array.dtype, copy=True), block), flat
 
 
-def _targets(table: Table) -> Array:
-    """Integers stay as they are, so that they can be centred before they are narrowed."""
-    return table.y if table.has_integer_targets else table.backend.cast(table.y, table.precision)
-
-
-def _weights(backend: Backend, parts: list[Table]) -> Array | None:
+def _weights(backend: Backend, parts: list[Block]) -> Array | None:
     if all(part.weights is None for part in parts):
         return None
     each = [
-        backend.full((part.rows, 1), 1, backend.wide)
+        backend.full((part.x.shape[0], 1), 1, backend.wide)
         if part.weights is None
         else backend.widen(part.weights)
         for part in parts

@@ -10,7 +10,7 @@ import numpy as np
 from xpfit._backend import map_arrays
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
-from xpfit._inputs.labels import read_labels
+from xpfit._inputs.labels import missing_labels, read_labels
 from xpfit._inputs.penalty import Penalty
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
@@ -58,6 +58,9 @@ def grouped(
         penalty = read_shared_penalty(source, l1, l2, positive, standardize)
         present = table.present_rows()
         labels, codes = read_labels(groups, "groups", table.rows, present)
+        nobs = backend.place(np.bincount(codes[present])[:, None, None])
+        if table.masked and backend.may_differentiate(table.weights):
+            codes, present = _with_absent_rows(groups, codes, present)
         check_results(table, len(labels), f"Fits of {len(labels):,} groups", "Fit fewer at a time")
         # So that an error gives the row's number in X.
         survey(backend.detach(table), design, square=False)
@@ -74,8 +77,16 @@ def grouped(
         joined = map_arrays(
             lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
         )
-        nobs = backend.place(sizes[:, None, None])
         return labels, assemble(table, design, source.flat, joined, nobs)
+
+
+def _with_absent_rows(groups: Any, codes: Any, present: Any) -> tuple[Any, Any]:
+    """The codes of all rows that have a group, and which those are. A zero weight has a derivative."""
+    labelled = ~missing_labels(groups)
+    _, among_all = read_labels(groups, "groups", len(codes), labelled)
+    code_of = np.full(among_all.max() + 1, -1)
+    code_of[among_all[present]] = codes[present]
+    return code_of[among_all], labelled & (code_of[among_all] >= 0)
 
 
 def _stacks(table: Table, sizes: Any) -> Iterator[tuple[Any, int]]:
@@ -115,8 +126,9 @@ def _fit_stack(
         weights = (
             weights if table.weights is None else weights * backend.widen(stack(table.weights))
         )
-        # The filling repeats a row of the group, so it needs no masking.
-        members = with_weights(members, weights)._replace(masked=False)
+        # The filling repeats a row of the group, so only absent rows need masking.
+        masked = table.masked and backend.may_differentiate(table.weights)
+        members = with_weights(members, weights)._replace(masked=masked)
     return _complete(members, minimise(members, source.design, penalty, SOLVERS["normal"]))
 
 

@@ -66,6 +66,7 @@ def rolling(
         X, y, sample_weight, features, fit_intercept, missing, None, "rolling", rows=True
     ) as source:
         table, backend, xp = source.table, source.table.backend, source.table.backend.xp
+        window = None if window is None else check_count("window", window)
         nobs, full = _count_rows(table, window, min_rows)
         penalty = read_shared_penalty(source, 0, l2, False, False)
         refuse_live(backend, penalty, "xpfit.rolling")
@@ -73,14 +74,15 @@ def rolling(
             raise ValueError("xpfit.rolling takes one l2 for all targets.")
         check_results(table, table.rows, f"Fits of {table.rows:,} windows", "Take fewer targets")
         _, moments = survey(table, source.design, square=False)  # which finds bad values
-        problem = Problem(table.widened(), moments, penalty)
+        shifted, base = _from_nearest_target(table)
+        problem = Problem(shifted.widened(), moments, penalty)
 
-        windows = _Windows(source, problem, window and min(int(window), table.rows), nobs * full)
+        windows = _Windows(source, problem, window and min(window, table.rows), nobs * full)
         coef, level, origin, rank = map_arrays(
             lambda *parts: xp.concat(parts)[: table.rows, ...], *map(windows.solve, windows.spans)
         )
         full = backend.place(full[:, None, None])
-        centre = Pair(origin, 0 * level) if table.intercept else None
+        centre = Pair(origin, base + 0 * level) if table.intercept else None
         plane = Plane(xp.where(full, coef, math.nan), xp.where(full, level, math.nan))
         solution = Solution(plane, rank=xp.where(full, rank, 0.0), converged=full)
         problem = problem._replace(table=problem.table._replace(centre=centre))
@@ -89,11 +91,21 @@ def rolling(
         return assemble(table, source.design, source.flat, outcome, nobs, gaps=True)
 
 
+def _from_nearest_target(table: Table) -> tuple[Table, Array]:
+    """Integer targets less the one nearest to zero, so that long ones keep their last bits."""
+    backend, xp, y = table.backend, table.backend.xp, table.y
+    if y.dtype != backend.integer or not table.intercept:
+        return table, 0.0
+    least, most = xp.min(y, axis=0, keepdims=True), xp.max(y, axis=0, keepdims=True)
+    base = xp.minimum(xp.maximum(xp.zeros_like(least), least), most)
+    return table._replace(y=y - base), backend.widen(base)
+
+
 def _count_rows(table: Table, window: int | None, min_rows: int | None) -> tuple[Any, Any]:
     """On the host, the usable rows of the window that ends at each row, and whether they suffice."""
     nobs = np.cumsum(table.present_rows())
     if window is not None:
-        nobs[check_count("window", window) :] -= nobs[:-window].copy()
+        nobs[window:] -= nobs[:-window].copy()
     if min_rows is None:
         full = nobs >= min(table.width + table.intercept, window or math.inf)
         full[: (window or 1) - 1] = False
@@ -156,7 +168,7 @@ class _Windows:
             check_terms(problem, design, counts=counts)
         except ValueError as error:
             raise ValueError(
-                f"In a window: {error} More rows in each window may do as well."
+                f"In a window: {error} A longer window, or a larger min_rows, may do as well."
             ) from None
         found = ladder.climb(problem, problem.determined)
         solution, origin = in_users_units(problem, Solution(found.plane, found.intercept))
@@ -236,7 +248,7 @@ def _after_rotations(problem: Problem, found: ladder.Estimate, coef: Array) -> _
     size = backend.total(problem.curvature * inner * inner)
     error = slack * slack * (size + factor.gain * problem.moments.var_y)
     allowed = _goal(table) ** 2 * problem.error_scale(inner, problem.determined)
-    rough = ~backend.every(~(error > allowed)) & (slack < TRUSTED)
+    rough = backend.some(error > allowed) & (slack < TRUSTED)
     if table.unit is not None:
         error, allowed = error * table.unit.y**2, allowed * table.unit.y**2
         factor = factor._replace(root=factor.root / table.unit.x.mT)
@@ -272,7 +284,7 @@ def _refined(problem: Problem, parts: Part, sums: refinement.Sums, estimate: _Es
         return backend.xp.where(sound, coef - factor.root @ whitened, coef), error * factor.slack**2
 
     def is_rough(state: tuple[Array, Array]) -> Array:
-        return ~backend.every(~(state[1] > estimate.allowed))
+        return backend.some(state[1] > estimate.allowed)
 
     return backend.repeat(refine, (estimate.coef, estimate.error), is_rough, MOST_STEPS)[0]
 

@@ -64,7 +64,8 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             hasattr(self, "feature_names_in_") and isinstance(X.columns[0], str)
         ):
             # For scikit-learn, only text is a name. Other columns are matched by position.
-            names = getattr(self, "feature_names_in_", [f"x{at}" for at in range(X.shape[1])])
+            schema = None if reset or not hasattr(self, "fit_") else self.fit_._design.schema
+            names = [field.name for field in schema or ()] or [f"x{at}" for at in range(X.shape[1])]
             X = X.set_axis(names, axis=1)
         return X
 

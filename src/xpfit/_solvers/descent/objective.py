@@ -64,7 +64,7 @@ class Objective(NamedTuple):
         share = backend.eps(self.problem.table.dtype) ** (1 / 3) / 8
         offset = (point.theta - self.anchor.theta)[..., :-1, :]
         terms = self.anchor.cost + backend.total(self.problem.curvature * offset * offset) / 2
-        stale = ~backend.every(~(point.cost < share * terms))
+        stale = backend.some(point.cost < share * terms)
         anchor, point = backend.branch(
             stale, lambda: (self.on_rows(point.theta),) * 2, (self.anchor, point)
         )

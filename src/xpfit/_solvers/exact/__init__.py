@@ -25,7 +25,8 @@ class NormalEquation(Solver):
     def matrix_size(self, problem: Problem) -> int:
         if not problem.penalty.is_smooth:
             return working_set.matrix_size(problem)
-        return min(problem.table.width, problem.table.rows) ** 2
+        width, rows = problem.table.width, problem.table.rows
+        return width * min(width, rows)  # QR of a wide table holds all its rows
 
     def solve_members(self, problem: Problem, progress: bool | None) -> Solution:
         many = math.prod(problem.batch) >= family.LEAST_MEMBERS

@@ -84,7 +84,7 @@ def minimise(
             place = xp.argsort(xp.argsort(urgency, axis=-2, stable=False), axis=-2, stable=False)
             wanted = wanted & (backend.cast(place, coef.dtype) < room)
         sign = xp.where(wanted, backend.sign(pressure), face.sign)
-        return face._replace(inside=face.inside | wanted, sign=sign, going=~backend.every(~wanted))
+        return face._replace(inside=face.inside | wanted, sign=sign, going=backend.some(wanted))
 
     def step(face: _Face) -> _Face:
         slope = xp.where(face.inside, face.gradient + l1 * face.sign, 0.0)
@@ -96,7 +96,7 @@ def minimise(
             face._replace(coef=face.coef + move, gradient=face.gradient + hessian.times(move))
         )
         return backend.branch(
-            ~backend.every(~crossing),
+            backend.some(crossing),
             lambda: _to_smaller_face(backend, hessian, face, slope, move, crossing),
             reached,
         )

@@ -9,8 +9,15 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from xpfit._backend import kernel
+from xpfit._rows.moments import CLEAR_OF_ROUNDING
 from xpfit._rows.triangle import balanced_rows
-from xpfit._solvers.exact.factor import direction_noise, inverse_root, restrict, slack_of_rotations
+from xpfit._solvers.exact.factor import (
+    arithmetic_noise,
+    direction_noise,
+    inverse_root,
+    restrict,
+    slack_of_rotations,
+)
 from xpfit._solvers.problem import Problem
 from xpfit._types import Array
 
@@ -126,10 +133,11 @@ class RowSpace(NamedTuple):
 
 
 @kernel
-def row_space(problem: Problem, reach: Array, outside: Array = None) -> RowSpace:
+def row_space(problem: Problem, reach: Array, ridge: Array, outside: Array = None) -> RowSpace:
     """Of the columns that `reach` lets move, less their part in the span `outside`.
 
-    The rank is found among columns of unit length, so that no metric has a say in it.
+    The rank is found among columns of unit length, so that no metric has a say in it. As in a tall
+    table, a direction that the penalty determines stays, though the data has it only as rounding.
     """
     backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
     x = balanced_rows(problem.table)[0]
@@ -139,7 +147,10 @@ def row_space(problem: Problem, reach: Array, outside: Array = None) -> RowSpace
     length = xp.where(moving, xp.sqrt(backend.at_least(moments.var_x, 0.0)), 0.0)
     scale = backend.divide(1.0, length)
     u, values, v = backend.svd(x * scale.mT)
-    present = values > direction_noise(problem.table, moments.noise * scale * scale, v)
+    noise = direction_noise(problem.table, moments.noise * scale * scale, v)
+    penalty = ridge * ((v * v).mT @ backend.divide(scale, reach) ** 2)
+    computed = values > CLEAR_OF_ROUNDING * arithmetic_noise(problem.table, backend.wide)
+    present = (values > noise) | (computed & (values * values + penalty > noise * noise))
     values = xp.where(present, values, 0.0)
     gain = backend.total(backend.divide(1.0, values * values)) + 2
     first = xp.argsort(backend.cast(~present, values.dtype), axis=-2, stable=True).mT
@@ -175,10 +186,10 @@ def factorise_by_rotations(problem: Problem) -> Dual:
     reach, ridge = _metric(problem, None)
     unpenalised = None if l2 is None else (l2 == 0) & (ridge > 0)
     if unpenalised is None or not (backend.traced or backend.any(unpenalised)):
-        return by_rotations(problem, row_space(problem, reach), reach, ridge)
+        return by_rotations(problem, row_space(problem, reach, ridge), reach, ridge)
     # The penalised coefficients explain what the free ones cannot.
     lengths = xp.where(unpenalised, shortest_metric(problem), 0.0)
     reach = xp.where(unpenalised, 0.0, reach)
-    free = by_rotations(problem, row_space(problem, lengths), lengths, 0 * ridge)
-    dual = by_rotations(problem, row_space(problem, reach, free.span), reach, ridge)
+    free = by_rotations(problem, row_space(problem, lengths, 0 * ridge), lengths, 0 * ridge)
+    dual = by_rotations(problem, row_space(problem, reach, ridge, free.span), reach, ridge)
     return dual._replace(free=free, rank=dual.rank + free.rank, slack=dual.slack + free.slack)

@@ -102,9 +102,9 @@ def directions(problem: Problem, triangle: Triangle, keep: Array) -> Directions:
     present = values > noise
     if not table.is_stand_in:
         # Above the noise of the arithmetic, a direction may be a large step in a few rows.
-        faint = ~present & (values > CLEAR_OF_ROUNDING * _arithmetic_noise(table, backend.wide))
+        faint = ~present & (values > CLEAR_OF_ROUNDING * arithmetic_noise(table, backend.wide))
         present = backend.branch(
-            ~backend.every(~faint),
+            backend.some(faint),
             lambda: present | (faint & _stands_out(problem, scale * v, noise)),
             present,
         )
@@ -147,10 +147,10 @@ def by_svd(problem: Problem, triangle: Triangle, found: Directions) -> tuple[Fac
 def direction_noise(table: Table, noise: Array, directions: Array) -> Array:
     """The spread that rounding can give each direction among columns of unit length."""
     stored = table.backend.xp.sqrt((directions * directions).mT @ noise)
-    return stored + _arithmetic_noise(table, table.precision)
+    return stored + arithmetic_noise(table, table.precision)
 
 
-def _arithmetic_noise(table: Table, dtype: DType) -> Any:
+def arithmetic_noise(table: Table, dtype: DType) -> Any:
     """Of columns that were computed from each other in `dtype`, and of the sums over the rows."""
     eps = table.backend.eps
     return eps(dtype) * (4 * table.width**0.5 + 8) + eps(table.backend.wide) * table.rows**0.5 / 16

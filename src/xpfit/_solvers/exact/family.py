@@ -102,11 +102,11 @@ def bands(family: Family, most_slack: float) -> Iterator[Band]:
     anchor_at, left = anchors(family, most_slack), np.arange(len(strengths))
     while len(left):
         weakest = int(left[strengths[left].argmin()])
-        factor, penalised, rows = anchor_at(weakest)
+        factor, weighted_root, rows = anchor_at(weakest)
         shifts, vectors = strengths[left] - strengths[weakest], None
         scales = np.where(shifts == 0, 1.0, np.nan)[:, None]
-        if penalised is not None and shifts.any():
-            values, vectors, size = _decomposed(backend, penalised)
+        if weighted_root is not None and shifts.any():
+            values, vectors, size = _decomposed(backend, weighted_root)
             scales = _scales(shifts, backend.to_host(values)[:, 0], float(size[0, 0]))
         conditions = scales.max(axis=1) / scales.min(axis=1)
         served = conditions <= eps**-0.25  # so that a band costs a quarter of the digits at most
@@ -127,33 +127,43 @@ def _scales(shifts: Any, values: Any, size: float) -> Any:
 
 
 @kernel
-def _decomposed(backend: Backend, penalised: Array) -> tuple[Array, Array, Array]:
-    """The eigenvalues and eigenvectors of penalisedᵀ·penalised / size², and that size."""
+def _decomposed(backend: Backend, root: Array) -> tuple[Array, Array, Array]:
+    """The eigenvalues and eigenvectors of rootᵀ·root / size², and that size."""
     xp = backend.xp
-    penalised = xp.reshape(penalised, penalised.shape[-2:])
-    size = backend.power_of_two(xp.max(xp.abs(penalised), keepdims=True))
-    scaled = xp.where(xp.isfinite(penalised), penalised / size, 0.0)
+    root = xp.reshape(root, root.shape[-2:])
+    size = backend.power_of_two(xp.max(xp.abs(root), keepdims=True))
+    scaled = xp.where(xp.isfinite(root), root / size, 0.0)
     return *backend.eigh(scaled.mT @ scaled), size
 
 
-#: For a member: its factor; D^½·W, or None if it serves no other strength; and any triangle.
-Anchors = Callable[[int], tuple[Any, Array, Any]]
+class _Anchor(NamedTuple):
+    """The weakest member of a band."""
+
+    factor: Any
+    #: D^½·W, or None if the factor serves no other strength.
+    weighted_root: Array
+    #: `problem.triangle()`, if the factor comes from it.
+    rows: tuple[Triangle, Array, Array] | None = None
+
+
+Anchors = Callable[[int], _Anchor]
 
 
 def _tall_anchors(family: Family, most_slack: float) -> Anchors:
     problem, backend = family.problem, family.problem.backend
-    rows = functools.cache(problem.triangle)
+    triangle = functools.cache(problem.triangle)
 
-    def anchor_at(member: int) -> tuple[Factor, Array, Any]:
+    def anchor_at(member: int) -> _Anchor:
         l2 = float(family.strengths[member]) * family.pattern
         alone = problem._replace(penalty=problem.penalty._replace(l2=l2))
         factor, used = _by_cholesky(alone), None
         if not backend.all(factor.slack < most_slack):
-            used = rows()
+            used = triangle()
             factor = _by_svd(alone, used[0])
         # A stronger penalty would bring back the directions that a singular factor has dropped.
         regular = backend.all(factor.rank == problem.table.width)
-        return factor, backend.xp.sqrt(family.pattern) * factor.root if regular else None, used
+        weighted_root = backend.xp.sqrt(family.pattern) * factor.root if regular else None
+        return _Anchor(factor, weighted_root, used)
 
     return anchor_at
 
@@ -172,14 +182,13 @@ def _wide_anchors(family: Family, most_slack: float) -> Anchors:
     problem, backend = family.problem, family.problem.backend
     reach = 1 / backend.xp.sqrt(family.pattern)
     gram = duals.gram(problem, reach)
-    rows = functools.cache(lambda: duals.row_space(problem, reach))
 
-    def anchor_at(member: int) -> tuple[Dual, Array, None]:
+    def anchor_at(member: int) -> _Anchor:
         ridge = backend.full((1, 1), float(family.strengths[member]), backend.wide)
         dual = duals.by_cholesky(problem, gram, reach, ridge)
         if not backend.all(dual.slack < most_slack):
-            dual = duals.by_rotations(problem, rows(), reach, ridge)
-        return dual, dual.root, None
+            dual = duals.by_rotations(problem, duals.row_space(problem, reach, ridge), reach, ridge)
+        return _Anchor(dual, dual.root)
 
     return anchor_at
 

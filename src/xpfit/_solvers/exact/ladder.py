@@ -175,7 +175,7 @@ def judge_rotations(
     residual = backend.total(misses * misses) + triangle.rest**2
     size = backend.total(coef * coef * problem.curvature) + mean_y**2
     error = factor.slack**2 * (size + factor.gain * residual)
-    rough = ~backend.every(~(error > _goal(table) ** 2 * problem.error_scale(coef, keep)))
+    rough = backend.some(error > _goal(table) ** 2 * problem.error_scale(coef, keep))
     return Estimate(plane, intercept_of(table, plane), rough, factor, mean_x)
 
 
@@ -197,5 +197,5 @@ def _refine_precisely(problem: Problem, keep: Array, estimate: Estimate) -> Prog
 
     # A share of the step is left as error, perhaps all of it in the flattest direction.
     left = factor.slack**2 * factor.gain * backend.xp.abs(backend.total(gradient * change.coef))
-    rough = ~backend.every(~(left > _goal(table) ** 2 * problem.error_scale(plane.coef, keep)))
+    rough = backend.some(left > _goal(table) ** 2 * problem.error_scale(plane.coef, keep))
     return Progress(plane, intercept, rough)

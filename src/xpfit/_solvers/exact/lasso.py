@@ -201,7 +201,7 @@ def _is_blurred(problem: Problem, state: Search) -> Array:
     if l1 is None:
         return flat
     noise = state.point.noise
-    hidden = ~backend.every(~((noise > l1 / 100) & (l1 > 0) & backend.xp.isfinite(noise)))
+    hidden = backend.some((noise > l1 / 100) & (l1 > 0) & backend.xp.isfinite(noise))
     return hidden if table.width > table.rows else hidden & flat
 
 

@@ -100,11 +100,12 @@ def _is_rough(problem: Problem, point: Point, gain: Array, error: Array) -> Arra
     allowed = _allowed(problem, point.coef, active | near)
 
     def with_unseen() -> Array:
-        # Beside other columns, which it may nearly equal, the faintest pull can move a zero far.
+        # Beside an active column, which it may nearly equal, the faintest pull can move a zero far.
+        # Only if none is active does pull / curvature bound the move.
         alone = backend.total(xp.where(near, unseen * unseen / curvature, 0.0)) > allowed
-        return alone | ~backend.every(~active)
+        return alone | backend.some(active)
 
-    return backend.branch(~backend.every(~near), with_unseen, (moved > allowed) & (allowed > 0))
+    return backend.branch(backend.some(near), with_unseen, (moved > allowed) & (allowed > 0))
 
 
 @kernel

@@ -128,7 +128,10 @@ def _precisely(problem: Problem, dual: Dual, iterate: _Iterate) -> Array:
 def _without_defect(
     problem: Problem, dual: Dual, coef: Array, alpha: Array, spanned: Array
 ) -> tuple[Array, Array]:
-    """coef and α, moved so that coef is `spanned` by α, while their residual stays as it is."""
+    """coef and α, moved so that coef is `spanned` by α, while their residual stays as it is.
+
+    With the defect e = coef − Zᵀ·α and K = Z·Zᵀ + ridge, α gains K⁻¹·Z·e and coef Zᵀ·K⁻¹·Z·e − e.
+    """
     backend = problem.backend
     length, defect = [backend.divide(1.0, dual.reach) * one for one in (coef, coef - spanned)]
     # Beside a very large column, the rounding of α makes a defect that is itself no correction.
@@ -182,4 +185,4 @@ def _is_rough(problem: Problem, dual: Dual, coef: Array, error: Array) -> Array:
     exposure = backend.largest(lengths * _whole_reach(dual)) ** 2
     allowed = problem.table.tolerance**2 * backend.total((lengths * coef) ** 2)
     usable = (dual.slack < TRUSTED) | (dual.basis is not None)
-    return usable & ~backend.every(~(error * exposure > allowed))
+    return usable & backend.some(error * exposure > allowed)
