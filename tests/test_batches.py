@@ -92,3 +92,11 @@ def test_a_bad_member_is_named():
 def test_predictions_follow_replaced_parameters():
     changed = dataclasses.replace(xpfit.fit(X[0], y[0]), coef=np.ones(3), intercept=np.array(2.0))
     np.testing.assert_allclose(changed.predict(X[1]), X[1].sum(axis=1) + 2)
+
+
+def test_a_singular_member_without_numpys_private_cholesky(monkeypatch):
+    monkeypatch.setattr("xpfit._backend.numpy._cholesky_of_each", None)
+    X, y = oracles.table(30, 2)
+    twice = X[:, [0, 0]]
+    fits = xpfit.fit(np.stack([X, twice]), np.stack([y, y]))
+    np.testing.assert_allclose(fits.coef, [oracles.exact(X, y)[0], oracles.shortest(twice, y)[0]])

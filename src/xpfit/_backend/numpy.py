@@ -13,11 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-from numpy.linalg import _umath_linalg
 
 from xpfit._backend.generic import Backend
 from xpfit._backend.trees import map_arrays
 from xpfit._types import Array, DType, T
+
+# NumPy's public Cholesky raises for a whole stack. This private one gives NaN for the member.
+_cholesky_of_each = getattr(getattr(np.linalg, "_umath_linalg", None), "cholesky_lo", None)
 
 # OpenBLAS runs a product of up to this many multiplications on the calling thread.
 _SERIAL_PRODUCT = 500_000
@@ -230,8 +232,7 @@ class NumpyBackend(Backend):
 
     def cholesky(self, matrix: Array) -> Array:
         if matrix.ndim > 2 or matrix.shape[-1] > 96:
-            # The public function raises for a whole stack, where this gives NaN for a member.
-            return _umath_linalg.cholesky_lo(matrix)
+            return (_cholesky_of_each or super().cholesky)(matrix)
         lower, failed = _routine("potrf", matrix.dtype)(matrix, lower=1)
         return lower * math.nan if failed else lower
 
