@@ -1,6 +1,5 @@
 """`fit` under jit, vmap and compile gives what it gives eagerly."""
 
-import pickle
 import re
 import subprocess
 import sys
@@ -133,17 +132,36 @@ def test_torch_compile_takes_any_number_of_rows(lib):
         lib.assert_close(compiled(lib(X), lib(y)), reference.fit(X, y, l2=0.1).predict(X))
 
 
-def test_a_fit_that_is_older_than_the_import(tmp_path):
-    (tmp_path / "fit").write_bytes(pickle.dumps(xpfit.fit([0.0, 1.0], [1.0, 3.0])))
+def run(code):
+    return subprocess.check_output([sys.executable, "-c", code], text=True).split()
+
+
+@pytest.mark.parametrize(
+    "after_the_import",
+    ["fit.to(jax.numpy.ones(1))", "pickle.loads(pickle.dumps(fit))", "xpfit.fit([0, 1], [1, 3])"],
+)
+def test_a_fit_that_is_older_than_the_import(after_the_import):
     code = (
-        f"import pickle; fit = pickle.load(open({str(tmp_path / 'fit')!r}, 'rb')); import jax, torch;"
+        "import pickle, xpfit; fit = xpfit.fit([0.0, 1.0], [1.0, 3.0]); import jax, torch;"
+        f"fit = {after_the_import};"
         "print(jax.jit(lambda fit: fit.predict(jax.numpy.ones(1)))(fit)[0],"
         "len(torch.utils._pytree.tree_leaves(fit)) > 1)"
     )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == [
-        "3.0",
-        "True",
-    ]
+    assert run(code) == ["3.0", "True"]
+
+
+def test_a_first_tensor_fit_under_a_trace():
+    code = (
+        "import xpfit; xpfit.fit([0.0, 1.0], [1.0, 3.0]); import torch;"
+        "x = torch.arange(6.0).reshape(2, 3); fit = torch.vmap(xpfit.fit);"
+        "print(torch.compile(fit, backend='eager', fullgraph=True)(x, 2 * x).coef.round().sum().item())"
+    )
+    assert run(code) == ["4.0"]
+
+
+def test_no_import_hook():
+    code = "import sys, xpfit; xpfit.fit([0, 1], [1, 3]); print(sys.meta_path)"
+    assert "xpfit" not in "".join(run(code))
 
 
 @pytest.mark.parametrize("name", ["normal", "lasso", "sgd", "minibatch"])

@@ -6,6 +6,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from xpfit import plot as plot
+    from xpfit import sklearn as sklearn
+    from xpfit import textbook as textbook
     from xpfit._errors import ConvergenceWarning, DivergenceError
     from xpfit._features.polynomial import Polynomial
     from xpfit._features.simple import Interaction, Sinusoid, Sqrt
@@ -71,13 +74,17 @@ _MODULES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load(name: str) -> Any:
     if name in ("plot", "sklearn", "textbook"):
         return import_module(f"xpfit.{name}")
     for module, names in _MODULES.items():
         if name in names:
             return globals().setdefault(name, getattr(import_module(f"xpfit.{module}"), name))
     raise AttributeError(f"module 'xpfit' has no attribute {name!r}")
+
+
+if not TYPE_CHECKING:  # or else a checker would accept any name
+    __getattr__ = _load
 
 
 def __dir__() -> list[str]:

@@ -21,4 +21,5 @@ class Native(Protocol):
 
 
 A = TypeVar("A", bound=Native)
+B = TypeVar("B", bound=Native)
 T = TypeVar("T")

@@ -6,14 +6,16 @@ import argparse
 import csv
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
 import xpfit
 from xpfit._backend import installed_libraries
 from xpfit._extras import needs
-from xpfit._solvers import SOLVERS
+from xpfit._solvers import SolverName
+
+SOLVERS = get_args(SolverName)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -112,7 +114,7 @@ def _compare(frame: Any, output: Path) -> None:
     _draw(parts, inputs, target, output)
 
 
-def _timed(X: Any, y: Any, solver: str) -> tuple[xpfit.Fit[Any], float]:
+def _timed(X: Any, y: Any, solver: SolverName) -> tuple[xpfit.Fit[Any], float]:
     start = time.perf_counter()
     fit = xpfit.fit(X, y, solver=solver)
     float(fit.intercept)  # waits for the device

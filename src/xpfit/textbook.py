@@ -27,6 +27,15 @@ class LinearRegression:
     The inputs are z-scored if `normalize_data` is set, and the sinusoid and polynomial terms are
     then built from them, in that order.
 
+    Parameters
+    ----------
+    data, labels
+        The training rows and their targets.
+    polynomial_degree, sinusoid_degree
+        Of the terms to add. Zero adds none.
+    normalize_data
+        Whether to z-score the inputs.
+
     Attributes
     ----------
     theta
@@ -79,9 +88,21 @@ class LinearRegression:
     def train(
         self, alpha: float, num_iterations: int = 500, batch_size: int | None = None
     ) -> tuple[Any, Any]:
-        """Carry on from `theta`. Returns the new `theta`, and the cost after each iteration.
+        """Carry on from `theta`.
 
-        With `batch_size`, an iteration is one epoch of mini-batches, in row order.
+        Parameters
+        ----------
+        alpha
+            The learning rate.
+        num_iterations
+            How many steps to take.
+        batch_size
+            Makes each iteration one epoch of mini-batches, in row order.
+
+        Returns
+        -------
+        theta, cost_history : array
+            The new `theta`, and the cost after each iteration.
         """
         rate, epochs = (
             check_number("alpha", alpha, zero=False),
@@ -100,21 +121,62 @@ class LinearRegression:
         return self.theta, result.cost_history
 
     def gradient_step(self, alpha: float) -> None:
-        """Take one step of batch descent."""
+        """Take one step of batch descent.
+
+        Parameters
+        ----------
+        alpha
+            The learning rate.
+        """
         self.train(alpha, 1)
 
     def predict(self, data: Any) -> Any:
-        """The hypothesis for new data, shaped like the labels."""
+        """The hypothesis for new rows.
+
+        Parameters
+        ----------
+        data
+            As the training rows were given.
+
+        Returns
+        -------
+        array
+            Shaped like the labels.
+        """
         values = scoring.predict(self._model(), self._normalized(data))
         return values[..., 0] if self._flat else values
 
     def get_cost(self, data: Any, labels: Any) -> Any:
-        """J on these rows."""
+        """J on these rows.
+
+        Parameters
+        ----------
+        data, labels
+            As the training rows were given.
+
+        Returns
+        -------
+        array
+            One number.
+        """
         return scoring.cost(self._model(), self._normalized(data), labels, None, "raise")
 
     @staticmethod
     def hypothesis(data: Any, theta: Any) -> Any:
-        """data · theta, for prepared data. Its first column, of ones, may be left out."""
+        """data · theta.
+
+        Parameters
+        ----------
+        data
+            Normalised rows with their terms. The first column, of ones, may be left out.
+        theta
+            With the intercept first.
+
+        Returns
+        -------
+        array
+            One value per row.
+        """
         backend = backend_of(data)
         data, theta = (
             as_matrix(read_array(backend, data, "data")),

@@ -48,6 +48,10 @@ class Arrays(Flow):
             return array
         return self.place(self.to_host(array))
 
+    def pin(self, array: Array, beside: Array) -> Array:
+        """A moved array that stays on the device of `beside`. JAX's would follow their use."""
+        return array
+
     def to_host(self, array: Array) -> Any:
         return np.from_dlpack(array, device="cpu")
 

@@ -16,6 +16,7 @@ import numpy as np
 from jax import lax
 
 from xpfit._backend.generic import Backend
+from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.trees import leaves, map_arrays
 from xpfit._types import Array, DType, T
 
@@ -25,6 +26,8 @@ _MOST_PROGRAMS = 256
 #: Emptying those makes the caller's functions compile again too, so it is done this seldom.
 _PROGRAMS_PER_CLEARING = 4096
 _programs_made = itertools.count(1)
+
+register_with_imported()
 
 with jax.core.eval_context():
     _NO_TRACE = jax.extend.core.get_opaque_trace_state()
@@ -202,6 +205,9 @@ class JaxBackend(Backend):
     def move(self, array: Array, beside: Array) -> Array:
         here, there = self.locate(array), self.locate(beside)
         return array if not here or not there or here == there else self.place(self.to_host(array))
+
+    def pin(self, array: Array, beside: Array) -> Array:
+        return array if self.traced else jax.device_put(array, beside.device)
 
     def to_host(self, array: Array) -> Any:
         return np.asarray(array)

@@ -1,57 +1,51 @@
-"""Results as pytrees, whenever JAX or PyTorch is imported and without importing either."""
+"""Results as pytrees of JAX and PyTorch, without importing either and without an import hook.
+
+A class is registered with the libraries that are imported at the time. The others wait until
+`register_with_imported` finds them.
+"""
 
 from __future__ import annotations
 
-import importlib.util
+import importlib
 import sys
+import threading
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
-
-Flatten = Callable[[Any], tuple[list[Any], Any]]
-Unflatten = Callable[[Any, Any], Any]
+from typing import Any, NamedTuple
 
 
-def register_pytree(kind: type, flatten: Flatten, unflatten: Unflatten) -> None:
-    """`flatten` gives the arrays and a hashable rest; `unflatten` takes the rest and the arrays."""
-
-    def with_jax() -> None:
-        sys.modules["jax"].tree_util.register_pytree_node(kind, flatten, unflatten)
-
-    def with_torch() -> None:
-        pytree = importlib.import_module("torch.utils._pytree")
-        pytree.register_pytree_node(kind, flatten, lambda arrays, rest: unflatten(rest, arrays))
-
-    for name, action in (("jax", with_jax), ("torch", with_torch)):
-        if sys.modules.get(name):
-            action()
-        else:
-            sys.meta_path.insert(0, _AfterImport(name, action))
+class Pytree(NamedTuple):
+    kind: type
+    #: From an instance to its arrays and a hashable rest, and from the rest and the arrays back.
+    flatten: Callable[[Any], tuple[list[Any], Any]]
+    unflatten: Callable[[Any, Any], Any]
 
 
-class _AfterImport:
-    """Runs an action once a package has loaded. A result can meet `jit` before it meets us again."""
+def _register_with_jax(tree: Pytree) -> None:
+    importlib.import_module("jax").tree_util.register_pytree_node(*tree)
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
-        self._name, self._action, self._searching = name, action, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != self._name or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None:
-            load = spec.loader.exec_module
+def _register_with_torch(tree: Pytree) -> None:
+    # `vmap` and `compile` read this registry, which has no public name.
+    importlib.import_module("torch.utils._pytree").register_pytree_node(
+        tree.kind, tree.flatten, lambda arrays, rest: tree.unflatten(rest, arrays)
+    )
 
-            def load_and_act(module: ModuleType) -> None:
-                load(module)
-                if self in sys.meta_path and module.__name__ == name:
-                    sys.meta_path.remove(self)
-                    self._action()
 
-            spec.loader.exec_module = load_and_act  # type: ignore[method-assign]
-        return spec
+_REGISTER = {"jax": _register_with_jax, "torch": _register_with_torch}
+_waiting: dict[str, list[Pytree]] = {library: [] for library in _REGISTER}
+_lock = threading.RLock()
+
+
+def register_pytree(tree: Pytree) -> None:
+    for trees in _waiting.values():
+        trees.append(tree)
+    register_with_imported()
+
+
+def register_with_imported() -> None:
+    for library, trees in _waiting.items():
+        while trees and sys.modules.get(library):
+            with _lock:  # a second registration is an error, and a half-done one is of no use
+                if trees:
+                    _REGISTER[library](trees[0])
+                    del trees[0]

@@ -13,8 +13,11 @@ from array_api_compat import torch as xp
 from torch._C import _functorch
 
 from xpfit._backend.generic import Backend
+from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.trees import leaves, map_arrays
 from xpfit._types import Array, DType, T
+
+register_with_imported()
 
 
 class TorchBackend(Backend):

@@ -25,8 +25,17 @@ _HIGHEST_DEGREE = 1000
 class Polynomial(Term):
     """Every monomial in x − center of degree 2 to `degree`, in scikit-learn's order.
 
-    `columns` are the inputs to use, all by default. `center` is a number, or one per column.
+    Parameters
+    ----------
+    degree
+        The highest total degree, at most 1,000.
+    columns
+        Positions, or names in a frame. All by default.
+    center
+        A number, or one per column. Near the column's middle, it keeps the powers apart.
 
+    Examples
+    --------
     >>> Polynomial(2)([[2.0, 3.0]])
     array([[4., 6., 9.]])
     """

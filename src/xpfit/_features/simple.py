@@ -13,7 +13,20 @@ from xpfit._types import Array
 
 @dataclass(frozen=True, init=False)
 class Sinusoid(Term):
-    """sin(k·x) of each of `columns` (all by default), for k = 1, then 2, up to `degree`."""
+    """sin(k·x) of each column, for k = 1, then 2, up to `degree`.
+
+    Parameters
+    ----------
+    degree
+        The highest frequency.
+    columns
+        Positions, or names in a frame. All by default.
+
+    Examples
+    --------
+    >>> Sinusoid(2)([[0.5]]).round(3)
+    array([[0.479, 0.841]])
+    """
 
     degree: int
     columns: ColumnList
@@ -37,8 +50,15 @@ class Sinusoid(Term):
 
 @dataclass(frozen=True, init=False)
 class Sqrt(Term):
-    """The square root of each of `columns`, or of all columns if none is given.
+    """The square root of each column.
 
+    Parameters
+    ----------
+    *columns
+        Positions, or names in a frame. All if none is given.
+
+    Examples
+    --------
     >>> Sqrt(1)([[1.0, 9.0]])
     array([[3.]])
     """
@@ -60,8 +80,15 @@ class Sqrt(Term):
 
 @dataclass(frozen=True, init=False)
 class Interaction(Term):
-    """One column: the product of `columns`.
+    """The product of some columns. With a categorical one, a product for each of its indicators.
 
+    Parameters
+    ----------
+    *columns
+        Positions, or names in a frame.
+
+    Examples
+    --------
     >>> Interaction(0, 1)([[2.0, 3.0]])
     array([[6.]])
     """

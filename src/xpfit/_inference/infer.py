@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from xpfit._inference.whitening import Whitening, whiten
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Penalty
+from xpfit._model.keywords import HostArray, Missing, RowKeywords
 from xpfit._model.result import assemble
-from xpfit._model.sources import Missing, open_source
+from xpfit._model.sources import open_source
 from xpfit._rows.limits import check_memory
 from xpfit._rows.moments import centre_and_measure, target_rounding
 from xpfit._rows.residuals import Plane, misfit, skip_centring
@@ -26,14 +27,28 @@ from xpfit._solvers.exact import ladder
 from xpfit._solvers.pipeline import in_users_units, surveyed
 from xpfit._solvers.problem import Outcome, Problem, Solution
 from xpfit._solvers.terms import check_terms
-from xpfit._types import Array
+from xpfit._types import A, Array
+
+CovarianceType = Literal["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
 
 
+class _Keywords(RowKeywords, total=False):
+    cov_type: CovarianceType
+    groups: Any
+    maxlags: int | None
+    influence: bool
+    progress: bool | None
+
+
+@overload
+def infer(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Inference[A]: ...  # type: ignore[overload-overlap]
+@overload
+def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[HostArray]: ...
 def infer(
     X: Any,
     y: Any = None,
     *,
-    cov_type: str = "nonrobust",
+    cov_type: CovarianceType = "nonrobust",
     groups: Any = None,
     maxlags: int | None = None,
     influence: bool = False,
@@ -47,14 +62,30 @@ def infer(
 
     Parameters
     ----------
+    X, y
+        As for `fit`, without leading axes. Chunks and moments serve only "nonrobust".
     cov_type
-        "nonrobust"; "HC0" to "HC3" for unequal variances; "cluster", with a label per row as
-        `groups`; or "HAC" for rows in time order, correlated over up to `maxlags` rows
-        (4·(n/100)^(2/9) by default).
+        "nonrobust"; "HC0" to "HC3" for unequal variances; "cluster" for errors that are correlated
+        within groups; or "HAC" for correlated rows in time order.
+    groups
+        For "cluster": a label per row.
+    maxlags
+        For "HAC": over how many rows errors are correlated. By default 4·(n/100)^(2/9).
     influence
         Also compute each row's leverage and Cook's distance.
+    sample_weight
+        Inverse variances, not counts.
+    features, fit_intercept, missing, progress
+        As for `fit`.
 
-    The other options are those of `fit`. Weights are inverse variances, not counts.
+    Returns
+    -------
+    Inference
+
+    Raises
+    ------
+    ValueError
+        As `fit` does; and if an input requires derivatives.
 
     Examples
     --------

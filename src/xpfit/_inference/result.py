@@ -42,12 +42,31 @@ class Inference(Generic[A]):
     ----------
     fit
         The model itself. Where it is not unique, its coefficients are the shortest.
+    cov_type
+        The kind of standard errors.
     names, params, stderr, tvalues, pvalues
+        Each parameter's name, estimate, standard error, t statistic and two-sided p-value.
     nobs, df_model, df_resid
         Rows of positive weight, and the degrees of freedom that follow from the rank.
-    sigma, r2, adj_r2, fvalue, f_pvalue, log_likelihood, aic, bic
+    sigma
+        The standard deviation of the errors, for a row of average weight.
+    r2, adj_r2
+        R², and R² adjusted for the degrees of freedom.
+    fvalue, f_pvalue
+        Wald's test that all parameters but the constant are zero.
+    log_likelihood, aic, bic
+        The Gaussian likelihood at its maximum, and the information criteria.
     leverage, cooks_distance
         One per row, if `influence=True` was passed.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> table = xpfit.infer([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0])
+    >>> table.names, table.params.round(6)
+    (['intercept', 'x0'], array([0.5, 0.8]))
+    >>> table.conf_int()[1].round(2)
+    array([-1.03,  2.63])
     """
 
     fit: Fit[A]
@@ -73,7 +92,18 @@ class Inference(Generic[A]):
     _uncertainty: Uncertainty
 
     def conf_int(self, level: float = 0.95) -> A:
-        """(..., 2): the low and the high end for each parameter."""
+        """Confidence intervals of the parameters.
+
+        Parameters
+        ----------
+        level
+            The coverage, between 0 and 1.
+
+        Returns
+        -------
+        array
+            The shape of `params`, and a last axis for the low and the high end.
+        """
         stderr: Array = self.stderr
         half = _quantile(level, self._uncertainty.covariance.freedom) * stderr
         ends: A = _ends(backend_of(stderr), self.params, half)
@@ -82,10 +112,25 @@ class Inference(Generic[A]):
     def interval(
         self, X: Any, kind: str = "prediction", level: float = 0.95, sample_weight: Any = None
     ) -> Any:
-        """(..., 2): the ends for a new observation at each row, or for its "mean".
+        """Intervals around the predictions for new rows.
 
-        `sample_weight` is a number, or one per row, on the scale of the weights that were fitted.
-        By default a new row has their average.
+        Parameters
+        ----------
+        X
+            New rows.
+        kind
+            "prediction" for a new observation at each row, or "mean" for its expected value.
+        level
+            The coverage, between 0 and 1.
+        sample_weight
+            A number, or one per row, on the scale of the weights that were fitted. By default a
+            new row has their average.
+
+        Returns
+        -------
+        array
+            The shape of the predictions, and a last axis for the low and the high end. NaN at a
+            row that the training rows do not determine.
         """
         check_choice("kind", kind, ("prediction", "mean"))
         quantile = _quantile(level, self._uncertainty.covariance.freedom)

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, TypedDict, Unpack, overload
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any, Unpack, overload
 
 from xpfit._backend import Backend, backend_of
 from xpfit._features.design import Design, Features
@@ -13,9 +10,9 @@ from xpfit._features.function import Function
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
+from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
 from xpfit._model.result import Fit, assemble
 from xpfit._model.sources import (
-    Missing,
     Source,
     is_in_memory,
     moments,
@@ -26,7 +23,7 @@ from xpfit._model.sources import (
 from xpfit._rows.limits import check_memory
 from xpfit._rows.read import read_data
 from xpfit._rows.residuals import Plane
-from xpfit._solvers import SOLVERS, choose_solver
+from xpfit._solvers import SOLVERS, SolverName, choose_solver
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.problem import Solver
 from xpfit._streams.dask import Blocks, is_dask
@@ -38,29 +35,21 @@ from xpfit._types import A, Array
 Start = Fit[Any] | tuple[Any, Any]
 
 
-class Options(TypedDict, total=False):
-    solver: str | Solver
-    l1: Any
-    l2: Any
-    positive: bool
-    standardize: bool
-    features: Features
-    sample_weight: Any
-    fit_intercept: bool
+class _Keywords(PenaltyKeywords, total=False):
+    solver: SolverName | Solver
     init: Start | None
-    missing: Missing
     progress: bool | None
 
 
 @overload
-def fit(X: A, y: Any = None, **options: Unpack[Options]) -> Fit[A]: ...  # type: ignore[overload-overlap]
+def fit(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]: ...  # type: ignore[overload-overlap]
 @overload
-def fit(X: object, y: Any = None, **options: Unpack[Options]) -> Fit[NDArray[np.floating]]: ...
+def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[HostArray]: ...
 def fit(
     X: Any,
     y: Any = None,
     *,
-    solver: str | Solver = "normal",
+    solver: SolverName | Solver = "normal",
     l1: Any = 0,
     l2: Any = 0,
     positive: bool = False,
@@ -107,6 +96,24 @@ def fit(
         "drop" leaves out the rows with a NaN, null or masked value.
     progress
         Whether to show a progress bar. By default one appears in a terminal after two seconds.
+
+    Returns
+    -------
+    Fit
+        With the leading axes of the arguments.
+
+    Raises
+    ------
+    ValueError
+        For a NaN or an infinity, with its row and column; for shapes that do not match; and for a
+        problem that the device's memory cannot hold.
+    DivergenceError
+        If a descent's learning rate is too large.
+
+    Warns
+    -----
+    ConvergenceWarning
+        If a solver that was to stop by itself ran out of epochs.
 
     Examples
     --------

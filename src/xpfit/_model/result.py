@@ -10,9 +10,10 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from xpfit import _storage
-from xpfit._backend import HOST, Backend, backend_of, is_array, kernel
-from xpfit._backend.pytrees import register_pytree
+from xpfit._backend import HOST, Backend, adopt, backend_of, is_array, kernel
+from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
 from xpfit._features.design import Design
+from xpfit._inputs.arrays import result_dtype
 from xpfit._inputs.penalty import Penalty
 from xpfit._model import scoring
 from xpfit._model.scoring import Anchor, Model
@@ -20,7 +21,7 @@ from xpfit._model.tables import Report, shown
 from xpfit._rows.table import Table
 from xpfit._solvers.problem import Outcome
 from xpfit._streams.dask import is_dask, map_rows
-from xpfit._types import A, Array
+from xpfit._types import A, Array, B
 
 
 class Extras(NamedTuple):
@@ -59,6 +60,15 @@ class Fit(Generic[A]):
     nobs
         The rows that counted: those of positive weight that were not dropped. None if the fit was
         loaded from a file that does not say.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> line = xpfit.fit([0.0, 1.0, 2.0], [1.0, 3.0, 5.0])
+    >>> line.predict([10.0]).round(6)
+    array([21.])
+    >>> print(round(line.score([3.0, 4.0], [7.0, 9.0]), 6))
+    1.0
     """
 
     coef: A
@@ -72,6 +82,17 @@ class Fit(Generic[A]):
     #: Whether y came without an axis for its targets.
     _flat: bool
     nobs: A | None = None
+    #: Whether `to` has rounded it to float32.
+    _narrowed: bool = False
+
+    def __post_init__(self) -> None:
+        # The other libraries' backends do this when they load, and so outside of any trace.
+        if isinstance(self.coef, np.ndarray):
+            register_with_imported()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        register_with_imported()
 
     @property
     def feature_names(self) -> list[str]:
@@ -79,18 +100,56 @@ class Fit(Generic[A]):
         return self._design.names
 
     def predict(self, X: Any) -> Any:
-        """h(x) for each row, shaped like the y that was fitted, in the library of this X."""
+        """The model's value at each row.
+
+        Parameters
+        ----------
+        X
+            New rows, in any library. The columns of a frame are matched by name.
+
+        Returns
+        -------
+        array
+            Shaped like the y that was fitted, in the library of this X. Lazy for Dask.
+
+        Raises
+        ------
+        ValueError
+            For a missing value, a missing column, or a level that the fit has not seen.
+        """
         if is_dask(X):
             return self._predict_lazily(X)
         values = scoring.predict(self._model(), X)
         return values[..., 0] if self._flat else values
 
     def cost(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
-        """J on these rows, with the fit's penalties, summed over the targets."""
+        """J on these rows, with the fit's penalties, summed over the targets.
+
+        Parameters
+        ----------
+        X, y, sample_weight, missing
+            As for `xpfit.fit`, but not chunks or moments.
+
+        Returns
+        -------
+        array
+            One number for each problem.
+        """
         return scoring.cost(self._model(), X, y, sample_weight, missing)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
-        """R² on these rows, averaged over the targets."""
+        """R² on these rows, averaged over the targets.
+
+        Parameters
+        ----------
+        X, y, sample_weight, missing
+            As for `xpfit.fit`, but not chunks or moments.
+
+        Returns
+        -------
+        array
+            One number for each problem.
+        """
         return scoring.score(self._model(), X, y, sample_weight, missing)
 
     def __getitem__(self, index: Any) -> Fit[A]:
@@ -108,10 +167,48 @@ class Fit(Generic[A]):
         arrays, rest = _flatten(replace(self, _extras=backend.for_each_member(self._extras, batch)))
         return _unflatten(rest, map(member, arrays))
 
+    def to(self, like: B) -> Fit[B]:
+        """The same fit in the library, on the device and in the float type of an array.
+
+        Parameters
+        ----------
+        like
+            Any array. The type is that of a fit of it, so half types give float32.
+
+        Returns
+        -------
+        Fit
+            A new one. Derivatives pass through unless the library changes.
+
+        Raises
+        ------
+        ValueError
+            If the type cannot hold the coefficients.
+
+        Examples
+        --------
+        >>> import xpfit
+        >>> xpfit.fit([0.0, 1.0], [1.0, 3.0]).to(np.zeros(1, np.float32)).coef
+        array([2.], dtype=float32)
+        """
+        return _converted(self, like)
+
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one .npz file, which `xpfit.load` reads back with NumPy arrays."""
+        """Write one .npz file, which `xpfit.load` reads back with NumPy arrays.
+
+        Parameters
+        ----------
+        path
+            Taken exactly as given. A file that is there stays until the new one is whole.
+
+        Raises
+        ------
+        ValueError
+            If a feature is a plain function, which a file cannot hold.
+        """
         arrays = dict(zip(_ARRAYS, _arrays(self), strict=True))
-        _storage.write(path, "fit", self._design, {"flat": self._flat}, arrays)
+        facts = {"flat": self._flat, "narrowed": self._narrowed}
+        _storage.write(path, "fit", self._design, facts, arrays)
 
     def __repr__(self) -> str:
         backend, coef = backend_of(self.coef, self._model()), self._model().coef
@@ -159,7 +256,42 @@ class Fit(Generic[A]):
             coef, intercept = coef[..., None], intercept[..., None]
         origin, level, *fitted, l1, l2 = self._extras
         anchor = None if origin is None else Anchor(origin, level, *fitted)
-        return Model(coef, intercept[..., None, :], anchor, Penalty(l1, l2), self._design)
+        penalty = Penalty(l1, l2)
+        return Model(coef, intercept[..., None, :], anchor, penalty, self._design, self._narrowed)
+
+
+def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
+    if not is_array(like):
+        raise TypeError(f"like must be an array, but is {type(like).__name__}.")
+    source, backend = backend_of(fit.coef, fit._model()), backend_of(like, fit._model())
+    backend.check_placement(like)
+    dtype = result_dtype(backend, like)
+    narrows = backend.eps(dtype) > source.eps(fit.coef.dtype)
+    if narrows and not source.traced:
+        _check_range(source, fit.coef, fit.intercept)
+
+    arrays, rest = _flatten(fit)
+    fit = _unflatten(rest, [backend.pin(adopt(backend, array, like), like) for array in arrays])
+    types = dict.fromkeys(("coef", "intercept", "cost_history"), dtype)
+    types |= dict.fromkeys(("rank", "n_iter", "nobs"), backend.integer)
+    types["converged"] = backend.xp.bool
+    public = {
+        name: backend.public(backend.cast(array, kind))
+        for name, kind in types.items()
+        if (array := getattr(fit, name)) is not None
+    }
+    extras = fit._extras
+    if narrows:  # their type tells how far the anchor's level may differ from them
+        extras = extras._replace(
+            coef=backend.cast(extras.coef, dtype), intercept=backend.cast(extras.intercept, dtype)
+        )
+    return replace(fit, **public, _extras=extras, _narrowed=fit._narrowed or narrows)
+
+
+def _check_range(backend: Backend, *parameters: Array) -> None:
+    largest = float(np.finfo(np.float32).max)
+    if any(backend.any(backend.xp.abs(array) > largest) for array in parameters):
+        raise ValueError("The coefficients are beyond the range of float32. Rescale X or y.")
 
 
 #: As saved files name them.
@@ -190,7 +322,7 @@ def _arrays(fit: Fit[Any]) -> list[Array]:
 
 def restore_fit(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Fit[Any]:
     fit = _unflatten(
-        ([name in arrays for name in _ARRAYS], design, facts["flat"]),
+        ([name in arrays for name in _ARRAYS], design, facts["flat"], facts.get("narrowed", False)),
         [HOST.public(arrays[name]) for name in _ARRAYS if name in arrays],
     )
     model = fit._model()
@@ -207,20 +339,20 @@ def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
     arrays = _arrays(fit)
     # PyTorch would take None for an array.
     present = tuple([array is not None for array in arrays])
-    return [array for array in arrays if array is not None], (present, fit._design, fit._flat)
+    rest = (present, fit._design, fit._flat, fit._narrowed)
+    return [array for array in arrays if array is not None], rest
 
 
 def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
-    (present, design, flat), remaining = rest, iter(arrays)
+    (present, design, flat, narrowed), remaining = rest, iter(arrays)
     coef, intercept, rank, history, steps, converged, *extras, nobs = [
         next(remaining) if one else None for one in present
     ]
-    return Fit(
-        coef, intercept, rank, history, steps, converged, Extras(*extras), design, flat, nobs
-    )
+    public = (coef, intercept, rank, history, steps, converged)
+    return Fit(*public, Extras(*extras), design, flat, nobs, narrowed)
 
 
-register_pytree(Fit, _flatten, _unflatten)
+register_pytree(Pytree(Fit, _flatten, _unflatten))
 
 
 def assemble(

@@ -37,6 +37,8 @@ class Model(NamedTuple):
     anchor: Anchor | None
     penalty: Penalty
     design: Design
+    #: Whether it was fitted in float64 and has been rounded to float32.
+    narrowed: bool = False
 
 
 def model_of(outcome: Outcome, design: Design) -> Model:
@@ -125,10 +127,13 @@ def _check_narrowing(table: Table, given: Model, model: Model) -> None:
     if not model.design.terms or model.anchor is None or backend.traced:
         return
     narrowed = backend.eps(model.coef.dtype) > backend_of(given.coef).eps(given.coef.dtype)
-    if narrowed and backend.any(_cancels(table, model, 1e3, _swing(table, model))):
+    if (narrowed or model.narrowed) and backend.any(
+        _cancels(table, model, 1e3, _swing(table, model))
+    ):
         raise ValueError(
-            "This device has no float64, and in float32 the terms of this fit cancel to nothing. "
-            "Predict in float64, or fit again with centred columns or with Polynomial's center=."
+            "In float32 the terms of this fit cancel to nothing, and there is no float64: the device "
+            "lacks it, or the fit was converted. Predict in float64, or fit again with centred "
+            "columns or with Polynomial's center=."
         )
 
 

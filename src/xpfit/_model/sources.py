@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from xpfit._features.design import Design, Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
+from xpfit._model.keywords import Missing
 from xpfit._rows.limits import check_memory
 from xpfit._rows.read import read_data
 from xpfit._rows.summary import Summary
@@ -24,8 +25,6 @@ from xpfit._streams.dask import Blocks, is_dask
 from xpfit._streams.moments import Moments, moments_of
 from xpfit._streams.pieces import read_again
 
-Missing = Literal["raise", "drop"]
-
 
 def moments(
     X: Any,
@@ -36,9 +35,25 @@ def moments(
     missing: Missing = "raise",
     progress: bool | None = None,
 ) -> Moments:
-    """Reduce arrays, frames, Dask collections or an iterable of chunks in one pass.
+    """Reduce rows to their means and covariances, in one pass.
 
-    Weights count as they are given, so keep one scale among moments that you will add.
+    Parameters
+    ----------
+    X, y
+        Arrays, frames or Dask collections; or, without y, an iterable of (X, y[, weights]).
+    sample_weight
+        One per row. They count as they are given, so keep one scale among moments that you add.
+    features, missing, progress
+        As for `fit`.
+
+    Returns
+    -------
+    Moments
+
+    Raises
+    ------
+    ValueError
+        As `fit` does, with the number of the chunk; and if an input requires derivatives.
 
     Examples
     --------

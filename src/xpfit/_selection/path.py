@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic
+from typing import Any, Generic, Unpack, overload
 
 import numpy as np
 
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import read_array
 from xpfit._model.fitting import fit_source
+from xpfit._model.keywords import GridKeywords, HostArray, Missing
 from xpfit._model.result import Fit, assemble
-from xpfit._model.sources import Missing, open_source, read_shared_penalty
+from xpfit._model.sources import open_source, read_shared_penalty
 from xpfit._rows.table import Table
 from xpfit._selection.folds import summary_if_tall
 from xpfit._selection.grid import Grid, read_grid
@@ -32,6 +33,12 @@ class Path(Generic[A]):
         One entry per grid point, along the first axis.
     fits
         All the fits as one batched `Fit`.
+
+    Examples
+    --------
+    >>> ridge = path([-1.0, 1.0], [-2.0, 2.0], l2_grid=[3.0, 1.0])
+    >>> len(ridge), ridge[1].coef.round(6)
+    (2, array([1.]))
     """
 
     l1: A
@@ -42,10 +49,12 @@ class Path(Generic[A]):
 
     @property
     def coef(self) -> A:
+        """(points, d), or (points, d, k) for k targets."""
         return self.fits.coef
 
     @property
     def intercept(self) -> A:
+        """(points,), or (points, k)."""
         return self.fits.intercept
 
     def __len__(self) -> int:
@@ -61,6 +70,10 @@ class Path(Generic[A]):
         return f"Path({len(self)} fits of {self.fits._design.width} features)"
 
 
+@overload
+def path(X: A, y: Any = None, **options: Unpack[GridKeywords]) -> Path[A]: ...  # type: ignore[overload-overlap]
+@overload
+def path(X: object, y: Any = None, **options: Unpack[GridKeywords]) -> Path[HostArray]: ...
 def path(
     X: Any,
     y: Any = None,
@@ -77,11 +90,28 @@ def path(
     missing: Missing = "raise",
     progress: bool | None = None,
 ) -> Path[Any]:
-    """Exact fits for many penalties, from one pass over the rows.
+    """Exact fits for many penalties, at little more than the cost of one.
 
-    `l1_grid` and `l2_grid` are sequences, or "auto" for 100 descending values that suit the data.
-    Given both, every l1 is tried with every l2, with l2 varying fastest. The other options are
-    those of `fit`.
+    Parameters
+    ----------
+    X, y
+        As for `fit`, without leading axes.
+    l1_grid, l2_grid
+        A sequence, or "auto" for 100 descending values that suit the data. Given both, every l1 is
+        tried with every l2, and l2 varies fastest.
+    l1, l2
+        A fixed penalty beside a grid of the other: a number, or one per feature.
+    positive, standardize, features, sample_weight, fit_intercept, missing, progress
+        As for `fit`.
+
+    Returns
+    -------
+    Path
+
+    Raises
+    ------
+    ValueError
+        As `fit` does; and without a grid, or with a penalty and a grid of the same kind.
 
     Examples
     --------

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, Unpack, overload
 
 import numpy as np
 
@@ -13,9 +13,10 @@ from xpfit._errors import warn
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_flag
+from xpfit._model.keywords import GridKeywords, HostArray, Missing
 from xpfit._model.result import Fit, assemble
 from xpfit._model.scoring import mean_squares, model_of
-from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
+from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._progress import track
 from xpfit._rows.summary import Summary
 from xpfit._rows.table import Table
@@ -50,6 +51,13 @@ class CrossValidation(Generic[A]):
         The most heavily penalised fit whose error is within one standard error of the least.
     at_edge
         Whether a best point lies at an end of the grid, so that a better one may lie beyond.
+
+    Examples
+    --------
+    >>> X, y = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0], [0.0, 2.0, 1.0, 4.0, 3.0, 6.0]
+    >>> search = cross_validate(X, y, l2_grid=[100.0, 1.0, 0.0], folds="loo")
+    >>> search.best_index, search.at_edge
+    (2, False)
     """
 
     l1: A
@@ -68,6 +76,18 @@ class CrossValidation(Generic[A]):
         return f"CrossValidation({self.errors.shape[0]} points, best_index={self.best_index}{edge})"
 
 
+class _Keywords(GridKeywords, total=False):
+    folds: Any
+    groups: Any
+    per_target: bool
+
+
+@overload
+def cross_validate(X: A, y: Any = None, **options: Unpack[_Keywords]) -> CrossValidation[A]: ...  # type: ignore[overload-overlap]
+@overload
+def cross_validate(
+    X: object, y: Any = None, **options: Unpack[_Keywords]
+) -> CrossValidation[HostArray]: ...
 def cross_validate(
     X: Any,
     y: Any = None,
@@ -87,22 +107,45 @@ def cross_validate(
     missing: Missing = "raise",
     progress: bool | None = None,
 ) -> CrossValidation[Any]:
-    """Choose the penalty by its error on held-out rows. Warns if the best is at the grid's edge.
+    """Choose the penalty by its error on held-out rows.
 
     Parameters
     ----------
-    l1_grid, l2_grid
+    X, y
+        Arrays or frames, without leading axes.
+    l1_grid, l2_grid, l1, l2
         As for `path`.
     folds
-        A count of consecutive, unshuffled folds; a label per row; a scikit-learn splitter, or a list
-        of its (train, test) pairs; or
-        "loo" for exact leave-one-out of ridge, which keeps λ = l2·Σw fixed.
+        A count of consecutive, unshuffled folds; a label per row; a scikit-learn splitter, or a
+        list of its (train, test) pairs; or "loo" for exact leave-one-out of ridge, which keeps
+        λ = l2·Σw fixed.
     groups
         A label per row, for a splitter that takes them.
     per_target
         Choose a penalty for each target.
+    positive, standardize, features, sample_weight, fit_intercept, missing, progress
+        As for `fit`.
 
-    The other options are those of `fit`.
+    Returns
+    -------
+    CrossValidation
+
+    Raises
+    ------
+    ValueError
+        As `path` does; and if an input requires derivatives.
+
+    Warns
+    -----
+    UserWarning
+        If the best point lies at an edge of the grid.
+
+    Examples
+    --------
+    >>> X, y = [0.0, 1.0, 2.0, 3.0, 4.0, 5.0], [0.0, 2.0, 1.0, 4.0, 3.0, 6.0]
+    >>> search = cross_validate(X, y, l2_grid=[100.0, 1.0, 0.0], folds="loo")
+    >>> search.best.coef.round(3)
+    array([1.029])
     """
     folds = list(folds) if isinstance(folds, Iterator) else folds
     labels = folds if groups is None and not is_list_of_splits(folds) else groups

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
 from xpfit._solvers.exact import NormalEquation
 from xpfit._solvers.problem import Solver
+
+SolverName = Literal["normal", "batch", "sgd", "minibatch"]
 
 SOLVERS: dict[str, Solver] = {
     "normal": NormalEquation(),

@@ -41,6 +41,13 @@ class Moments:
     ----------
     count
         Rows of positive weight.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> total = xpfit.moments([0.0, 1.0], [1.0, 3.0]) + xpfit.moments([2.0], [5.0])
+    >>> total.count, total.weight
+    (3, 3.0)
     """
 
     count: int = 0
@@ -56,6 +63,7 @@ class Moments:
 
     @property
     def feature_names(self) -> list[str]:
+        """One name per feature: the inputs, then the terms."""
         return self._design.names
 
     @property
@@ -74,7 +82,18 @@ class Moments:
         return f"Moments({self.count:,} rows, {self._design.width} features)"
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one .npz file, which `xpfit.load` reads back with NumPy arrays."""
+        """Write one .npz file, which `xpfit.load` reads back with NumPy arrays.
+
+        Parameters
+        ----------
+        path
+            Taken exactly as given. A file that is there stays until the new one is whole.
+
+        Raises
+        ------
+        ValueError
+            If a feature is a plain function, which a file cannot hold.
+        """
         facts = {
             "count": self.count,
             "flat": self._flat,

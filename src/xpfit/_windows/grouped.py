@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Unpack, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from xpfit._backend import map_arrays
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.labels import missing_labels, read_labels
 from xpfit._inputs.penalty import Penalty
+from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
 from xpfit._model.result import Fit, assemble
-from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
+from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._rows.limits import check_results
 from xpfit._rows.moments import survey
 from xpfit._rows.table import Table
@@ -21,12 +23,20 @@ from xpfit._rows.weights import with_weights
 from xpfit._solvers import SOLVERS
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.problem import Outcome
-from xpfit._types import Array
+from xpfit._types import A, Array
 
 #: The ratio between the heights of stacks: few stacks, and about an eighth of the rows is filling.
 _HEIGHT_STEP = 1.3
 
 
+@overload
+def grouped(
+    X: A, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
+) -> tuple[NDArray[Any], Fit[A]]: ...
+@overload
+def grouped(
+    X: object, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
+) -> tuple[NDArray[Any], Fit[HostArray]]: ...
 def grouped(
     X: Any,
     y: Any,
@@ -41,9 +51,23 @@ def grouped(
     fit_intercept: bool = True,
     missing: Missing = "raise",
 ) -> tuple[Any, Fit[Any]]:
-    """One exact fit for each label in `groups`: the sorted labels, and a batched `Fit`.
+    """The exact fit of each group of rows.
 
-    The labels are a NumPy array. One whose rows are all absent is left out.
+    Parameters
+    ----------
+    X, y
+        Arrays or frames, without leading axes.
+    groups
+        A label per row.
+    l1, l2, positive, standardize, features, sample_weight, fit_intercept, missing
+        As for `fit`, within each group.
+
+    Returns
+    -------
+    labels : numpy.ndarray
+        Sorted. One whose rows are all absent is left out.
+    fits : Fit
+        Batched, in the order of the labels.
 
     Examples
     --------

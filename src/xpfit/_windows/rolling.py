@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
 
@@ -13,8 +13,9 @@ from xpfit._features.design import Features
 from xpfit._features.polynomial import Polynomial
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_count
+from xpfit._model.keywords import HostArray, Missing, RowKeywords
 from xpfit._model.result import Fit, assemble
-from xpfit._model.sources import Missing, Source, open_source, read_shared_penalty
+from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._rows.distinct import count_in_windows
 from xpfit._rows.limits import check_results
 from xpfit._rows.moments import CLEAR_OF_ROUNDING, Covariances, rounding, survey
@@ -27,7 +28,7 @@ from xpfit._solvers.exact.factor import MOST_STEPS, TRUSTED, Factor, by_cholesky
 from xpfit._solvers.pipeline import in_users_units, pose
 from xpfit._solvers.problem import Outcome, Problem, Solution
 from xpfit._solvers.terms import check_terms
-from xpfit._types import Array
+from xpfit._types import A, Array
 from xpfit._windows import refinement
 from xpfit._windows.prefixes import Part
 from xpfit._windows.spans import Span, Spans
@@ -38,6 +39,17 @@ _WILD_STEP = 1e8
 _SHORT_SUM = 256
 
 
+class _Keywords(RowKeywords, total=False):
+    min_rows: int | None
+    l2: Any
+
+
+@overload
+def rolling(X: A, y: Any, window: int | None = None, **options: Unpack[_Keywords]) -> Fit[A]: ...
+@overload
+def rolling(
+    X: object, y: Any, window: int | None = None, **options: Unpack[_Keywords]
+) -> Fit[HostArray]: ...
 def rolling(
     X: Any,
     y: Any,
@@ -50,12 +62,32 @@ def rolling(
     fit_intercept: bool = True,
     missing: Missing = "raise",
 ) -> Fit[Any]:
-    """A batched `Fit` whose member i is the exact fit of the `window` rows that end at row i.
+    """The exact fit of each moving or growing window of rows.
 
-    Without a `window`, it is the fit of all rows up to row i. Rows that are dropped or have no
-    weight keep their place in a window, and `nobs` counts the others. A member is NaN, and not
-    converged, if that is below `min_rows`. By default it needs one row per parameter, and a window
-    that lies wholly within the table.
+    Parameters
+    ----------
+    X, y
+        Arrays or frames, without leading axes, in time order.
+    window
+        How many rows, up to and including its last. By default, all rows so far. Those that are
+        dropped or have no weight keep their place, and `nobs` counts the others.
+    min_rows
+        With fewer usable rows, a window is NaN and not converged. By default it needs one for each
+        parameter, and must lie wholly within the table.
+    l2
+        A number, or one per feature.
+    features, sample_weight, fit_intercept, missing
+        As for `fit`.
+
+    Returns
+    -------
+    Fit
+        Batched. Entry i is the fit of the window that ends at row i.
+
+    Raises
+    ------
+    ValueError
+        As `fit` does; and if an input requires derivatives.
 
     Examples
     --------

@@ -19,17 +19,35 @@ from xpfit.sklearn._base import Estimator, has_no_rows
 
 
 class GDRegressor(Estimator):
-    """Linear regression by "batch", "sgd" or "minibatch" gradient descent.
+    """Linear regression by gradient descent.
 
-    `l1` and `l2` are those of `xpfit.fit`. The other parameters are those of `xpfit.BatchGD` and
-    `xpfit.MiniBatchGD`, and a solver ignores the ones that it does not have.
+    Parameters
+    ----------
+    solver
+        "batch", "sgd" or "minibatch". It ignores the settings that it does not have.
+    learning_rate, epochs, tol, batch_size, momentum, average, shuffle, precondition
+        As for `xpfit.BatchGD` and `xpfit.MiniBatchGD`.
+    l1, l2, fit_intercept
+        As for `xpfit.fit`.
+    random_state
+        Seeds the order of the rows.
 
     Attributes
     ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
     cost_history_
         The cost after each epoch. For an epoch of `partial_fit`, on the rows of that call.
     n_iter_
         Epochs so far.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> GDRegressor("batch").fit(X, y).coef_.round(3)
+    array([2.])
     """
 
     _keeps_target_axis = True

@@ -84,7 +84,32 @@ class _Exact(Estimator):
 
 
 class LinearRegression(_Exact):
-    """Least squares. `copy_X`, `tol` and `n_jobs` are accepted and have no effect."""
+    """Least squares.
+
+    Parameters
+    ----------
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    copy_X, tol, n_jobs
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+    rank_, singular_
+        The rank and the singular values of the centred and weighted X.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> LinearRegression().fit(X, y).coef_.round(6)
+    array([2.])
+    """
 
     _keeps_target_axis = True
 
@@ -117,9 +142,31 @@ class LinearRegression(_Exact):
 
 
 class Ridge(_Exact):
-    """Minimises ‖y − Xw‖² + alpha·‖w‖², exactly. `alpha` may have one value per target.
+    """Minimises ‖y − Xw‖² + alpha·‖w‖², exactly.
 
-    `copy_X`, `max_iter`, `tol`, `solver` and `random_state` are accepted and have no effect.
+    Parameters
+    ----------
+    alpha
+        A number, or one per target.
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    copy_X, max_iter, tol, solver, random_state
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> Ridge(alpha=5).fit(X, y).coef_.round(6)
+    array([1.])
     """
 
     def __init__(
@@ -155,8 +202,31 @@ class Ridge(_Exact):
 class ElasticNet(_Exact):
     """Minimises ‖y − Xw‖² / 2n + alpha·l1_ratio·‖w‖₁ + ½·alpha·(1 − l1_ratio)·‖w‖², exactly.
 
-    `precompute`, `max_iter`, `copy_X`, `tol`, `warm_start`, `random_state` and `selection` are
-    accepted and have no effect.
+    Parameters
+    ----------
+    alpha
+        The strength of the penalty.
+    l1_ratio
+        From 0 for ridge to 1 for the lasso.
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    precompute, max_iter, copy_X, tol, warm_start, random_state, selection
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> ElasticNet(alpha=1.25).fit(X, y).coef_.round(6)
+    array([1.])
     """
 
     def __init__(
@@ -198,7 +268,32 @@ class ElasticNet(_Exact):
 
 
 class Lasso(ElasticNet):
-    """`ElasticNet` with l1_ratio = 1."""
+    """Minimises ‖y − Xw‖² / 2n + alpha·‖w‖₁, exactly.
+
+    Parameters
+    ----------
+    alpha
+        The strength of the penalty.
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    precompute, max_iter, copy_X, tol, warm_start, random_state, selection
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> Lasso(alpha=1.25).fit(X, y).coef_.round(6)
+    array([1.])
+    """
 
     def __init__(
         self,

@@ -63,9 +63,39 @@ class _Search(Estimator):
 
 
 class RidgeCV(_Search):
-    """`Ridge` with the best of `alphas`, by exact leave-one-out unless `cv` is given.
+    """`Ridge` with the best of several penalties.
 
-    `gcv_mode` is accepted and has no effect.
+    Parameters
+    ----------
+    alphas
+        The penalties to try.
+    fit_intercept
+        If False, the intercept is zero.
+    scoring
+        A scorer of scikit-learn, or its name. By default the squared error, or with `cv` R².
+    cv
+        A count of folds, or a splitter. By default, exact leave-one-out.
+    store_cv_results
+        Keep each row's result for each penalty in `cv_results_`. Only for leave-one-out.
+    alpha_per_target
+        Choose a penalty for each target. Only for leave-one-out.
+    gcv_mode
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+    alpha_, best_score_
+        The chosen penalty, and its score.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> RidgeCV([0.1, 10]).fit(X, y).alpha_.item()
+    0.1
     """
 
     def __init__(
@@ -157,10 +187,41 @@ class _Echo(RegressorMixin, BaseEstimator):  # type: ignore[misc]
 
 
 class ElasticNetCV(_Search):
-    """`ElasticNet` with the best of `alphas` and `l1_ratio`, by cross-validation.
+    """`ElasticNet` with the best of several penalties, by cross-validation.
 
-    `precompute`, `max_iter`, `tol`, `copy_X`, `verbose`, `n_jobs`, `random_state` and `selection`
-    are accepted and have no effect.
+    Parameters
+    ----------
+    l1_ratio
+        A number, or several to try.
+    eps
+        The ratio of the smallest to the largest alpha of an automatic grid.
+    alphas
+        The penalties to try, or how many to choose.
+    cv
+        A count of folds, or a splitter. Five by default.
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    precompute, max_iter, tol, copy_X, verbose, n_jobs, random_state, selection
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+    alphas_, mse_path_
+        The penalties that were tried, and the error of each in each fold.
+    alpha_, l1_ratio_
+        The choice.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> ElasticNetCV(alphas=[0.1, 10], cv=2).fit(X, y).alpha_.item()
+    0.1
     """
 
     _takes_several_targets = False
@@ -241,7 +302,40 @@ class ElasticNetCV(_Search):
 
 
 class LassoCV(ElasticNetCV):
-    """`ElasticNetCV` with l1_ratio = 1."""
+    """`Lasso` with the best of several penalties, by cross-validation.
+
+    Parameters
+    ----------
+    eps
+        The ratio of the smallest to the largest alpha of an automatic grid.
+    alphas
+        The penalties to try, or how many to choose.
+    cv
+        A count of folds, or a splitter. Five by default.
+    fit_intercept
+        If False, the intercept is zero.
+    positive
+        Allow no negative coefficient.
+    precompute, max_iter, tol, copy_X, verbose, n_jobs, random_state, selection
+        Accepted, with no effect.
+
+    Attributes
+    ----------
+    coef_, intercept_
+        In scikit-learn's layout, and in the library of X.
+    fit_
+        The `xpfit.Fit` behind them.
+    alphas_, mse_path_
+        The penalties that were tried, and the error of each in each fold.
+    alpha_
+        The choice.
+
+    Examples
+    --------
+    >>> X, y = [[0.0], [1.0], [2.0], [3.0]], [1.0, 3.0, 5.0, 7.0]
+    >>> LassoCV(alphas=[0.1, 10], cv=2).fit(X, y).alpha_.item()
+    0.1
+    """
 
     def __init__(
         self,

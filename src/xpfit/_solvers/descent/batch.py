@@ -36,6 +36,13 @@ class BatchGD(Descent):
         Heavy-ball momentum: v ← momentum · v + ∇J(θ), then θ ← θ − rate · v.
     precondition
         Descend on z-scored columns. That changes the route, never the minimum.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> solver = BatchGD(learning_rate=0.5, epochs=40)
+    >>> xpfit.fit([0.0, 1.0, 2.0, 3.0], [1.0, 3.0, 5.0, 7.0], solver=solver).coef.round(3)
+    array([2.])
     """
 
     learning_rate: Rate | None = None

@@ -48,6 +48,13 @@ class MiniBatchGD(Descent):
         Visit the rows in a new order in each epoch. One seed gives one order on every backend.
     precondition
         Descend on z-scored columns. That changes the route, never the minimum.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> solver = MiniBatchGD(batch_size=2, learning_rate=0.2, epochs=40)
+    >>> xpfit.fit([0.0, 1.0, 2.0, 3.0], [1.0, 3.0, 5.0, 7.0], solver=solver).coef.round(3)
+    array([2.])
     """
 
     batch_size: int = 32
@@ -119,7 +126,20 @@ class MiniBatchGD(Descent):
 
 @dataclass(frozen=True)
 class SGD(MiniBatchGD):
-    """Stochastic gradient descent: `MiniBatchGD` with one row a step, and the same settings."""
+    """Stochastic gradient descent: `MiniBatchGD` with one row a step, and the same settings.
+
+    Parameters
+    ----------
+    learning_rate, epochs, tol, average, shuffle, seed, precondition
+        As for `MiniBatchGD`.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> solver = SGD(learning_rate=0.1, epochs=40)
+    >>> xpfit.fit([0.0, 1.0, 2.0, 3.0], [1.0, 3.0, 5.0, 7.0], solver=solver).coef.round(3)
+    array([2.])
+    """
 
     batch_size: int = field(default=1, init=False, repr=False)
 

@@ -1,0 +1,36 @@
+"""The keywords of the public functions, for their overloads.
+
+Each function has two: arrays of a library give results of that library, and all else gives NumPy's.
+"""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias, TypedDict
+
+import numpy as np
+from numpy.typing import NDArray
+
+from xpfit._features.design import Features
+
+HostArray: TypeAlias = NDArray[np.floating]
+Missing = Literal["raise", "drop"]
+
+
+class RowKeywords(TypedDict, total=False):
+    features: Features
+    sample_weight: Any
+    fit_intercept: bool
+    missing: Missing
+
+
+class PenaltyKeywords(RowKeywords, total=False):
+    l1: Any
+    l2: Any
+    positive: bool
+    standardize: bool
+
+
+class GridKeywords(PenaltyKeywords, total=False):
+    l1_grid: Any
+    l2_grid: Any
+    progress: bool | None

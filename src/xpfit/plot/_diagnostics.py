@@ -1,0 +1,166 @@
+"""How well a fit went: its costs and its residuals."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from xpfit._backend import backend_of
+from xpfit._inputs.options import check_number
+from xpfit._model.result import Fit
+from xpfit._rows.read import read_data
+from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
+
+
+def costs(
+    fits: Fit[Any] | Mapping[str, Any] | list[Any] | tuple[Any, ...],
+    *,
+    minimum: Any = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The cost after each epoch of a descent.
+
+    Parameters
+    ----------
+    fits
+        One, a list, or a dict by name. A bare `cost_history` serves as a fit.
+    minimum
+        The least cost. Given that, the relative gap to it is drawn.
+    ax
+        Where to draw. By default, on new axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
+    >>> ax = costs(xpfit.fit(X, y, solver="sgd"))
+    """
+    ax = axes_or_new(ax)
+    if not isinstance(fits, Mapping):
+        listed = (
+            fits
+            if isinstance(fits, (list, tuple)) and fits and not np.isscalar(fits[0])
+            else [fits]
+        )
+        fits = {f"fit {number}": one for number, one in enumerate(listed, 1)}
+    for label, one in fits.items():
+        history = on_host(getattr(one, "cost_history", one), "cost_history").astype(float)
+        if history.ndim != 1 or not history.size:
+            raise ValueError(
+                f"{label} has a cost_history of shape {history.shape}. Plot single fits by descent; "
+                "the cost of an exact fit can be the `minimum`."
+            )
+        if minimum is not None:
+            history = np.maximum(
+                history / check_number("minimum", float(minimum), zero=False) - 1,
+                np.finfo(float).eps,
+            )
+        marker = "o" if len(history) <= 40 else None
+        ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
+    drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
+    if drawn.min() > 0 and drawn.max() > 20 * drawn.min():
+        ax.set_yscale("log")
+    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    return finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
+
+
+def residuals(
+    fit: Fit[Any],
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    target: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """Residuals against fitted values. A curve or a funnel shows where the model falls short.
+
+    Parameters
+    ----------
+    fit
+        Of one problem.
+    X, y, sample_weight
+        The rows, as for `xpfit.fit`.
+    target
+        Which of several targets.
+    ax
+        Where to draw. By default, on new axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
+    >>> ax = residuals(xpfit.fit(X, y), X, y)
+    """
+    ax = axes_or_new(ax)
+    scatter(ax, *_residuals(fit, X, y, sample_weight, target), None)
+    ax.axhline(0, color="black", linewidth=0.8)
+    return finish(ax, "fitted value", "residual")
+
+
+def qq(
+    fit: Fit[Any],
+    X: Any,
+    y: Any,
+    sample_weight: Any = None,
+    *,
+    target: int = 0,
+    ax: Axes | None = None,
+) -> Axes:
+    """The sorted residuals, over their deviation, against the quantiles of a normal distribution.
+
+    Parameters
+    ----------
+    fit
+        Of one problem.
+    X, y, sample_weight
+        The rows, as for `xpfit.fit`.
+    target
+        Which of several targets.
+    ax
+        Where to draw. By default, on new axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
+    >>> ax = qq(xpfit.fit(X, y), X, y)
+    """
+    from scipy.special import ndtri  # noqa: PLC0415 (slow to import)
+
+    ax, errors = axes_or_new(ax), np.sort(_residuals(fit, X, y, sample_weight, target)[1])
+    scatter(
+        ax, ndtri((np.arange(len(errors)) + 0.5) / len(errors)), errors / (errors.std() or 1), None
+    )
+    ax.axline((0, 0), slope=1, color="black", linewidth=0.8)
+    return finish(ax, "normal quantile", "standardised residual")
+
+
+def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tuple[Any, Any]:
+    """Fitted values and residuals of the complete rows, each times the root of its weight."""
+    fit, backend = getattr(fit, "fit", fit), backend_of(X)
+    with backend.exact():
+        table = read_data(backend, X, y, weights, fit._design, missing="drop").table
+        table = table.subset(backend.place(np.flatnonzero(table.present_rows())))._replace(terms=())
+        inputs, targets, weights = table.block(0, table.rows)
+    values = on_host(fit.predict(inputs[:, : fit._design.inputs]), "X").reshape(table.rows, -1)[
+        :, target
+    ]
+    scale = 1 if weights is None else np.sqrt(on_host(weights, "sample_weight")[:, 0])
+    return values, scale * (on_host(targets, "y")[:, target] - values)

@@ -1,0 +1,145 @@
+"""The rows, and a fit's curve through them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from xpfit._backend import backend_of
+from xpfit._features.design import Design
+from xpfit._features.term import locate_integer
+from xpfit._inputs.arrays import read_matrix
+from xpfit._inputs.columns import Schema
+from xpfit._inputs.frames import check_indexes
+from xpfit._model.result import Fit
+from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
+
+
+def data(
+    X: Any,
+    y: Any,
+    X_test: Any = None,
+    y_test: Any = None,
+    *,
+    column: int | str = 0,
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """Scatter y against one column of X.
+
+    Parameters
+    ----------
+    X, y
+        The training rows.
+    X_test, y_test
+        Test rows, in another colour.
+    column
+        A position, or a name in a frame.
+    xlabel, ylabel
+        In place of the names that the data has.
+    ax
+        Where to draw. By default, on new axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
+    >>> ax = data(X, y)
+    """
+    ax, schema = axes_or_new(ax), None
+    sets = {"train": (X, y)} | ({} if X_test is None else {"test": (X_test, y_test)})
+    for label, (inputs, targets) in sets.items():
+        suffix = "_test" * (label == "test")
+        check_indexes(X=inputs, y=targets)
+        rows, schema = _inputs(inputs, schema)
+        at, name = _column(rows, schema, column)
+        scatter(ax, rows[:, at], on_host(targets, "y" + suffix), label)
+    return finish(ax, xlabel or name, ylabel or _name(y))
+
+
+def line(
+    fit: Fit[Any],
+    X: Any,
+    y: Any = None,
+    *,
+    column: int | str = 0,
+    label: str = "fit",
+    xlabel: str | None = None,
+    ylabel: str | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The fitted line or curve over one column of X, with the others held at their means.
+
+    Parameters
+    ----------
+    fit
+        Of one problem.
+    X
+        Rows that give the range and the means.
+    y
+        Their targets, to draw the rows too.
+    column
+        A position, or a name in a frame.
+    label
+        For the legend.
+    xlabel, ylabel
+        In place of the names that the data has.
+    ax
+        Where to draw. By default, on new axes.
+
+    Returns
+    -------
+    matplotlib.axes.Axes
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
+    >>> ax = line(xpfit.fit(X, y), X, y)
+    """
+    check_indexes(X=X, y=y)
+    fit = getattr(fit, "fit", fit)  # an Inference serves too
+    ax, (rows, schema) = axes_or_new(ax), _inputs(X, fit._design.schema)
+    column, name = _column(rows, schema or fit._design.schema, column)
+    values = rows[:, column]
+    if y is not None:
+        scatter(ax, values, on_host(y, "y"), "data")
+    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
+    grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
+    curve = on_host(fit.predict(backend_of(fit.coef).place(grid)), "the predictions")
+    drawn = len(ax.lines)  # lines often coincide, so each has its own dashes
+    style = ("-", "--", ":", "-.")[drawn % 4]
+    ax.plot(
+        grid[:, column], curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
+    )
+    return finish(ax, xlabel or name, ylabel or _name(y))
+
+
+def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
+    backend = backend_of(X)
+    rows, schema = read_matrix(backend, X, schema)
+    return backend.to_host(backend.widen(rows)), schema
+
+
+def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:
+    labels = Design(rows.shape[-1], (), schema).labels
+    at = labels.index(column) if column in labels else column
+    if not isinstance(column, str) and str(column) in labels:
+        at = locate_integer(column, labels, len(labels), "The plot takes")
+    if rows.ndim != 2 or isinstance(at, str) or not -len(labels) <= at < len(labels):
+        raise ValueError(
+            f"Cannot plot column {column!r} of an X of shape {rows.shape}, with columns {labels}."
+        )
+    return at, labels[at]
+
+
+def _name(y: Any) -> str:
+    name = getattr(y, "name", None)
+    return name if isinstance(name, str) and name else "y"
