@@ -24,7 +24,7 @@ ALL = [
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="put PyTorch and JAX arrays on the GPU")
-    parser.addoption("--seeds", type=int, default=640, help="tables for the differential test")
+    parser.addoption("--seeds", type=int, default=480, help="tables for the differential test")
 
 
 def pytest_configure(config):

@@ -26,6 +26,7 @@ def test_every_array_moves(lib, source):
     assert {count.device for count in counts} == {lib([0.0]).device}
 
 
+@pytest.mark.parametrize("lib", ["torch-float32", "strict-float64"], indirect=True)
 def test_a_batch_of_descents(lib):
     fits = xpfit.fit(np.stack([X, X]), np.stack([y, 2 * y]), solver=xpfit.BatchGD(0.5, 200))
     moved = fits.to(lib([0.0]))

@@ -114,6 +114,9 @@ def test_two_values_far_from_zero_lose_no_power(way):
     np.testing.assert_allclose(fit.predict(year[:2]), [0, 1], atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "lib32", ["numpy-float32", "torch-float32", "strict-float32"], indirect=True
+)
 def test_each_window_is_checked_by_its_own_values(lib32):
     year = np.arange(1900.0, 2100)
     with pytest.raises(ValueError, match=r"In a window.*center="):

@@ -44,6 +44,8 @@ def test_imports_point_one_way():
         for package, module in imports()
         if module.split(".")[0] == "xpfit"
     }
+    # These load on first use, and only a type checker imports them from the top.
+    own -= {("__init__", name) for name in ("plot", "sklearn", "textbook")}
     assert len(own) > 50
     assert not [(user, used) for user, used in own if user != used and HEIGHT[user] <= HEIGHT[used]]
 

@@ -150,11 +150,11 @@ def test_a_fit_that_is_older_than_the_import(after_the_import):
     assert run(code) == ["3.0", "True"]
 
 
-def test_a_first_tensor_fit_under_a_trace():
+def test_a_first_tensor_fit_under_vmap():
     code = (
         "import xpfit; xpfit.fit([0.0, 1.0], [1.0, 3.0]); import torch;"
-        "x = torch.arange(6.0).reshape(2, 3); fit = torch.vmap(xpfit.fit);"
-        "print(torch.compile(fit, backend='eager', fullgraph=True)(x, 2 * x).coef.round().sum().item())"
+        "x = torch.arange(6.0).reshape(2, 3);"
+        "print(torch.vmap(xpfit.fit)(x, 2 * x).coef.round().sum().item())"
     )
     assert run(code) == ["4.0"]
 

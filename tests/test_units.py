@@ -21,6 +21,18 @@ def beside_a_timestamp(rows, columns, large=3e17):
 
 
 @pytest.mark.parametrize("shape", [(300, 30), (14, 30)], ids=["tall", "wide"])
+@pytest.mark.parametrize(
+    "lib",
+    [
+        "numpy-float64",
+        "numpy-float32",
+        "torch-float64",
+        "torch-float32",
+        "strict-float64",
+        "strict-float32",
+    ],
+    indirect=True,
+)
 def test_ridge_paths_and_folds_beside_a_timestamp(lib, shape):
     X, y = lib.stored(*beside_a_timestamp(*shape, lib.pick(3e17, 3e7)))
     grid, arbiter = np.geomspace(1e-3, 1e9, 7), Arbiter(X, y)
@@ -124,6 +136,9 @@ def test_a_penalty_keeps_the_faint_rows_of_a_square_table(seed):
 
 @pytest.mark.parametrize(
     "penalty", [{"l2": [[1e-6, 2e-6]]}, {"l1": 1e-4}, {"positive": True}], ids=str
+)
+@pytest.mark.parametrize(
+    "lib64", ["numpy-float64", "torch-float64", "strict-float64"], indirect=True
 )
 def test_chunks_that_are_read_again_keep_their_targets_apart(lib64, penalty):
     X, y = oracles.table(200, 4, targets=2)

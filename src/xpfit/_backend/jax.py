@@ -198,8 +198,9 @@ class JaxBackend(Backend):
 
     def place(self, values: Any, dtype: DType = None) -> Array:
         host = np.asarray(values, dtype)
-        if host.dtype.kind in "iu" and host.size and np.abs(host).max() >= 2**31:
-            host = host.astype(self.wide)  # without x64 they would wrap
+        may_wrap = self.wide == jnp.float32 and host.dtype.kind in "iu"  # without x64
+        if may_wrap and host.size and np.abs(host).max() >= 2**31:
+            host = host.astype(self.wide)
         return jax.device_put(host.astype(host.dtype.newbyteorder("="), copy=False))
 
     def move(self, array: Array, beside: Array) -> Array:

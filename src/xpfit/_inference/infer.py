@@ -17,8 +17,8 @@ from xpfit._inference.whitening import Whitening, whiten
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Penalty
+from xpfit._model.assembly import assemble
 from xpfit._model.keywords import HostArray, Missing, RowKeywords
-from xpfit._model.result import assemble
 from xpfit._model.sources import open_source
 from xpfit._rows.limits import check_memory
 from xpfit._rows.moments import centre_and_measure, target_rounding

@@ -10,8 +10,9 @@ from xpfit._features.function import Function
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
 from xpfit._inputs.penalty import Layout, Penalty, read_penalty
+from xpfit._model.assembly import assemble
 from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
-from xpfit._model.result import Fit, assemble
+from xpfit._model.result import Fit
 from xpfit._model.sources import (
     Source,
     is_in_memory,

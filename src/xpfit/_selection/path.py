@@ -10,9 +10,10 @@ import numpy as np
 
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import read_array
+from xpfit._model.assembly import assemble
 from xpfit._model.fitting import fit_source
 from xpfit._model.keywords import GridKeywords, HostArray, Missing
-from xpfit._model.result import Fit, assemble
+from xpfit._model.result import Fit
 from xpfit._model.sources import open_source, read_shared_penalty
 from xpfit._rows.table import Table
 from xpfit._selection.folds import summary_if_tall

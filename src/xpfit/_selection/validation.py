@@ -13,8 +13,9 @@ from xpfit._errors import warn
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_flag
+from xpfit._model.assembly import assemble
 from xpfit._model.keywords import GridKeywords, HostArray, Missing
-from xpfit._model.result import Fit, assemble
+from xpfit._model.result import Fit
 from xpfit._model.scoring import mean_squares, model_of
 from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._progress import track

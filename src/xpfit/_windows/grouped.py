@@ -13,8 +13,9 @@ from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.labels import missing_labels, read_labels
 from xpfit._inputs.penalty import Penalty
+from xpfit._model.assembly import assemble
 from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
-from xpfit._model.result import Fit, assemble
+from xpfit._model.result import Fit
 from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._rows.limits import check_results
 from xpfit._rows.moments import survey

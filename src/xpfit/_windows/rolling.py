@@ -13,8 +13,9 @@ from xpfit._features.design import Features
 from xpfit._features.polynomial import Polynomial
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_count
+from xpfit._model.assembly import assemble
 from xpfit._model.keywords import HostArray, Missing, RowKeywords
-from xpfit._model.result import Fit, assemble
+from xpfit._model.result import Fit
 from xpfit._model.sources import Source, open_source, read_shared_penalty
 from xpfit._rows.distinct import count_in_windows
 from xpfit._rows.limits import check_results
