@@ -14,7 +14,8 @@ import scipy.linalg
 #: The relative error of coef that docs/accuracy.md promises.
 PROMISE = {np.dtype("float64"): 1e-12, np.dtype("float32"): 1e-5}
 
-#: However badly LAPACK does, it excuses no larger relative error.
+#: However badly LAPACK does, it excuses no larger relative error, unless the data's own rounding
+#: does a hundred times as much.
 _WORST_EXCUSE = 1e-4
 
 _digits = decimal.Context(prec=220)
@@ -121,7 +122,8 @@ class Arbiter:
         Beside a large column it would drop the small ones, which would excuse any answer. So it
         gets columns of unit length, unless that changes which solution is the shortest.
         """
-        dtype, l2 = self.X.dtype, np.broadcast_to(l2, self.X.shape[1])[columns]
+        dtype, given_l2 = self.X.dtype, l2
+        l2 = np.broadcast_to(l2, self.X.shape[1])[columns]
         x, y = self._x[:, columns], self._y
         if l2.any():
             x, y = np.vstack([x, np.diag(np.sqrt(l2))]), np.append(y, 0 * l2)
@@ -132,8 +134,11 @@ class Arbiter:
             hessian = self._covariances[:-1, :-1][columns][:, columns]
             ridge = np.diag(_decimals(l2.astype(float)) + self._tie_break)
             exact = _solve(hessian + ridge, self._covariances[:-1, -1][columns])
-        exact = exact.astype(float)
-        return min(np.linalg.norm(found - exact), _WORST_EXCUSE * np.linalg.norm(exact))
+        coef = np.zeros(self.X.shape[1])
+        coef[columns] = exact.astype(float)
+        rounding = self.rounding_error(coef, given_l2, columns)
+        excuse = max(_WORST_EXCUSE * np.linalg.norm(coef), rounding / 100)
+        return min(np.linalg.norm(found - coef[columns]), excuse)
 
     def _root(self, l2, columns=slice(None)):
         """W such that W·Wᵀ is the inverse of the Hessian, and the condition among unit columns."""

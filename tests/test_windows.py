@@ -144,3 +144,12 @@ def test_groups_of_a_frame_with_gaps():
         fits[1].predict(frame[2:]),
         reference.fit(X[3::2], y[3::2], l2=[[0, 1]], features=xpfit.Sinusoid(1, 0)).predict(X[2:]),
     )
+
+
+def test_nearly_equal_columns_far_from_zero():
+    X, y = oracles.table(120, 3)
+    X = X[:, :1] + 3e-6 * X + [0, 1e9, 0]
+    fits = xpfit.rolling(X, y, 50)
+    for end in (60, 90, 120):
+        expected = oracles.exact(X[end - 50 : end], y[end - 50 : end])[0]
+        np.testing.assert_allclose(fits.coef[end - 1], expected, rtol=1e-9)

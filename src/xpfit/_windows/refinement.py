@@ -71,10 +71,9 @@ def window_sums(
     return map_arrays(lambda array: xp.reshape(array, (-1, *array.shape[2:])), found)
 
 
-def gradient(backend: Backend, sums: Sums, coef: Array, middle: Array) -> Array:
-    """Of the weighted squares of each window, whose mean row is `middle`, or None for no intercept."""
+def gradient(backend: Backend, sums: Sums, coef: Array, offset: Array) -> Array:
+    """Of the weighted squares of each window, whose mean row is `offset` from the sums' centre."""
     xp, width = backend.xp, coef.shape[-2]
-    offset = 0 * sums.centre if middle is None else middle - sums.centre
     # The rounding of this level moves all residuals alike, and the last line takes that out.
     level = offset[..., width:] - offset[..., :width] @ coef
     theta = xp.concat([coef, level], axis=-2)

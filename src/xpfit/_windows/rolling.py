@@ -305,11 +305,14 @@ def _covariances(table: Table, parts: Part) -> Covariances:
 @kernel
 def _refined(problem: Problem, parts: Part, sums: refinement.Sums, estimate: _Estimate) -> Array:
     backend, l2, factor = problem.backend, problem.penalty.l2, estimate.factor
-    middle = parts.centre + parts.mean if problem.table.intercept else None
+    # In this order, since the mean row itself would round by a share of its distance from zero.
+    offset = (
+        (parts.centre - sums.centre) + parts.mean if problem.table.intercept else 0 * sums.centre
+    )
 
     def refine(state: tuple[Array, Array]) -> tuple[Array, Array]:
         coef, error = state
-        gradient = refinement.gradient(backend, sums, coef, middle) / parts.weight
+        gradient = refinement.gradient(backend, sums, coef, offset) / parts.weight
         gradient = gradient if l2 is None else gradient + l2 * coef
         whitened = factor.root.mT @ gradient
         # The precise sums may have left their range.
