@@ -242,15 +242,19 @@ def _locate_targets(table: Table) -> tuple[Array, Array, Array]:
     )
 
     def ends(block: Block) -> tuple[Array, Array]:
-        both = [block.x, -block.x]
+        upper = lower = block.x
         if block.weights is not None:
-            both = [xp.where(block.weights != 0, side, -math.inf) for side in both]
-        return backend.largest(both[0]), backend.largest(both[1])
+            upper, lower = [
+                xp.where(block.weights != 0, block.x, end) for end in (-math.inf, math.inf)
+            ]
+        return backend.largest(upper), -xp.min(lower, axis=-2, keepdims=True)
 
     high, minus_low = targets.reduce(ends, xp.maximum)
     unit = backend.power_of_two(xp.maximum(high, minus_low))
-    total = targets.reduce(lambda block: backend.column_sums(block.x / unit, block.weights))
-    return backend.cast(total / table.present, table.dtype) * unit, unit, high + minus_low
+    mean = targets.reduce(lambda block: backend.column_sums(block.x, block.weights)) / table.present
+    # If the sum has overflowed, the middle of the range serves.
+    middle = xp.where(xp.isfinite(mean), backend.cast(mean, table.dtype), high / 2 - minus_low / 2)
+    return middle, unit, high + minus_low
 
 
 @kernel
