@@ -7,7 +7,7 @@ the digits of a float, that is as good as a precise pass over the window's rows.
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._rows.doubled import compensated_sum
@@ -77,11 +77,14 @@ def gradient(backend: Backend, sums: Sums, coef: Array, offset: Array) -> Array:
     # The rounding of this level moves all residuals alike, and the last line takes that out.
     level = offset[..., width:] - offset[..., :width] @ coef
     theta = xp.concat([coef, level], axis=-2)
-    terms = [map_arrays(lambda part: -part[..., width + 1 :], sums.products)]
-    for at in range(width + 1):
-        column = Double(*[part[..., at : at + 1] for part in sums.products])
-        terms.append(_times(backend, column, Double(theta[..., at : at + 1, :], 0.0)))
-    high, low = _sum(terms)
+
+    def add_column(total: Double, at: Any) -> Double:
+        column = Double(*[backend.rows(part.mT, at, 1).mT for part in sums.products])
+        return _sum([total, _times(backend, column, Double(backend.rows(theta, at, 1), 0.0))])
+
+    # The backend's loop, since a compiler would take minutes over many columns one by one.
+    targets = map_arrays(lambda part: -part[..., width + 1 :], sums.products)
+    high, low = backend.loop(add_column, targets, width + 1)
     total = high + low
     return total[..., :width, :] - offset[..., :width].mT * total[..., width:, :]
 
