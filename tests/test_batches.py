@@ -95,7 +95,7 @@ def test_predictions_follow_replaced_parameters():
 
 
 def test_a_singular_member_without_numpys_private_cholesky(monkeypatch):
-    monkeypatch.setattr("xpfit._backend.numpy._cholesky_of_each", None)
+    monkeypatch.setattr("xpfit._backend.numpy_linalg._cholesky_of_each", None)
     X, y = oracles.table(30, 2)
     twice = X[:, [0, 0]]
     fits = xpfit.fit(np.stack([X, twice]), np.stack([y, y]))

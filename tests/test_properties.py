@@ -61,7 +61,7 @@ def test_weights_are_repetition(table, l2):
 def test_block_size(power, solver):
     X, y = oracles.table(20_001, 5)
     expected = xpfit.fit(X, y, solver=solver).coef
-    with mock.patch.object(HOST, "block_bytes", 2**power):
+    with mock.patch.object(HOST.sizes, "block_bytes", 2**power):
         assert_same(xpfit.fit(X, y, solver=solver).coef, expected)
 
 

@@ -16,8 +16,8 @@ import threadpoolctl
 
 import xpfit
 from tests import oracles, reference
-from xpfit._backend import jax as jax_backend
-from xpfit._backend import numpy as numpy_backend
+from xpfit._backend import jax_flow as jax_backend
+from xpfit._backend import numpy_threads as numpy_backend
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
 
@@ -107,7 +107,7 @@ def test_jax_programs_do_not_pile_up(monkeypatch):
 def test_nor_do_the_single_operations_between_them():
     code = """
 import jax, numpy, xpfit
-from xpfit._backend import jax as backend
+from xpfit._backend import jax_flow as backend
 backend._PROGRAMS_PER_CLEARING = 3
 for rows in range(71, 79):
     x = jax.device_put(numpy.arange(rows, dtype="f"))

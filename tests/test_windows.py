@@ -45,7 +45,7 @@ def test_rolling(lib, window):
 @pytest.mark.parametrize("kind", ["plain", "origin", "singular", "sparse dummy", "huge"])
 @pytest.mark.parametrize("lib", ["numpy-float64"], indirect=True)
 def test_hard_windows_over_several_spans(lib, window, kind, monkeypatch):
-    monkeypatch.setattr(HOST, "block_bytes", 2000)
+    monkeypatch.setattr(HOST.sizes, "block_bytes", 2000)
     X, y = oracles.table(45, 3)
     X[:, 2] = {"singular": X[:, 0], "sparse dummy": np.arange(45) % 20 == 3}.get(kind, X[:, 2])
     X, options = X * (1e200 if kind == "huge" else 1), {"fit_intercept": kind != "origin"}

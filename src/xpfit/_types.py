@@ -7,6 +7,11 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 # No static type covers the arrays of all libraries, so the kernels take any.
 Array: TypeAlias = Any
 DType: TypeAlias = Any
+Namespace: TypeAlias = Any
+Operand: TypeAlias = Any
+Index: TypeAlias = Any
+Merge: TypeAlias = Any
+Shape: TypeAlias = tuple[int, ...]
 
 
 class Native(Protocol):

@@ -65,7 +65,7 @@ class LinearRegression:
         )
         self._normalize = check_flag("normalize_data", normalize_data)
         backend = backend_of(data)
-        with backend.exact():
+        with backend.full_precision():
             table, self._inputs, self._flat = read_data(backend, data, labels)
             if table.batch:
                 raise ValueError(
@@ -189,7 +189,7 @@ class LinearRegression:
         data, theta = [
             backend.cast(one, result_dtype(backend, data, theta)) for one in (data, theta)
         ]
-        with backend.exact():
+        with backend.full_precision():
             if theta.shape[0] == data.shape[-1]:
                 return backend.xp.matmul(data, theta)
             return backend.xp.matmul(data, theta[1:, ...]) + theta[0, ...]

@@ -10,16 +10,17 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from xpfit._backend.arrays import batch_shape
-from xpfit._backend.generic import Backend
-from xpfit._backend.numpy import NARROW, NumpyBackend
-from xpfit._backend.trees import is_array, leaves, map_arrays
+from xpfit._backend.base import Backend
+from xpfit._backend.numpy import NumpyBackend
+from xpfit._backend.sizes import NARROW
+from xpfit._backend.trees import Node, batch_shape, is_array, leaves, map_arrays
 from xpfit._types import Array, T
 
 __all__ = [
     "HOST",
     "NARROW",
     "Backend",
+    "Node",
     "adopt",
     "backend_of",
     "batch_shape",
@@ -39,6 +40,8 @@ def backend_of(array: object, *companions: Any) -> Backend:
     """The backend that holds `array`. Anything that is no array of a library is host data."""
     if array is None or isinstance(array, (np.ndarray, np.generic, float)):
         return HOST
+    if isinstance(array, Node):
+        return backend_of(next(filter(is_array, leaves(array)), None), array, *companions)
     # A library that is not imported yet cannot have made the array.
     if "torch" in sys.modules and isinstance(array, sys.modules["torch"].Tensor):
         from xpfit._backend.torch import TorchBackend  # noqa: PLC0415
@@ -59,8 +62,8 @@ def _conforming(array: Any) -> Backend:
     xp = array_api_compat.array_namespace(array)
     floats = xp.__array_namespace_info__().dtypes(device=array.device, kind="real floating")
     name = type(array).__module__.partition(".")[0]
-    wide = floats.get("float64", xp.float32)
-    return Backend(xp, array.device, name, wide, on_cpu=not array_api_compat.is_cupy_array(array))
+    widest = floats.get("float64", xp.float32)
+    return Backend(xp, array.device, name, widest, on_cpu=not array_api_compat.is_cupy_array(array))
 
 
 def kernel(function: Function) -> Function:
@@ -71,7 +74,7 @@ def kernel(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(holder: Any, *arguments: Any) -> Any:
-        return holder.backend.call(function, holder, *arguments)
+        return holder.backend.flow.call(function, holder, *arguments)
 
     return cast("Function", run)
 
@@ -93,6 +96,6 @@ def adopt(backend: Backend, tree: T, beside: Array) -> T:
         source = backend_of(array)
         if source.name == backend.name:
             return backend.move(array, beside)
-        return backend.place(source.to_host(array))
+        return backend.from_host(source.to_host(array))
 
     return map_arrays(convert, tree)

@@ -4,95 +4,123 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from xpfit._backend.arrays import Arrays
+from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
 from xpfit._types import Array
 
+if TYPE_CHECKING:
+    from xpfit._backend.base import Backend
 
-class Products(Arrays):
+#: A product with at most this many rows, and entries in its result, is too quick to cut up.
+_FEW_ROWS, _FEW_ENTRIES = 256, 1024
+#: The partial sums of a wide product are large, so there are fewer and longer ones.
+_WIDE_PARTIAL_SUM_ROWS = 4096
+
+#: (c, a, b, sign) ↦ c + sign·a·b
+AddProduct = Callable[[Array, Array, Array, int], Array]
+
+
+class Products:
     #: Whether aᵀ·b is faster with the narrower matrix on the left.
     narrow_first = True
 
-    def column_sums(self, matrix: Array, weights: Array = None) -> Array:
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+
+    def matmul(self, left: Array, right: Array) -> Array:
+        if right.ndim == 2:
+            return self._matmul(left, right)
+        return self._once_if_shared(self._matmul, left, right)
+
+    def crossprod(self, left: Array, right: Array) -> Array:
+        """leftᵀ·right. This and the other sums over rows are in the accumulation dtype."""
+        if right.ndim == 2:
+            return self._crossprod(left, right)
+        return self._once_if_shared(self._crossprod, left, right)
+
+    def column_sums(self, matrix: Array, weights: Array | None = None) -> Array:
         if weights is None:
-            return self.widen(self.total(matrix))
-        return self.cross(matrix, weights).mT
+            return self.backend.upcast(self.backend.sum(matrix))
+        return self.crossprod(matrix, weights).mT
 
     def column_dots(self, left: Array, right: Array) -> Array:
         return self.column_sums(left * right)
 
-    def share(self, function: Callable[[Array, Array], Array], left: Array, right: Array) -> Array:
-        """`function(left, right)`, done once where all members of `right` share `left`."""
-        xp, batch = self.xp, tuple(right.shape[:-2])
-        if math.prod(batch) == 1 or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
-            return function(left, right)
-        columns = xp.reshape(self.moveaxis(right, -2, 0), (right.shape[-2], -1))
-        result = function(xp.reshape(left, left.shape[-2:]), columns)
-        return self.moveaxis(xp.reshape(result, (result.shape[0], *batch, right.shape[-1])), 0, -2)
+    def upper_gram(self, matrix: Array, weights: Array | None = None) -> Array:
+        """The upper triangle of matrixᵀ·weights·matrix. What lies below it is undefined.
 
-    def matmul(self, left: Array, right: Array) -> Array:
-        return (
-            self._matmul(left, right) if right.ndim == 2 else self.share(self._matmul, left, right)
-        )
+        Strips of columns skip most of the lower triangle, where a library has no `syrk`.
+        """
+        xp, columns, width = self.backend.xp, matrix.shape[-1], self._strip_width(matrix)
+        weighted = matrix if weights is None else weights * matrix
+        if width >= columns or matrix.shape[-2] <= _FEW_ROWS:
+            return self.crossprod(matrix, weighted)
+        strips = []
+        for low in range(0, columns, width):
+            strip = self.crossprod(
+                weighted[..., low : min(low + width, columns)], matrix[..., low:]
+            )
+            strips.append(
+                xp.concat([self.backend.full((*strip.shape[:-1], low), 0), strip], axis=-1)
+            )
+        return xp.concat(strips, axis=-2)
+
+    def mirror(self, upper: Array) -> Array:
+        """The symmetric matrix of an `upper_gram`."""
+        if self._strip_width(upper) >= upper.shape[-1]:
+            return upper
+        index = self.backend.arange(upper.shape[-1])
+        return self.backend.xp.where(index[:, None] <= index[None, :], upper, upper.mT)
+
+    def add_product(self, like: Array) -> AddProduct:
+        """The one with the least overhead, for a tight loop in which b is like `like`."""
+        return lambda c, a, b, sign: c + a @ b if sign > 0 else c - a @ b
+
+    def transposed(self, matrix: Array) -> Array:
+        """`matrix.mT`, in the layout that is best as the right side of a product."""
+        return matrix.mT
+
+    def _once_if_shared(
+        self, product: Callable[[Array, Array], Array], left: Array, right: Array
+    ) -> Array:
+        """If all problems share `left`, their right sides become the columns of one product."""
+        backend, xp, batch = self.backend, self.backend.xp, tuple(right.shape[:-2])
+        if math.prod(batch) == 1 or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
+            return product(left, right)
+        columns = xp.reshape(backend.moveaxis(right, -2, 0), (right.shape[-2], -1))
+        result = product(xp.reshape(left, left.shape[-2:]), columns)
+        return backend.moveaxis(xp.reshape(result, (-1, *batch, right.shape[-1])), 0, -2)
 
     def _matmul(self, left: Array, right: Array) -> Array:
         return left @ right
 
-    def small_product(self, like: Array) -> Callable[[Array, Array, Array, int], Array]:
-        """(c, a, b, sign) ↦ c + sign·a·b with the least overhead, where b is like `like`."""
-        return lambda c, a, b, sign: c + a @ b if sign > 0 else c - a @ b
-
-    def cross(self, left: Array, right: Array) -> Array:
-        """leftᵀ right, in the widest float."""
-        return self._cross(left, right) if right.ndim == 2 else self.share(self._cross, left, right)
-
-    def _cross(self, left: Array, right: Array) -> Array:
-        xp, rows = self.xp, left.shape[-2]
+    def _crossprod(self, left: Array, right: Array) -> Array:
+        """As a stack of partial products. Short sums round less, and a stack runs in parallel."""
+        backend, rows = self.backend, left.shape[-2]
         if right.shape[-1] < left.shape[-1] and self.narrow_first:
-            return self._cross(right, left).mT
-        tiny = rows <= 256 and left.shape[-1] * right.shape[-1] <= 1024
-        height = rows if tiny else self._stack_height(rows, left.shape[-1], right.shape[-1])
+            return self._crossprod(right, left).mT
+        tiny = rows <= _FEW_ROWS and left.shape[-1] * right.shape[-1] <= _FEW_ENTRIES
+        height = rows if tiny else self._partial_sum_rows(rows, left.shape[-1], right.shape[-1])
         if height >= rows:
-            return self.widen(left.mT @ right)
+            return backend.upcast(left.mT @ right)
         if rest := rows % height:
-            parts = [
-                (self.rows(left, *cut), self.rows(right, *cut))
+            head, tail = [
+                self._crossprod(backend.slice_rows(left, *cut), backend.slice_rows(right, *cut))
                 for cut in ((0, rows - rest), (rows - rest, rest))
             ]
-            return self._cross(*parts[0]) + self._cross(*parts[1])
+            return head + tail
         left, right = [
-            xp.reshape(side, (*side.shape[:-2], rows // height, height, side.shape[-1]))
+            backend.xp.reshape(side, (*side.shape[:-2], rows // height, height, side.shape[-1]))
             for side in (left, right)
         ]
-        return self.widen(self.total(left.mT @ right, -3)[..., 0, :, :])
+        return backend.upcast(backend.sum(left.mT @ right, -3)[..., 0, :, :])
 
-    def _stack_height(self, rows: int, left: int, right: int) -> int:
-        """Rows per partial product. Short sums round less, and a stack runs in parallel."""
-        height = 512 if max(left, right) <= 128 else 4096
+    def _partial_sum_rows(self, rows: int, left: int, right: int) -> int:
+        height = PARTIAL_SUM_ROWS if max(left, right) <= NARROW else _WIDE_PARTIAL_SUM_ROWS
+        # A short stack does not repay the second product that its rest would need.
         return rows if rows % height and rows < 4 * height else height
 
     def _strip_width(self, matrix: Array) -> int:
-        return int(max(128, -(-matrix.shape[-1] // 8)))
-
-    def upper_gram(self, matrix: Array, weights: Array = None) -> Array:
-        """The upper triangle of matrixᵀ·weights·matrix. What lies below it is undefined."""
-        weighted = matrix if weights is None else weights * matrix
-        columns = matrix.shape[-1]
-        width = self._strip_width(matrix)
-        if width >= columns:
-            return self.cross(matrix, weighted)
-        strips = []
-        for low in range(0, columns, width):
-            high = min(low + width, columns)
-            strip = self.cross(weighted[..., low:high], matrix[..., low:])
-            blank = self.full((*strip.shape[:-1], low), 0, strip.dtype)
-            strips.append(self.xp.concat([blank, strip], axis=-1))
-        return self.xp.concat(strips, axis=-2)
-
-    def mirror(self, upper: Array) -> Array:
-        """The symmetric matrix of an `upper_gram`."""
-        size = upper.shape[-1]
-        if self._strip_width(upper) >= size:
-            return upper
-        index = self.arange(size)
-        return self.xp.where(index[:, None] <= index[None, :], upper, upper.mT)
+        """Eight strips do 9/16 of the work of a full product."""
+        return max(NARROW, -(-matrix.shape[-1] // 8))

@@ -1,27 +1,47 @@
-"""Nested tuples of arrays: the form of every loop state and kernel argument."""
+"""Trees of arrays: the form of every loop state and kernel argument.
+
+The branches are tuples, named tuples and `Node`s. Anything else is a leaf.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
-from xpfit._types import Array, T
+from xpfit._backend.pytrees import Pytree, register_pytree
+from xpfit._types import T
 
 
-def map_arrays(function: Callable[..., Array], tree: T, *others: T) -> T:
+class Node:
+    """A base for dataclasses that hold arrays, where a named tuple cannot serve for lack of a base."""
+
+    __match_args__: ClassVar[tuple[str, ...]] = ()
+
+    def __init_subclass__(cls) -> None:
+        register_pytree(Pytree(cls, lambda node: (_fields(node), None), lambda _, own: cls(*own)))
+
+
+def _fields(node: Node) -> list[Any]:
+    return [getattr(node, name) for name in node.__match_args__]
+
+
+def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
     """Apply `function` to matching arrays of the trees, and keep all else from the first."""
     mapped: Any = tree
-    if isinstance(tree, tuple):
-        items = [map_arrays(function, *group) for group in zip(tree, *others, strict=True)]
-        mapped = tuple(items) if type(tree) is tuple else type(tree)(*items)
+    if isinstance(tree, (tuple, Node)):
+        trees: Any = (tree, *others)
+        groups = zip(*(trees if isinstance(tree, tuple) else map(_fields, trees)), strict=True)
+        items = [map_arrays(function, *group) for group in groups]
+        mapped = tuple(items) if type(tree) is tuple else type(mapped)(*items)
     elif tree is not None and is_array(tree):
         mapped = function(tree, *others)
     return mapped  # type: ignore[no-any-return]
 
 
 def leaves(tree: object) -> list[Any]:
-    if isinstance(tree, tuple):
-        return [leaf for branch in tree for leaf in leaves(branch)]
+    if isinstance(tree, (tuple, Node)):
+        branches = tree if isinstance(tree, tuple) else _fields(tree)
+        return [leaf for branch in branches for leaf in leaves(branch)]
     return [tree]
 
 
@@ -30,3 +50,13 @@ def is_array(value: object) -> bool:
         return False
     # NumPy's dtypes have a shape too, and its scalar types an unbound one.
     return hasattr(value, "shape") and hasattr(value, "dtype") and not isinstance(value, type)
+
+
+def batch_shape(*matrices: Any) -> tuple[int, ...]:
+    """The leading axes that the matrices broadcast to. None counts for nothing."""
+    shapes = [tuple(one.shape[:-2]) for one in matrices if one is not None and len(one.shape) > 2]
+    if len(shapes) < 2:
+        return shapes[0] if shapes else ()
+    rank = max([len(shape) for shape in shapes])
+    padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
+    return tuple([max(sizes) for sizes in zip(*padded, strict=True)])

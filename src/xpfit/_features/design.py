@@ -88,7 +88,7 @@ def make_design(
             labels = None if schema is None else bare.labels
             terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
-            first = backend.cast(backend.rows(X, 0, min(PROBE_ROWS, X.shape[-2])), dtype)
+            first = backend.cast(backend.slice_rows(X, 0, min(PROBE_ROWS, X.shape[-2])), dtype)
             terms.append(Function(feature).bind(None, bare.inputs).probed(backend, first))
         else:
             raise TypeError(

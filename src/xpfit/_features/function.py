@@ -57,10 +57,10 @@ class Function(Term):
         xp, built = backend.xp, self.build(backend, X)
         if not backend.traced and X.shape[-2] > 1:
             last = X.shape[-2] - 1
-            alone = backend.join(
-                [self.build(backend, backend.rows(X, at, 1)) for at in (0, last)], -2
+            alone = backend.concat(
+                [self.build(backend, backend.slice_rows(X, at, 1)) for at in (0, last)], -2
             )
-            together = backend.take_rows(built, backend.place([0, last]))
+            together = backend.take_rows(built, backend.from_host([0, last]))
             slack = math.sqrt(backend.eps(X.dtype)) * xp.max(xp.abs(built), axis=-2, keepdims=True)
             if backend.any(
                 (xp.abs(alone - together) > slack) | (xp.isnan(alone) != xp.isnan(together))

@@ -102,7 +102,7 @@ class Polynomial(Term):
 
     def compute(self, backend: Backend, inputs: Array) -> Array:
         if any(self.center):
-            inputs = inputs - backend.place(self.center, inputs.dtype)[:, None]
+            inputs = inputs - backend.from_host(self.center, inputs.dtype)[:, None]
         count = len(self.columns)
         levels, sizes = [inputs], [1] * count
         for _ in range(2, self.degree + 1):
@@ -111,8 +111,8 @@ class Polynomial(Term):
             factor = np.repeat(np.arange(count), sizes)
             below = np.concatenate([np.arange(sizes[0] - size, sizes[0]) for size in sizes])
             levels.append(
-                backend.take_rows(levels[-1], backend.place(below))
-                * backend.take_rows(inputs, backend.place(factor))
+                backend.take_rows(levels[-1], backend.from_host(below))
+                * backend.take_rows(inputs, backend.from_host(factor))
             )
         return (
             levels[1]

@@ -39,7 +39,7 @@ class Term(ABC):
 
     def build(self, backend: Backend, X: Array) -> Array:
         """The added columns for a block of rows. They are built transposed, which is faster."""
-        picked = backend.take_rows(X.mT, backend.place(self.columns))
+        picked = backend.take_rows(X.mT, backend.from_host(self.columns))
         return self.compute(backend, picked).mT
 
     def bind(self, names: Sequence[str] | None, count: int) -> Self:

@@ -31,14 +31,14 @@ class Covariance(NamedTuple):
 
     def of(self, backend: Backend, u: Array) -> Array:
         """The variance of each row of u, for each target."""
-        xp, size = backend.xp, backend.total(u * u, -1)
+        xp, size = backend.xp, backend.sum(u * u, -1)
         if self.meat is None:
             return size * self.variance / self.rows
         variance = xp.abs(xp.sum((u @ self.meat) * u, axis=-1)).mT / self.rows
         if self.unknown is None:
             return variance
         return xp.where(
-            backend.total((u @ self.unknown) * u, -1) > backend.eps(u.dtype) ** 0.5 * size,
+            backend.sum((u @ self.unknown) * u, -1) > backend.eps(u.dtype) ** 0.5 * size,
             xp.nan,
             variance,
         )
@@ -65,7 +65,7 @@ def estimate(
             raise ValueError(f"maxlags must be below the {rows} rows, but is {maxlags}.")
         if table.masked:
             model = model._replace(
-                table=table.subset(backend.place(np.flatnonzero(table.present_rows())))
+                table=table.subset(backend.from_host(np.flatnonzero(table.present_rows())))
             )
         return classical._replace(meat=meat.autocorrelated(model, lags) * (freedom / spare / rows))
     if cov_type == "cluster":
@@ -77,7 +77,7 @@ def estimate(
             )
         order = np.flatnonzero(present)[np.argsort(codes[present], kind="stable")]
         sums = meat.clustered(
-            model._replace(table=table.subset(backend.place(order))), codes[order]
+            model._replace(table=table.subset(backend.from_host(order))), codes[order]
         )
         correction = len(labels) / (len(labels) - 1) * (rows - 1) / spare
         return classical._replace(meat=sums * (correction / rows), freedom=len(labels) - 1)

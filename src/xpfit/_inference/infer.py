@@ -124,7 +124,7 @@ def infer(
         classical = Covariance(variance, None, None, rows, rows - rank)
         covariance = covariances.estimate(model, classical, cov_type, groups, maxlags)
         null = _null_model(problem, whitening, residual)
-        unit = 1.0 if table.unit is None else backend.widen(table.unit.y)
+        unit = 1.0 if table.unit is None else backend.upcast(table.unit.y)
 
         params, stderr = _parameters(problem, whitening, covariance, solution)
         df_model = rank - null.constants
@@ -135,7 +135,7 @@ def infer(
 
         def public(array: Array) -> Array:
             array = backend.cast(array, table.precision)
-            return backend.public(array[..., 0]) if source.flat else array
+            return backend.as_result(array[..., 0]) if source.flat else array
 
         p, f_p = _p_values(backend, params / stderr, fvalue, df_model, covariance.freedom)
         adjusted = 1 - (1 - null.r2) * ((rows - null.constants) / (rows - rank or math.nan))
@@ -165,8 +165,8 @@ def infer(
 def _residual_square(problem: Problem, plane: Plane) -> Array:
     """From the moments, unless so little is left of y that the subtraction would lose it."""
     backend, table, moments = problem.backend, problem.table, problem.moments
-    square = moments.var_y - backend.total(plane.coef * moments.xy)
-    terms = moments.var_y + backend.total(plane.coef**2 * moments.var_x)
+    square = moments.var_y - backend.sum(plane.coef * moments.xy)
+    terms = moments.var_y + backend.sum(plane.coef**2 * moments.var_x)
     if backend.all(backend.eps(table.dtype) * terms < 25 * table.tolerance * square):
         return square
     return misfit(skip_centring(table.widened(), moments, digits=1), plane).square
@@ -185,15 +185,15 @@ class _Null(NamedTuple):
 def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Null:
     backend, xp, table, root = problem.backend, problem.backend.xp, problem.table, whitening.root
     moments, constant, constants = problem.moments, 0 * root[:1, :], int(table.intercept)
-    level = 0.0 if table.centre is None else backend.widen(table.centre.y)
+    level = 0.0 if table.centre is None else backend.upcast(table.centre.y)
     if not table.intercept:
         centred, about_means, _ = centre_and_measure(table._replace(intercept=True), False)
         ones = (centred.origin + about_means.mean_x) @ root
         if backend.all(1 - ones @ ones.mT < backend.eps(table.precision) ** 0.75):
             moments, constant, constants = about_means, ones, 1
-            level = backend.widen(centred.centre.y)  # type: ignore[union-attr]
-    kept = backend.widen(backend.total(root * root) > 0)
-    tested = backend.eye(table.width, backend.wide) * kept - constant.mT @ constant
+            level = backend.upcast(centred.centre.y)  # type: ignore[union-attr]
+    kept = backend.upcast(backend.sum(root * root) > 0)
+    tested = backend.eye(table.width, backend.accum_dtype) * kept - constant.mT @ constant
     rounding = (target_rounding(table) * level) ** 2
     r2 = xp.where(moments.var_y <= rounding / 16, 1.0, 1 - residual / moments.var_y)
     return _Null(constants, r2, tested, tested @ (root.mT @ problem.moments.xy))
@@ -205,7 +205,7 @@ def _parameters(
 ) -> tuple[Array, Array]:
     """The estimates and their standard errors, in the user's units."""
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    x = backend.eye(table.width, backend.wide)
+    x = backend.eye(table.width, backend.accum_dtype)
     level, params = 0 * x[:, :1], solution.plane.coef
     if table.intercept:  # it is the prediction at zero
         x, level = xp.concat([-table.origin, x]), xp.concat([1 + level[:1, :], level])
@@ -213,7 +213,7 @@ def _parameters(
     u = whitening.rows(backend, x, level)
     stderr = xp.sqrt(covariance.of(backend, u))
     if table.unit is not None:
-        unit_x, unit_y = [backend.widen(unit) for unit in table.unit]
+        unit_x, unit_y = [backend.upcast(unit) for unit in table.unit]
         stderr = (
             stderr
             * unit_y
@@ -227,18 +227,18 @@ def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: in
     """Wald's test that the model explains no more than a constant does."""
     xp, scale = backend.xp, covariance.rows / (df_model or math.nan)
     if covariance.meat is None:
-        return scale * backend.total(null.estimates**2) / covariance.variance
-    others = backend.eye(null.tested.shape[0], backend.wide) - null.tested
+        return scale * backend.sum(null.estimates**2) / covariance.variance
+    others = backend.eye(null.tested.shape[0], backend.accum_dtype) - null.tested
     spread = (
         null.tested
         @ covariance.meat[:, :-1, :-1]
         @ null.tested
         / covariance.variance.mT[:, :, None]
     )
-    inverse = backend.invert_lower(backend.cholesky(spread + others))
+    inverse = backend.linalg.invert_lower(backend.linalg.cholesky(spread + others))
     wald = xp.sum((inverse @ null.estimates.mT[:, :, None]) ** 2, axis=-2).mT / covariance.variance
     # With fewer clusters than slopes, say, the test does not exist.
-    regular = xp.sum(inverse * inverse, axis=(-2, -1))[None, :] < backend.eps(backend.wide) ** -0.75
+    regular = xp.sum(inverse * inverse, axis=(-2, -1))[None, :] < backend.accum_eps**-0.75
     return xp.where(regular & (covariance.unknown is None), scale * wald, xp.nan)
 
 
@@ -248,6 +248,6 @@ def _p_values(
     from scipy.special import fdtrc, stdtr  # noqa: PLC0415 (slow to import)
 
     t, f = [backend.to_host(array).astype(float) for array in (t, f)]
-    return backend.place(2 * stdtr(freedom, -np.abs(t)), backend.wide), backend.place(
-        fdtrc(df_model, freedom, f), backend.wide
-    )
+    return backend.from_host(
+        2 * stdtr(freedom, -np.abs(t)), backend.accum_dtype
+    ), backend.from_host(fdtrc(df_model, freedom, f), backend.accum_dtype)

@@ -41,7 +41,7 @@ class Fitted(NamedTuple):
 
 
 def _outer(backend: Backend, scores: Array) -> Array:
-    return backend.mirror(backend.upper_gram(scores))
+    return backend.products.mirror(backend.products.upper_gram(scores))
 
 
 @kernel
@@ -55,7 +55,7 @@ def heteroskedastic(model: Fitted, power: int) -> tuple[Array, Array]:
         if power:
             residual = residual * xp.where(alone, 0.0, xp.abs(1 - leverage) ** (-power / 2))
         each = [_outer(backend, residual[:, at : at + 1] * u) for at in range(residual.shape[-1])]
-        return xp.stack(each), backend.total(backend.widen(alone))
+        return xp.stack(each), backend.sum(backend.upcast(alone))
 
     return _in_order(model.table, sums)
 
@@ -68,14 +68,14 @@ def lone_rows(model: Fitted) -> Array:
     def sums(block: Block) -> Array:
         u, _, leverage = model.read(block)
         u = backend.xp.where(model.is_alone(leverage), u, 0.0)
-        return backend.cross(block.weighted(u), u)
+        return backend.products.crossprod(block.weighted(u), u)
 
     return _in_order(model.table, sums) / model.table.present
 
 
 def _in_order(table: Table, sums: Callable[[Block], T]) -> T:
     """These products are large enough for BLAS's threads, so ours stay out of it."""
-    return table.backend.reduce_blocks(
+    return table.backend.flow.reduce_blocks(
         lambda start, count: sums(table.block(start, count)), table.rows, table.block_size(True, 2)
     )
 
@@ -83,12 +83,12 @@ def _in_order(table: Table, sums: Callable[[Block], T]) -> T:
 def _scores(model: Fitted, start: Any, count: int) -> Array:
     """(k, rows, d + 1), in the widest float."""
     u, residual, _ = model.read(model.table.block(start, count))
-    return model.backend.widen(residual.mT[:, :, None] * u)
+    return model.backend.upcast(residual.mT[:, :, None] * u)
 
 
 def _blank(model: Fitted, rows: int) -> Array:
     return model.backend.full(
-        (model.table.y.shape[-1], rows, model.table.width + 1), 0, model.backend.wide
+        (model.table.y.shape[-1], rows, model.table.width + 1), 0, model.backend.accum_dtype
     )
 
 
@@ -98,7 +98,9 @@ def clustered(model: Fitted, codes: Any) -> Array:
     ends = np.append(codes[1:] != codes[:-1], True)
     firsts = np.flatnonzero(np.append(True, ends[:-1]))[codes]
     return _clustered(
-        model, backend.place(firsts[:, None]), backend.place(ends[:, None], backend.wide)
+        model,
+        backend.from_host(firsts[:, None]),
+        backend.from_host(ends[:, None], backend.accum_dtype),
     )
 
 
@@ -115,14 +117,14 @@ def _clustered(model: Fitted, firsts: Array, ends: Array) -> Array:
             include_initial=True,
         )
         first, end = (
-            backend.rows(firsts, start, count)[:, 0] - start,
-            backend.rows(ends, start, count),
+            backend.slice_rows(firsts, start, count)[:, 0] - start,
+            backend.slice_rows(ends, start, count),
         )
         sums = running[:, 2:, :] - xp.take(running, xp.where(first < 0, 0, first + 1), axis=1)
         return total + _outer(backend, sums * end), sums[:, -1:, :] * (1 - end[-1:, :])
 
     start = (_blank(model, table.width + 1), _blank(model, 1))
-    return backend.fold_blocks(
+    return backend.flow.fold_blocks(
         step, start, table.rows, table.block_size(True, 4 * table.y.shape[-1])
     )[0]
 
@@ -141,7 +143,7 @@ def autocorrelated(model: Fitted, lags: int) -> Array:
             :, count:-1, :
         ]
 
-    state = backend.fold_blocks(
+    state = backend.flow.fold_blocks(
         lambda state, start, count: absorb(state, _scores(model, start, count)),
         (_blank(model, table.width + 1), _blank(model, lags)),
         table.rows,
@@ -158,7 +160,9 @@ def influence(model: Fitted, variance: Array, parameters: float) -> Array:
     def compute(block: Block) -> Array:
         _, residual, leverage = model.read(block)
         squares = (
-            residual**2 if block.weights is None else backend.divide(residual**2, block.weights)
+            residual**2
+            if block.weights is None
+            else backend.safe_divide(residual**2, block.weights)
         )
         cook = (
             squares

@@ -137,7 +137,7 @@ class Inference(Generic[A]):
         values, backend = self.fit.predict(X), backend_of(X)
         if values.shape[0] == 0:
             return _ends(backend, values, values)
-        with backend.exact():
+        with backend.full_precision():
             table = read_inputs(backend, X, self.fit._design)
             if table.batch:
                 raise ValueError(
@@ -159,7 +159,7 @@ class Inference(Generic[A]):
                 check_indexes(X=X, sample_weight=sample_weight)
                 noise = noise * (mean_weight / _read_new_weights(table, sample_weight))
             half = quantile * backend.xp.sqrt(table.map(variance) + noise)
-            half = half if unit is None else half * backend.widen(unit.y)
+            half = half if unit is None else half * backend.upcast(unit.y)
             return _ends(
                 backend, values, backend.cast(half[:, 0] if self.fit._flat else half, values.dtype)
             )
@@ -218,7 +218,7 @@ class Inference(Generic[A]):
 
 def _read_new_weights(table: Table, weights: Any) -> Array:
     backend = table.backend
-    weights = backend.widen(read_array(backend, weights, "sample_weight", table.X))
+    weights = backend.upcast(read_array(backend, weights, "sample_weight", table.X))
     if tuple(weights.shape) not in ((), (table.rows,), (table.rows, 1)):
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}. Give a number, or one for each of "

@@ -32,11 +32,11 @@ class Whitening(NamedTuple):
     def identifies(self, backend: Backend, x: Array, level: Array, u: Array, slack: Array) -> Array:
         """Whether all solutions agree on that function, as a column. `slack` excuses rounding in x."""
         if self.null is None:
-            return backend.every(backend.xp.isfinite(u[:, None, :]))[:, 0, :]
+            return backend.all_per_problem(backend.xp.isfinite(u[:, None, :]))[:, 0, :]
         offsets = x - level * self.mean_x
-        along = backend.total((offsets @ self.null) ** 2, -1)
-        return (along <= 16 * backend.total(u * u, -1)) & (
-            backend.total((offsets * self.fixed.mT) ** 2, -1) <= slack
+        along = backend.sum((offsets @ self.null) ** 2, -1)
+        return (along <= 16 * backend.sum(u * u, -1)) & (
+            backend.sum((offsets * self.fixed.mT) ** 2, -1) <= slack
         )
 
 
@@ -58,7 +58,7 @@ def _by_rotations(problem: Problem) -> tuple[Whitening, Array]:
     found = directions(problem, triangle, problem.determined)
     factor, _ = by_svd(problem, triangle, found)
     level = xp.max(xp.where(found.present, 0.0, found.noise), axis=-2, keepdims=True)
-    null = backend.divide(found.scale * xp.where(found.present.mT, 0.0, found.v), level)
-    noise = backend.at_least(xp.sqrt(problem.moments.noise), backend.eps(backend.wide) ** 2)
+    null = backend.safe_divide(found.scale * xp.where(found.present.mT, 0.0, found.v), level)
+    noise = backend.at_least(xp.sqrt(problem.moments.noise), backend.accum_eps**2)
     fixed = xp.where(found.scale == 0, 1 / noise, 0.0)
     return Whitening(factor.root, mean_x, null, fixed), factor.rank < problem.table.width

@@ -20,7 +20,7 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array = None) ->
     source = backend_of(value)
     if source is HOST:
         host = read_host(value, name)
-        return host if backend is HOST else backend.place(host)
+        return host if backend is HOST else backend.from_host(host)
     if source.name != backend.name:
         raise TypeError(
             f"X is {backend.name} data but {name} is {source.name} data. "
@@ -121,7 +121,7 @@ def result_dtype(backend: Backend, *arrays: Array) -> DType:
     """float32 if no array needs more, or else the widest float that the device has."""
     for array in arrays:
         if not backend.is_float(array.dtype) or backend.eps(array.dtype) < 1e-10:
-            return backend.wide
+            return backend.accum_dtype
     return backend.xp.float32
 
 

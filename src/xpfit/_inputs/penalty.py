@@ -39,9 +39,9 @@ class Penalty(NamedTuple):
         """The penalty on each target, (..., 1, k)."""
         cost: Any = 0.0
         if self.l1 is not None:
-            cost = cost + backend.total(self.l1 * backend.xp.abs(coef))
+            cost = cost + backend.sum(self.l1 * backend.xp.abs(coef))
         if self.l2 is not None:
-            cost = cost + backend.total(self.l2 * coef * coef) / 2
+            cost = cost + backend.sum(self.l2 * coef * coef) / 2
         return cost
 
     def shrink(self, backend: Backend, coef: Array, stride: Array = None) -> Array:
@@ -89,12 +89,12 @@ def _read_strength(backend: Backend, X: Array, layout: Layout, value: Any, name:
     if isinstance(value, (int, float)):
         if value is not False and value == 0:
             return None
-        return backend.full((layout.width, 1), check_number(name, value), backend.wide)
+        return backend.full((layout.width, 1), check_number(name, value), backend.accum_dtype)
     if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
         raise TypeError(
             f"{name} has labels, but penalties are matched by position. Pass a plain array."
         )
-    strength = backend.widen(read_array(backend, value, name, X))
+    strength = backend.upcast(read_array(backend, value, name, X))
     given = tuple(strength.shape)
     if strength.ndim < 2:
         strength = xp.reshape(strength, (-1, 1))

@@ -39,9 +39,9 @@ def _public_arrays(
 
     def per_member(value: Array, default: Any, dtype: Any) -> Array:
         if value is None or not is_array(value):
-            return backend.filled(batch, default if value is None else int(value), dtype)
+            return backend.full_result(batch, default if value is None else int(value), dtype)
         value = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
-        return xp.broadcast_to(value, batch) if batch else backend.public(value)
+        return xp.broadcast_to(value, batch) if batch else backend.as_result(value)
 
     history = backend.full((*batch, 0), 0, precision)
     if solution.history is not None:
@@ -49,12 +49,12 @@ def _public_arrays(
     intercept = backend.cast(solution.intercept, precision)
     return (
         coef[..., 0] if flat else coef,
-        backend.public(intercept[..., 0, 0]) if flat else intercept[..., 0, :],
-        None if solution.rank is None else per_member(solution.rank, 0, backend.integer),
+        backend.as_result(intercept[..., 0, 0]) if flat else intercept[..., 0, :],
+        None if solution.rank is None else per_member(solution.rank, 0, backend.index_dtype),
         history,
-        per_member(solution.steps, 0, backend.integer),
+        per_member(solution.steps, 0, backend.index_dtype),
         per_member(solution.converged, True, xp.bool),
-        per_member(nobs, 0, backend.integer),
+        per_member(nobs, 0, backend.index_dtype),
         coef,
         intercept,
     )

@@ -142,7 +142,7 @@ def fit(
         backend = backend_of(
             streamed.table.X if streamed else X, y, sample_weight, l1, l2, init, method.inputs
         )
-        with backend.exact():
+        with backend.full_precision():
             source = streamed or Source(
                 *read_data(backend, X, y, sample_weight, features, fit_intercept, missing)
             )
@@ -152,7 +152,7 @@ def fit(
             instead = method.traceable_alternative(penalty)
             if instead and not backend.can_stop:
                 method.check(penalty)
-                return backend.untraced(run, instead)
+                return backend.flow.untraced(run, instead)
             if named and design.schema and named.labels != design.labels:
                 raise ValueError(f"init was fitted on {named.labels}, but X has {design.labels}.")
             start = (
@@ -179,7 +179,7 @@ def fit_source(
     arguments = (table, design, penalty, solver, start)
     if backend.traced and _can_be_cached(design, solver):
         # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
-        outcome = backend.call(minimise, *arguments, False, source.summary)
+        outcome = backend.flow.call(minimise, *arguments, False, source.summary)
     else:
         outcome = minimise(*arguments, progress, source.summary)
     return assemble(table, design, source.flat, outcome, source.nobs())
@@ -198,7 +198,7 @@ def fit_summarised(
     """The exact fit of rows whose moments are at hand. They are read only to refine it."""
     backend = backend_of(X)
     total = total if check_flag("fit_intercept", fit_intercept) else total._without_intercept()
-    with backend.exact():
+    with backend.full_precision():
         source = Source(*read_data(backend, X, y, weights, total._design, fit_intercept), total)
         return fit_source(
             source, read_shared_penalty(source, l1, l2, positive, False), SOLVERS["normal"]
@@ -244,7 +244,7 @@ def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept
     if not isinstance(init, (tuple, list)) or len(init) != 2:
         raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
     xp = backend.xp
-    coef, level = [backend.widen(read_array(backend, part, "init", X)) for part in init]
+    coef, level = [backend.upcast(read_array(backend, part, "init", X)) for part in init]
     shape = layout.describe()
     expected = (shape, (*layout.batch, *shape[len(layout.batch) + 1 :]))
     for name, part, full in zip(("coef", "intercept"), (coef, level), expected, strict=True):

@@ -37,7 +37,7 @@ def observe(
     X: Any, y: Any, weights: Any, features: Any, intercept: bool, before: Seen | None
 ) -> tuple[Data, Seen]:
     backend = backend_of(X)
-    with backend.exact():
+    with backend.full_precision():
         data = read_data(backend, X, y, weights, features, intercept)
         table = backend.detach(data.table)
         mean, variance, _ = column_moments(table, data.design)
@@ -79,7 +79,7 @@ def _safe_rate(data: Data, scaling: Scaling, l2: Any) -> float:
     table, backend, metric = data.table.widened(), data.table.backend, scaling.deviation.mT**-2
     layout = Layout((), table.width, table.y.shape[-1], data.flat)
     l2 = read_penalty(backend, table.X, layout, 0, l2, False, False).l2
-    with backend.exact():
+    with backend.full_precision():
         longest = longest_row(
             backend.detach(table)._replace(centre=Pair(scaling.mean, None)), metric, 1.0
         )

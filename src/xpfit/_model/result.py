@@ -11,6 +11,7 @@ import numpy as np
 
 from xpfit import _storage
 from xpfit._backend import HOST, Backend, adopt, backend_of, is_array
+from xpfit._backend.batches import broadcast_batch
 from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
 from xpfit._features.design import Design
 from xpfit._inputs.arrays import result_dtype
@@ -160,9 +161,11 @@ class Fit(Generic[A]):
             index = range(batch[0])[int(index)]
 
         def member(array: Array) -> Array:
-            return backend.public(array[index, ...])
+            return backend.as_result(array[index, ...])
 
-        arrays, rest = _flatten(replace(self, _extras=backend.for_each_member(self._extras, batch)))
+        arrays, rest = _flatten(
+            replace(self, _extras=broadcast_batch(backend, self._extras, batch))
+        )
         return _unflatten(rest, map(member, arrays))
 
     def to(self, like: B) -> Fit[B]:
@@ -271,10 +274,10 @@ def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
     arrays, rest = _flatten(fit)
     fit = _unflatten(rest, [backend.pin(adopt(backend, array, like), like) for array in arrays])
     types = dict.fromkeys(("coef", "intercept", "cost_history"), dtype)
-    types |= dict.fromkeys(("rank", "n_iter", "nobs"), backend.integer)
+    types |= dict.fromkeys(("rank", "n_iter", "nobs"), backend.index_dtype)
     types["converged"] = backend.xp.bool
     public = {
-        name: backend.public(backend.cast(array, kind))
+        name: backend.as_result(backend.cast(array, kind))
         for name, kind in types.items()
         if (array := getattr(fit, name)) is not None
     }
@@ -321,7 +324,7 @@ def _arrays(fit: Fit[Any]) -> list[Array]:
 def restore_fit(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Fit[Any]:
     fit = _unflatten(
         ([name in arrays for name in _ARRAYS], design, facts["flat"], facts.get("narrowed", False)),
-        [HOST.public(arrays[name]) for name in _ARRAYS if name in arrays],
+        [HOST.as_result(arrays[name]) for name in _ARRAYS if name in arrays],
     )
     model = fit._model()
     if (

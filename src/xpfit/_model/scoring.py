@@ -54,7 +54,7 @@ def model_of(outcome: Outcome, design: Design) -> Model:
 
 def predict(model: Model, X: Any) -> Array:
     backend = backend_of(X, model)
-    with backend.exact():
+    with backend.full_precision():
         table = read_inputs(backend, X, model.design)
         X, design = table.X, model.design
         given, model = model, _beside(backend, model, X)
@@ -92,7 +92,7 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
     if is_dask(X):
         summed = Blocks(X, y, weights).moments(design, missing)._stand_in(True)
     backend = backend_of(X, y, weights, model) if summed is None else summed.backend
-    with backend.exact():
+    with backend.full_precision():
         table = summed or read_data(backend, X, y, weights, design, missing=missing).table
         if table.y.shape[-1] != model.coef.shape[-1]:
             raise ValueError(
@@ -105,11 +105,11 @@ def _evaluate(measure: Any, model: Model, X: Any, y: Any, weights: Any, missing:
         value = measure(table, _anchored_if_needed(table, model))
         if not backend.traced and backend.any(~backend.xp.isfinite(value)):
             raise_on_bad_value(table, design)
-        return backend.public(backend.cast(value, table.precision)[..., 0, 0])
+        return backend.as_result(backend.cast(value, table.precision)[..., 0, 0])
 
 
 def _in_precision_of(table: Table, model: Model) -> Table:
-    wide = table.backend.wide
+    wide = table.backend.accum_dtype
     if table.precision == wide or result_dtype(table.backend, model.coef) != wide:
         return table
     return table.widened()._replace(precision=wide)
@@ -159,7 +159,7 @@ def _plane(table: Table, model: Model) -> tuple[Table, Plane]:
         return table, Plane(model.coef, model.intercept)
     centre = backend.cast(backend.detach(model.anchor.origin), table.dtype)
     origin, level, coef, intercept, here, new_coef, new_intercept = [
-        backend.widen(array) for array in (*backend.detach(model.anchor), centre, *model[:2])
+        backend.upcast(array) for array in (*backend.detach(model.anchor), centre, *model[:2])
     ]
     # The level only restores what rounding took. If it says more, its arrays have been changed.
     plain, xp = intercept + origin @ coef, backend.xp
@@ -178,7 +178,7 @@ def _cancels(table: Table, model: Model, factor: float, swing: Array) -> Array:
     """Whether at the anchor, the terms of X·coef are `factor` times the prediction plus `swing`."""
     backend, anchor = table.backend, model.anchor
     assert anchor is not None
-    terms = backend.length(backend.widen(anchor.origin).mT * backend.widen(model.coef))
+    terms = backend.norm(backend.upcast(anchor.origin).mT * backend.upcast(model.coef))
     return terms > factor * (backend.xp.abs(_plane(table, model)[1].level) + swing)
 
 
@@ -217,7 +217,7 @@ def mean_squares(table: Table, model: Model) -> Array:
 
     def squares(block: Block) -> Array:
         residual = fitted(table, block, plane) - block.y
-        return backend.column_dots(block.weighted(residual), residual)
+        return backend.products.column_dots(block.weighted(residual), residual)
 
     copies = 1 + math.prod(model.intercept.shape) // table.width
     return table.reduce(squares, copies=copies) / table.present
@@ -226,8 +226,8 @@ def mean_squares(table: Table, model: Model) -> Array:
 @kernel
 def _cost(table: Table, model: Model) -> Array:
     backend = table.backend
-    penalty = model.penalty.cost(backend, backend.widen(model.coef))
-    return backend.total(mean_squares(table, model) / 2 + penalty, -1)
+    penalty = model.penalty.cost(backend, backend.upcast(model.coef))
+    return backend.sum(mean_squares(table, model) / 2 + penalty, -1)
 
 
 def _locate_targets(table: Table) -> tuple[Array, Array, Array]:
@@ -247,11 +247,14 @@ def _locate_targets(table: Table) -> tuple[Array, Array, Array]:
             upper, lower = [
                 xp.where(block.weights != 0, block.x, end) for end in (-math.inf, math.inf)
             ]
-        return backend.largest(upper), -xp.min(lower, axis=-2, keepdims=True)
+        return backend.max(upper), -xp.min(lower, axis=-2, keepdims=True)
 
     high, minus_low = targets.reduce(ends, xp.maximum)
     unit = backend.power_of_two(xp.maximum(high, minus_low))
-    mean = targets.reduce(lambda block: backend.column_sums(block.x, block.weights)) / table.present
+    mean = (
+        targets.reduce(lambda block: backend.products.column_sums(block.x, block.weights))
+        / table.present
+    )
     # If the sum has overflowed, the middle of the range serves.
     middle = xp.where(xp.isfinite(mean), backend.cast(mean, table.dtype), high / 2 - minus_low / 2)
     return middle, unit, high + minus_low
@@ -266,15 +269,19 @@ def _score(table: Table, model: Model) -> Array:
     def sums(block: Block) -> tuple[Array, Array, Array]:
         residual, offset = (fitted(table, block, plane) - block.y) / unit, (block.y - middle) / unit
         weighted = block.weighted(offset)
-        squares = backend.column_dots(block.weighted(residual), residual)
-        return squares, backend.column_dots(weighted, offset), backend.column_sums(weighted)
+        squares = backend.products.column_dots(block.weighted(residual), residual)
+        return (
+            squares,
+            backend.products.column_dots(weighted, offset),
+            backend.products.column_sums(weighted),
+        )
 
     residual, square, mean = [total / table.present for total in table.reduce(sums)]
     variance = square - mean * mean
-    rounding = (target_rounding(table) * backend.widen(middle / unit)) ** 2
+    rounding = (target_rounding(table) * backend.upcast(middle / unit)) ** 2
     # A rare step makes a small variance, but is no rounding.
-    steps = backend.widen(spread / unit) ** 2 > CLEAR_OF_ROUNDING**2 * rounding
+    steps = backend.upcast(spread / unit) ** 2 > CLEAR_OF_ROUNDING**2 * rounding
     constant = (variance <= 0) | ((variance <= rounding / 16) & ~steps)
-    matched = xp.where(xp.isfinite(residual), backend.widen(residual <= 256 * rounding), residual)
+    matched = xp.where(xp.isfinite(residual), backend.upcast(residual <= 256 * rounding), residual)
     scores = xp.where(constant, matched, 1 - residual / xp.where(constant, 1.0, variance))
-    return backend.total(scores, -1) / scores.shape[-1]
+    return backend.sum(scores, -1) / scores.shape[-1]

@@ -131,7 +131,7 @@ def source_of(
     """A list of `chunks` can be read again, if their moments prove not to be accurate enough."""
     total = total if check_flag("fit_intercept", intercept) else total._without_intercept()
     table, design = total._stand_in(intercept), total._design
-    with table.backend.exact():
+    with table.backend.full_precision():
         if isinstance(chunks, (list, tuple)):
             table = read_again(chunks, total, table, missing)
         check_stand_in(table, design, total._count_values)
@@ -168,13 +168,13 @@ def open_source(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
         source = source_of(total, intercept, X, missing)
-        with source.table.backend.exact():
+        with source.table.backend.full_precision():
             yield source
         return
     backend = backend_of(X, y, weights, live)
     if live is None:
         refuse_live(backend, (), f"xpfit.{caller}")
-    with backend.exact():
+    with backend.full_precision():
         table, design, flat = read_data(
             backend, X, y, weights, features, intercept, missing, labels
         )

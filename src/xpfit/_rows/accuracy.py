@@ -18,7 +18,7 @@ def user_lengths(table: Table) -> Array:
     """What takes each coefficient to the user's units, up to one factor for all, as a column."""
     if table.unit is None:
         return 1.0
-    unit = table.backend.widen(table.unit.x)
+    unit = table.backend.upcast(table.unit.x)
     return (table.backend.xp.min(unit, axis=-1, keepdims=True) / unit).mT
 
 
@@ -35,7 +35,7 @@ def error_scale(table: Table, variance: Array, curvature: Array, coef: Array, fr
     if table.unit is not None:
         lengths = user_lengths(table) ** 2
         exposure, squares = exposure * lengths, squares * lengths
-    worst, size = backend.largest(exposure), backend.total(squares)
+    worst, size = backend.max(exposure), backend.sum(squares)
     if variance is curvature and free is None:  # then the first is never the larger
         return size / worst
     standardised = curvature.mT @ (coef * coef)

@@ -30,7 +30,7 @@ def merged_values(backend: Backend, parts: tuple[Array, ...], eps: float) -> Arr
 
 def count_values(backend: Backend, values: Array) -> Array:
     """Of `least_values`, as a row."""
-    return backend.total(backend.widen(backend.xp.isfinite(values)))
+    return backend.sum(backend.upcast(backend.xp.isfinite(values)))
 
 
 def count_in_windows(table: Table, term: Polynomial, window: int) -> Array:
@@ -54,7 +54,7 @@ def count_in_windows(table: Table, term: Polynomial, window: int) -> Array:
         ]
         count = [xp.searchsorted(at, position, side="right") for at in (enters, leaves)]
         counts.append(count[0] - count[1])
-    return backend.widen(xp.stack(counts, axis=-1)[:, None, :])
+    return backend.upcast(xp.stack(counts, axis=-1)[:, None, :])
 
 
 def _inputs(table: Table) -> Table:
@@ -66,7 +66,7 @@ def _inputs(table: Table) -> Table:
 def _usable_inputs(table: Table, term: Polynomial, block: Block) -> Array:
     """The term's columns, with infinity in the rows that are absent."""
     backend = table.backend
-    values = backend.take_rows(block.x.mT, backend.place(term.columns)).mT
+    values = backend.take_rows(block.x.mT, backend.from_host(term.columns)).mT
     return (
         values if block.weights is None else backend.xp.where(block.weights != 0, values, math.inf)
     )

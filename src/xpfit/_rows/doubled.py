@@ -19,7 +19,7 @@ from xpfit._types import Array
 
 def precise_eps(table: Table) -> float:
     """The relative rounding of the terms of the sums in this module."""
-    eps = table.backend.eps(table.backend.wide)
+    eps = table.backend.accum_eps
     return eps * _spacing(table.backend, table.rows) if _needs_doubling(table) else eps
 
 
@@ -30,15 +30,17 @@ def precise_misfit(table: Table, moments: Covariances, plane: Plane) -> Misfit:
         return misfit(table, plane)
     rows = _SplitRows.of(table, moments)
     coef = rows.split_coef(plane.coef)
-    square = backend.xp.abs(moments.var_y - backend.total(plane.coef * moments.xy))
-    grid = _grid(table, square + backend.eps(backend.wide) * moments.var_y)
+    square = backend.xp.abs(moments.var_y - backend.sum(plane.coef * moments.xy))
+    grid = _grid(table, square + backend.accum_eps * moments.var_y)
 
     def sums(block: Block) -> tuple[Array, ...]:
         x = rows.split_features(block)
         high, low = rows.residuals(block, x, coef, plane.level)
         short = backend.xp.round(block.weighted(high) / grid) * grid
         long = (block.weighted(high) - short) + block.weighted(low)
-        return backend.column_dots(short + long, high), *_products(backend, x, _Split(short, long))
+        return backend.products.column_dots(short + long, high), *_products(
+            backend, x, _Split(short, long)
+        )
 
     totals = rows.table.reduce(sums, copies=2 * copies_for(table, plane))
     return Misfit(*[total / table.present for total in (totals[0], *rows.joined(totals[1:]))])
@@ -66,10 +68,12 @@ def precise_products(table: Table, moments: Covariances, values: Array) -> Array
 
     def sums(start: Array, count: int) -> tuple[Array, ...]:
         x = rows.split_features(rows.table.block(start, count))
-        parts = _Split(backend.rows(head, start, count), backend.rows(tail, start, count))
+        parts = _Split(
+            backend.slice_rows(head, start, count), backend.slice_rows(tail, start, count)
+        )
         return _products(backend, x, parts)
 
-    totals = backend.reduce_blocks(sums, table.rows, rows.table.block_size(copies=2))
+    totals = backend.flow.reduce_blocks(sums, table.rows, rows.table.block_size(copies=2))
     uncentred, total = rows.joined(totals)
     return uncentred - moments.mean_x.mT * total
 
@@ -99,7 +103,7 @@ def compensated_sum(terms: list[Array]) -> tuple[Array, Array]:
 
 def _needs_doubling(table: Table) -> bool:
     """The rows of a stand-in were rounded when they were made, so it has no digits to recover."""
-    return table.precision == table.backend.wide and not table.is_stand_in
+    return table.precision == table.backend.accum_dtype and not table.is_stand_in
 
 
 class _Split(NamedTuple):
@@ -136,7 +140,7 @@ class _SplitRows(NamedTuple):
         return _split_column(self.table.backend, coef * self.grid.mT, self.table.width)
 
     def residuals(self, block: Block, x: _Split, coef: _Split, level: Array) -> tuple[Array, Array]:
-        matmul = self.table.backend.matmul
+        matmul = self.table.backend.products.matmul
         rest = matmul(x.head, coef.tail) + matmul(x.tail, coef.head + coef.tail)
         return compensated_sum([matmul(x.head, coef.head), -block.y, level, self.centre_y, rest])
 
@@ -148,10 +152,11 @@ class _SplitRows(NamedTuple):
 
 def _products(backend: Backend, x: _Split, values: _Split) -> tuple[Array, ...]:
     return (
-        backend.cross(x.head, values.head),
-        backend.cross(x.head, values.tail) + backend.cross(x.tail, values.head + values.tail),
-        backend.column_sums(values.head),
-        backend.column_sums(values.tail),
+        backend.products.crossprod(x.head, values.head),
+        backend.products.crossprod(x.head, values.tail)
+        + backend.products.crossprod(x.tail, values.head + values.tail),
+        backend.products.column_sums(values.head),
+        backend.products.column_sums(values.tail),
     )
 
 
@@ -164,7 +169,7 @@ def _grid(table: Table, variance: Array) -> Array:
 
 def _spacing(backend: Backend, terms: int) -> float:
     """Relative to a typical value, so that a sum of `terms` products of heads is exact."""
-    bits = round(-math.log2(backend.eps(backend.wide)))
+    bits = round(-math.log2(backend.accum_eps))
     # Longer sums have terms of both signs, and rarely grow to their bound. The length is compared,
     # not computed with, so that `torch.compile` needs few programs for all row counts.
     growth = next((size for size in range(2, bits // 2, 4) if terms <= 2**size), bits // 2)

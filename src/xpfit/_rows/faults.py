@@ -28,7 +28,7 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
     size = table.block_size()
     for start in range(0, table.rows, size):
         block = table.block(start, min(size, table.rows - start))
-        values = block.x if block.y is None else backend.join([block.x, block.y], -1)
+        values = block.x if block.y is None else backend.concat([block.x, block.y], -1)
         bad = xp.isinf(values) if allow_missing else ~xp.isfinite(values)
         if block.weights is not None:
             bad = bad & (block.weights != 0)
@@ -57,7 +57,7 @@ def raise_on_bad_value(table: Table, design: Design, allow_missing: bool = False
 
 def raise_on_bad_weight(backend: Backend, weights: Array) -> None:
     xp = backend.xp
-    weights = backend.widen(backend.detach(weights))
+    weights = backend.upcast(backend.detach(weights))
     bad = ~(xp.isfinite(weights) & (weights >= 0))
     if not backend.any(bad):
         raise NoRows("sample_weight is zero for every row. At least one must be positive.")

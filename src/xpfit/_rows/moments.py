@@ -87,7 +87,7 @@ def _survey_under_trace(table: Table, square: bool) -> tuple[Table, Covariances]
         missed = _is_out_of_range(*first) | _is_off_centre(*first)
         # Members that share X share its centre, so they all try again.
         missed = backend.xp.reshape(backend.xp.any(missed), (1, 1))
-        unit, centre, moments = backend.branch(
+        unit, centre, moments = backend.flow.cond(
             missed, lambda: attempt(False), (unit, centre, moments)
         )
     return table._replace(unit=unit, centre=centre), moments
@@ -111,7 +111,7 @@ def _is_off_centre(table: Table, moments: Covariances) -> Array:
     rounding = CLEAR_OF_ROUNDING * backend.eps(table.dtype)
     near_x = moments.mean_x**2 <= moments.var_x.mT + (rounding * centre.x) ** 2
     near_y = moments.mean_y**2 <= 4 * moments.var_y + (rounding * centre.y) ** 2
-    return ~(backend.every(near_x) & backend.every(near_y))
+    return ~(backend.all_per_problem(near_x) & backend.all_per_problem(near_y))
 
 
 def _with_rare_steps(table: Table, moments: Covariances) -> Covariances:
@@ -119,8 +119,10 @@ def _with_rare_steps(table: Table, moments: Covariances) -> Covariances:
     backend, xp = table.backend, table.backend.xp
     variance, noise = backend.detach((moments.var_x, moments.noise))
     faint = (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
-    peak = backend.branch(
-        backend.some(faint), lambda: _peaks(*backend.detach((table, moments))), 0 * variance
+    peak = backend.flow.cond(
+        backend.any_per_problem(faint),
+        lambda: _peaks(*backend.detach((table, moments))),
+        0 * variance,
     )
     return moments._replace(noise=noise * real_share(xp, variance, noise, peak), peak=peak)
 
@@ -138,7 +140,7 @@ def _peaks(table: Table, moments: Covariances) -> Array:
     largest = table._replace(y=None).reduce(
         lambda block: largest_present(backend, block.x - mean, block.weights), backend.xp.maximum
     )
-    return backend.widen(largest).mT
+    return backend.upcast(largest).mT
 
 
 def largest_present(backend: Backend, values: Array, weights: Array) -> Array:
@@ -159,7 +161,7 @@ class Scaling(NamedTuple):
 def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
     """The mean, variance and `deviation` of each feature, as rows, in the user's units."""
     table, moments = survey(table, design, square=False)
-    unit = 1.0 if table.unit is None else table.backend.widen(table.unit.x)
+    unit = 1.0 if table.unit is None else table.backend.upcast(table.unit.x)
     mean = moments.mean_x if table.centre is None else table.origin + moments.mean_x
     return mean * unit, moments.var_x.mT * unit * unit, deviation(table, moments).mT * unit
 
@@ -167,7 +169,7 @@ def column_moments(table: Table, design: Design) -> tuple[Array, Array, Array]:
 def deviation(table: Table, moments: Covariances) -> Array:
     """The population deviation of each feature, or one of the user's units if it is constant."""
     backend, xp, varies = table.backend, table.backend.xp, moments.var_x > moments.noise
-    one = 1.0 if table.unit is None else 1 / backend.widen(table.unit.x).mT
+    one = 1.0 if table.unit is None else 1 / backend.upcast(table.unit.x).mT
     return xp.where(varies, xp.sqrt(xp.where(varies, moments.var_x, 1.0)), one)
 
 
@@ -194,7 +196,7 @@ def measure(table: Table, square: bool) -> Covariances:
     eps = None
     if peaks is not None:
         # Rounding averages out, except where one row dwarfs the many that are added after it.
-        dominance = backend.xp.max(backend.divide(peaks, yy), axis=-1, keepdims=True)
+        dominance = backend.xp.max(backend.safe_divide(peaks, yy), axis=-1, keepdims=True)
         eps = backend.eps(table.dtype) * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
     if table.intercept:
         xx = xx - (mean_x.mT if square else mean_x) * mean_x
@@ -204,7 +206,7 @@ def measure(table: Table, square: bool) -> Covariances:
     var_x = backend.diagonal(xx) if square else xx.mT
     size = var_x
     if table.centre is not None:
-        centre = (backend.widen(table.centre.x) + mean_x).mT
+        centre = (backend.upcast(table.centre.x) + mean_x).mT
         size = size + centre * centre
     noise = size * rounding(table) ** 2
     return Covariances(mean_x, mean_y, var_x, yy, xx if square else None, xy, noise, eps=eps)
@@ -219,21 +221,23 @@ def _averages(table: Table, square: bool) -> _Sums:
         x, y, weights = block
         weighted_y = block.weighted(y)
         if in_strips:
-            xx = backend.upper_gram(x, weights)
+            xx = backend.products.upper_gram(x, weights)
         else:
-            xx = (backend.cross if square else backend.column_dots)(block.weighted(x), x)
+            xx = (backend.products.crossprod if square else backend.products.column_dots)(
+                block.weighted(x), x
+            )
         return _Sums(
             xx,
-            backend.cross(x, weighted_y),
-            backend.column_dots(weighted_y, y),
-            backend.column_sums(x, weights) if table.intercept else None,
-            backend.column_sums(y, weights) if table.intercept else None,
-            backend.widen(backend.largest(weighted_y * y)) if coarse else None,
+            backend.products.crossprod(x, weighted_y),
+            backend.products.column_dots(weighted_y, y),
+            backend.products.column_sums(x, weights) if table.intercept else None,
+            backend.products.column_sums(y, weights) if table.intercept else None,
+            backend.upcast(backend.max(weighted_y * y)) if coarse else None,
         )
 
     totals = table.reduce(sums, square=square)
     xx, *others = [None if total is None else total / table.present for total in totals]
-    return _Sums(backend.mirror(xx) if in_strips else xx, *others)
+    return _Sums(backend.products.mirror(xx) if in_strips else xx, *others)
 
 
 def rounding(table: Table) -> Any:
@@ -261,7 +265,7 @@ def recentre(table: Table, moments: Covariances, centre: Pair) -> tuple[Table, C
     backend = table.backend
     assert table.centre is not None
     x, y = [
-        mean + (backend.widen(old) - backend.widen(new))
+        mean + (backend.upcast(old) - backend.upcast(new))
         for mean, old, new in zip(
             (moments.mean_x, moments.mean_y), table.centre, centre, strict=True
         )
@@ -286,8 +290,8 @@ def centre_and_measure(
     floor_x, floor_y = CLEAR_OF_ROUNDING**2 * moments.noise + low, low
     if guess:
         floor_x, floor_y = floor_x + moments.mean_x.mT**2, floor_y + moments.mean_y**2
-    usual = backend.every((var_x > floor_x) & (var_x < high))
-    return table, moments, ~(usual & backend.every((var_y > floor_y) & (var_y < high)))
+    usual = backend.all_per_problem((var_x > floor_x) & (var_x < high))
+    return table, moments, ~(usual & backend.all_per_problem((var_y > floor_y) & (var_y < high)))
 
 
 def _means(table: Table) -> Pair:
@@ -295,13 +299,13 @@ def _means(table: Table) -> Pair:
 
     def sums(block: Block) -> tuple[Array, Array]:
         x, y, weights = block
-        return backend.column_sums(x, weights), backend.column_sums(y, weights)
+        return backend.products.column_sums(x, weights), backend.products.column_sums(y, weights)
 
     x, y = table.reduce(sums)
     x, y = x / table.present, y / table.present
     # That of integer targets is whole, so that subtracting it is exact.
     if table.has_integer_targets:
-        unit = 1.0 if table.unit is None else backend.widen(table.unit.y)
+        unit = 1.0 if table.unit is None else backend.upcast(table.unit.y)
         y = backend.xp.round(y * unit) / unit
     return Pair(backend.cast(x, table.dtype), backend.cast(y, table.dtype))
 
@@ -316,9 +320,9 @@ def _safe_range(table: Table) -> tuple[float, float]:
 def _is_out_of_range(table: Table, moments: Covariances) -> Array:
     """False where every variance is safe, or small only because its column is constant."""
     backend, (low, high) = table.backend, _safe_range(table)
-    size_y = moments.var_y + (0 if table.centre is None else backend.widen(table.centre.y) ** 2)
+    size_y = moments.var_y + (0 if table.centre is None else backend.upcast(table.centre.y) ** 2)
     sizes = (moments.noise / rounding(table) ** 2, size_y)
-    x, y = [backend.every((size > low) & (size < high)) for size in sizes]
+    x, y = [backend.all_per_problem((size > low) & (size < high)) for size in sizes]
     return ~(x & y)
 
 

@@ -70,7 +70,7 @@ def read_data(
     y = _read_targets(backend, y, X)
     if known and targets != known.targets and sorted(targets) == sorted(known.targets):
         order = [targets.index(name) for name in known.targets]
-        y = backend.xp.take(y, backend.place(order), axis=1)
+        y = backend.xp.take(y, backend.from_host(order), axis=1)
     flat = y.ndim < X.ndim
     table = _plain_table(backend, X, y, flat, typed, check_flag("fit_intercept", intercept))
 
@@ -88,7 +88,7 @@ def read_data(
 
 
 def _read_targets(backend: Backend, y: Any, X: Array) -> Array:
-    if backend.wide != backend.xp.float64 and backend_of(y) is HOST:
+    if backend.accum_dtype != backend.xp.float64 and backend_of(y) is HOST:
         y = read_host(y, "y")
         if (
             y.dtype.kind in "iu" and y.size and np.abs(y).max() >= 2**31
@@ -118,7 +118,7 @@ def _plain_table(
         raise ValueError(f"X has no {lacking}: its shape is {tuple(X.shape)}.")
     has_a_say = typed and backend.is_float(y.dtype)  # labels and counts take the type of X too
     precision = result_dtype(backend, X, y) if has_a_say else result_dtype(backend, X)
-    y, dtype = _beside(X, y, "y", flat), backend.working(precision)
+    y, dtype = _beside(X, y, "y", flat), backend.working_dtype(precision)
     table = Table(backend, X, y, (), X.shape[-1], precision, dtype, intercept, float(X.shape[-2]))
     check_memory(table, square=False)
     return table
@@ -159,7 +159,9 @@ def _with_design(table: Table, frame: Columns | None, features: Any) -> tuple[Ta
 def _ready(table: Table) -> Table:
     """In the arithmetic that it needs, and with any plain functions called if that is better."""
     backend = table.backend
-    if table.dtype != backend.wide and (table.is_small or _has_long_integers(backend, table.y)):
+    if table.dtype != backend.accum_dtype and (
+        table.is_small or _has_long_integers(backend, table.y)
+    ):
         table = table.widened()
     functions = [term for term in table.terms if isinstance(term, Function)]
     if functions and (table.is_small or any(term.live for term in functions)):
@@ -182,7 +184,7 @@ def read_inputs(backend: Backend, X: Any, design: Design) -> Table:
     X, schema = read_matrix(backend, X, design.schema)
     read_design(backend, X, design, None, schema)
     precision = result_dtype(backend, X)
-    dtype = backend.working(precision)
+    dtype = backend.working_dtype(precision)
     return Table(backend, X, None, design.terms, design.width, precision, dtype, True, X.shape[-2])
 
 

@@ -28,8 +28,8 @@ class Misfit(NamedTuple):
 
 def fitted(table: Table, block: Block, plane: Plane) -> Array:
     backend = table.backend
-    values = backend.matmul(block.x, backend.cast(plane.coef, table.dtype))
-    return backend.add_into(values, backend.cast(plane.level, table.dtype))
+    values = backend.products.matmul(block.x, backend.cast(plane.coef, table.dtype))
+    return backend.plus_row(values, backend.cast(plane.level, table.dtype))
 
 
 def copies_for(table: Table, plane: Plane) -> int:
@@ -56,9 +56,9 @@ def misfits(table: Table, *asked: tuple[Plane, bool]) -> list[Misfit]:
         residual = fitted(table, block, plane) - block.y if aimed else fitted(table, block, plane)
         weighted = block.weighted(residual)
         return Misfit(
-            backend.column_dots(weighted, residual),
-            backend.cross(block.x, weighted),
-            backend.column_sums(weighted),
+            backend.products.column_dots(weighted, residual),
+            backend.products.crossprod(block.x, weighted),
+            backend.products.column_sums(weighted),
         )
 
     totals = table.reduce(
@@ -78,11 +78,13 @@ def products(table: Table, moments: Covariances, values: Array) -> Array:
     backend, table = table.backend, table._replace(y=None)
 
     def sums(start: Array, count: int) -> Array:
-        part = backend.cast(backend.rows(values, start, count), table.dtype)
-        return backend.cross(table.block(start, count).x, part)
+        part = backend.cast(backend.slice_rows(values, start, count), table.dtype)
+        return backend.products.crossprod(table.block(start, count).x, part)
 
-    total = backend.reduce_blocks(sums, table.rows, table.block_size(), parallel=not table.terms)
-    return total - moments.mean_x.mT * backend.total(values)
+    total = backend.flow.reduce_blocks(
+        sums, table.rows, table.block_size(), parallel=not table.terms
+    )
+    return total - moments.mean_x.mT * backend.sum(values)
 
 
 def skip_centring(table: Table, moments: Covariances, digits: float | None = None) -> Table:

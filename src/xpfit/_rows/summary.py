@@ -52,7 +52,7 @@ def summarise(table: Table, design: Design) -> Summary:
     triangle, means = None, [moments.mean_x, moments.mean_y]
     if moments.xx is not None:
         triangle = _from_moments(table, moments)
-        if triangle is None and table.dtype != backend.wide:
+        if triangle is None and table.dtype != backend.accum_dtype:
             table = table.widened()
             moments = measure(table, True)._replace(varies=moments.varies, peak=moments.peak)
             triangle, means = _from_moments(table, moments), [moments.mean_x, moments.mean_y]
@@ -86,19 +86,21 @@ def _by_cholesky(table: Table, moments: Covariances) -> tuple[Triangle, Plane, A
     backend, xp = table.backend, table.backend.xp
     eps = backend.eps(table.dtype) if moments.eps is None else moments.eps
     r, c, coef, gain = _factorise(backend, moments.xx, moments.xy, moments.mean_x.mT**2)
-    square = moments.var_y - backend.total(c * c)
-    size = backend.total(coef * coef * moments.var_x)
+    square = moments.var_y - backend.sum(c * c)
+    size = backend.sum(coef * coef * moments.var_x)
     slack = eps * gain
     if table.rounds_terms:  # whose rounding is relative to their size, not to their spread
-        slack = slack + xp.sqrt(gain * backend.total(backend.divide(moments.noise, moments.var_x)))
+        slack = slack + xp.sqrt(
+            gain * backend.sum(backend.safe_divide(moments.noise, moments.var_x))
+        )
 
     def is_accurate() -> Array:
         scale = error_scale(table, moments.var_x, moments.var_x, coef, moments.var_x > 0)
         error = slack * slack * exposed_to_rounding(table, moments, size)
-        return backend.every(error <= table.tolerance**2 * scale)
+        return backend.all_per_problem(error <= table.tolerance**2 * scale)
 
-    harmless = (gain <= _HARMLESS_GAIN) & (table.dtype == backend.wide)
-    accurate = backend.branch(~harmless, is_accurate, harmless)
+    harmless = (gain <= _HARMLESS_GAIN) & (table.dtype == backend.accum_dtype)
+    accurate = backend.flow.cond(~harmless, is_accurate, harmless)
     return (
         Triangle(r, c, xp.sqrt(backend.at_least(square, 0.0))),
         Plane(coef, moments.mean_y - moments.mean_x @ coef),
@@ -111,10 +113,10 @@ def _factorise(backend: Backend, xx: Array, xy: Array, excess: Array) -> tuple[A
     """r and c of the triangle, the solution, and how much the factor magnifies rounding."""
     empty = backend.diagonal(xx) == 0  # a column that is exactly constant needs no QR
     xx = backend.add_diagonal(xx, backend.cast(empty, xx.dtype))
-    lower = backend.cholesky(xx)
-    inverse = backend.invert_lower(lower)
+    lower = backend.linalg.cholesky(xx)
+    inverse = backend.linalg.invert_lower(lower)
     c = inverse @ xy
-    gain = backend.total(inverse * inverse) @ (backend.diagonal(xx) + excess) + (2 - xx.shape[-1])
+    gain = backend.sum(inverse * inverse) @ (backend.diagonal(xx) + excess) + (2 - xx.shape[-1])
     return backend.xp.where(empty, 0.0, lower.mT), c, inverse.mT @ c, gain
 
 
@@ -123,8 +125,8 @@ def _reduce(backend: Backend, x: Array, y: Array) -> Triangle:
     scale = backend.power_of_two(backend.xp.max(backend.xp.abs(x), axis=-2, keepdims=True))
     scaled = x / scale
     r, c, coef, gain = _factorise(backend, scaled.mT @ scaled, scaled.mT @ y, 0.0)
-    quick = Triangle(r * scale, c, backend.length(y - scaled @ coef))
-    return backend.branch(
+    quick = Triangle(r * scale, c, backend.norm(y - scaled @ coef))
+    return backend.flow.cond(
         ~(gain < backend.eps(x.dtype) ** (-1 / 6)), lambda: reduce_rows(backend, x, y), quick
     )
 
@@ -134,21 +136,21 @@ def _in_users_units(table: Table, mean: Pair, triangle: Triangle, peak: Array) -
     backend = table.backend
     centre = table.widened().centre
     assert centre is not None
-    weight = backend.full((1, 1), 1, backend.wide) * table.present
+    weight = backend.full((1, 1), 1, backend.accum_dtype) * table.present
     if table.weights is not None:
         weight = weight * table.mean_weight
     peak = 0 * mean.x if peak is None else peak.mT
     if table.unit is not None:
-        x, y = [backend.widen(unit) for unit in table.unit]
+        x, y = [backend.upcast(unit) for unit in table.unit]
         centre, mean = [Pair(pair.x * x, pair.y * y) for pair in (centre, mean)]
         triangle = Triangle(triangle.r * x, triangle.c * y, triangle.rest * y)
         peak = peak * x
-    eps = backend.full((1, 1), backend.eps(table.dtype), backend.wide)
+    eps = backend.full((1, 1), backend.eps(table.dtype), backend.accum_dtype)
     return Summary(weight, centre, mean, triangle, stored_eps(table), peak, eps)
 
 
 def stored_eps(table: Table) -> Array:
-    return (table.backend.full((table.width, 1), 1, table.backend.wide) * rounding(table)).mT
+    return (table.backend.full((table.width, 1), 1, table.backend.accum_dtype) * rounding(table)).mT
 
 
 @kernel
@@ -158,7 +160,7 @@ def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
     weights, centres, means = map_arrays(
         lambda *arrays: xp.concat(arrays), *[part[:3] for part in parts]
     )
-    weight = backend.total(weights)
+    weight = backend.sum(weights)
     shares = weights / weight
     roots, sides = xp.sqrt(shares), []
     for side, (centre, mean) in enumerate(zip(centres, means, strict=True)):
@@ -172,11 +174,11 @@ def merge(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
         sides.append((middle, rest, apart, xp.concat([*within, roots * apart])))
     (centre_x, mean_x, apart, x), (centre_y, mean_y, _, y) = sides
     coarsest, peak, eps = map_arrays(
-        lambda *rows: backend.largest(xp.concat(rows)), *[part[4:] for part in parts]
+        lambda *rows: backend.max(xp.concat(rows)), *[part[4:] for part in parts]
     )
-    peak = xp.maximum(peak, backend.largest(xp.abs(apart)))
+    peak = xp.maximum(peak, backend.max(xp.abs(apart)))
     r, c, rest = _reduce(backend, x, y) if x.shape[0] > x.shape[1] else Triangle(x, y, 0 * mean_y)
-    rest = backend.length(
+    rest = backend.norm(
         xp.concat([rest, roots * xp.concat([part.triangle.rest for part in parts])])
     )
     centre, mean = Pair(centre_x, centre_y), Pair(mean_x, mean_y)
@@ -204,7 +206,7 @@ def stand_in(backend: Backend, summary: Summary, precision: DType, intercept: bo
         (),
         width,
         precision,
-        backend.wide,
+        backend.accum_dtype,
         intercept,
         2 * half,
         offset=summary.centre,
@@ -217,7 +219,7 @@ def _eps_that_matters(backend: Backend, summary: Summary, precision: DType) -> A
     xp, eps = backend.xp, backend.at_least(summary.stored_eps, backend.eps(precision))
     size = xp.abs(summary.centre.x)
     spread, peak = [
-        backend.divide(row, size) for row in (backend.length(summary.triangle.r), summary.peak)
+        backend.safe_divide(row, size) for row in (backend.norm(summary.triangle.r), summary.peak)
     ]
     return eps * xp.sqrt(real_share(xp, spread * spread, eps * eps, peak))
 
@@ -235,7 +237,7 @@ def survey_from(summary: Summary, table: Table) -> tuple[Table, Covariances]:
 @kernel
 def _sizes(backend: Backend, summary: Summary) -> Pair:
     (r, c, rest), (x, y) = summary.triangle, summary.centre
-    return Pair(*[backend.length(backend.xp.concat(side)) for side in ([r, x], [c, rest, y])])
+    return Pair(*[backend.norm(backend.xp.concat(side)) for side in ([r, x], [c, rest, y])])
 
 
 @kernel
@@ -252,7 +254,7 @@ def _moments_of(table: Table, summary: Summary) -> tuple[Table, Covariances]:
     else:  # the means are one more row
         r, c = xp.concat([r, level.mT]), xp.concat([c, centre.y + mean.y])
         level, mean = 0 * level, Pair(0 * mean.x, 0 * mean.y)
-    xx, var_y = backend.cross(r, r), backend.total(c * c) + rest * rest
+    xx, var_y = backend.products.crossprod(r, r), backend.sum(c * c) + rest * rest
     var_x = backend.diagonal(xx)
     noise = (var_x + level * level) * _eps_that_matters(backend, summary, table.precision).mT ** 2
     return table, Covariances(
@@ -260,7 +262,7 @@ def _moments_of(table: Table, summary: Summary) -> tuple[Table, Covariances]:
         var_x,
         var_y,
         xx,
-        backend.cross(r, c),
+        backend.products.crossprod(r, c),
         noise,
         var_x > noise,
         None,

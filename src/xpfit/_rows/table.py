@@ -121,7 +121,7 @@ class Table(NamedTuple):
     @property
     def rounds_terms(self) -> bool:
         """Whether its terms would come out more accurately in the widest float."""
-        return bool(self.terms) and self.dtype != self.backend.wide
+        return bool(self.terms) and self.dtype != self.backend.accum_dtype
 
     @property
     def precision_name(self) -> str:
@@ -137,18 +137,18 @@ class Table(NamedTuple):
     def origin(self) -> Array:
         """The centre of the features, in the widest float. The table must have one."""
         assert self.centre is not None
-        return self.backend.widen(self.centre.x)
+        return self.backend.upcast(self.centre.x)
 
     def widened(self) -> Table:
         backend = self.backend
-        centre = map_arrays(lambda row: backend.widen(row), self.centre)
-        return self._replace(dtype=backend.wide, centre=centre)
+        centre = map_arrays(lambda row: backend.upcast(row), self.centre)
+        return self._replace(dtype=backend.accum_dtype, centre=centre)
 
     def present_rows(self) -> Any:
         """On the host, whether each row has a positive weight."""
         if not self.masked:
             return np.ones(self.rows, bool)
-        return self.backend.to_host(self.backend.widen(self.weights) != 0)[:, 0]
+        return self.backend.to_host(self.backend.upcast(self.weights) != 0)[:, 0]
 
     def subset(self, index: Array) -> Table:
         """The rows at `index`, which must all be present."""
@@ -161,17 +161,17 @@ class Table(NamedTuple):
         backend, rows = self.backend, len(index)
         part = self._replace(present=float(rows), masked=False)
         if (
-            backend.has_views
+            backend.sizes.has_views
             and rows == index[-1] - index[0] + 1
             and (index[1:] > index[:-1]).all()
         ):
             X, y, weights = map_arrays(
-                lambda array: backend.rows(array, int(index[0]), rows),
+                lambda array: backend.slice_rows(array, int(index[0]), rows),
                 (self.X, self.y, self.weights),
             )
             part = part._replace(X=X, y=y, weights=weights, first_row=int(index[0]))
         else:
-            part = part.subset(backend.place(index))
+            part = part.subset(backend.from_host(index))
         if self.weights is None:
             return part
         weights = (
@@ -179,7 +179,7 @@ class Table(NamedTuple):
             if part.selection is None
             else backend.take_rows(self.weights, part.selection)
         )
-        share = backend.total(backend.widen(weights) / self.mean_weight) / rows
+        share = backend.sum(backend.upcast(weights) / self.mean_weight) / rows
         return part._replace(mean_weight=self.mean_weight * share)
 
     def sample(self, rows: int) -> Table:
@@ -209,7 +209,7 @@ class Table(NamedTuple):
             return self.take(start + backend.arange(count))
         if count == self.rows:
             return self._prepare(self.X, self.y, self.weights)
-        return self._read(lambda array: backend.rows(array, start, count))
+        return self._read(lambda array: backend.slice_rows(array, start, count))
 
     def take(self, index: Array) -> Block:
         if self.selection is not None:
@@ -253,7 +253,7 @@ class Table(NamedTuple):
         if self.rows * self._row_elements() * copies <= SMALL_TABLE:
             return measure(self.block(0, self.rows))
         parallel = self._is_parallel() and not (square and self.width > NARROW)
-        return self.backend.reduce_blocks(
+        return self.backend.flow.reduce_blocks(
             lambda start, count: measure(self.block(start, count)),
             self.rows,
             self.block_size(square, copies),
@@ -267,7 +267,7 @@ class Table(NamedTuple):
             for piece in self.each_piece():
                 state = piece.fold(step, state)
             return state
-        return self.backend.fold_blocks(
+        return self.backend.flow.fold_blocks(
             lambda state, start, count: step(state, self.block(start, count)),
             state,
             self.rows,
@@ -276,7 +276,7 @@ class Table(NamedTuple):
 
     def map(self, compute: Callable[[Block], Array]) -> Array:
         """A result for each row."""
-        return self.backend.map_blocks(
+        return self.backend.flow.map_blocks(
             lambda start, count: compute(self.block(start, count)),
             self.rows,
             self.block_size(),
@@ -288,9 +288,11 @@ class Table(NamedTuple):
             return self.rows
         least = 8 if self.X.ndim == 2 else 256
         if square:  # adding up d × d matrices must cost little beside making them
-            least = min(self.backend.block_rows, max(1024, self.rows // 12))
+            least = min(self.backend.sizes.gram_rows, max(1024, self.rows // 12))
         itemsize = 8 if self.dtype == self.backend.xp.float64 else 4
-        size = max(self.backend.block_bytes // (itemsize * copies * self._row_elements()), least)
+        size = max(
+            self.backend.sizes.block_bytes // (itemsize * copies * self._row_elements()), least
+        )
         if size < 512 or self.rows < 2048:
             return size
         # Equal blocks of whole stacks, and a short rest.
@@ -320,9 +322,13 @@ class Table(NamedTuple):
                 [x.mT, *[term.build(backend, x).mT for term in self.terms]], axis=-2
             ).mT
         if weights is not None:
-            weights = backend.cast(backend.widen(weights) / self.mean_weight, dtype)
+            weights = backend.cast(backend.upcast(weights) / self.mean_weight, dtype)
         if y is not None:
-            whole = self.centre is not None and y.dtype == backend.integer and dtype == backend.wide
+            whole = (
+                self.centre is not None
+                and y.dtype == backend.index_dtype
+                and dtype == backend.accum_dtype
+            )
             y = self._adjust_integers(y, weights) if whole else self._adjust(y, weights, 1)
         return Block(self._adjust(x, weights, 0), y, weights)
 
@@ -345,7 +351,7 @@ class Table(NamedTuple):
             )
         if centre is not None:
             built = side == 0 and (bool(self.terms) or isinstance(self.X, Columns))
-            values = backend.minus_row(values, centre, scratch=built)
+            values = backend.minus_row(values, centre, overwrite=built)
         if self.masked:
             # An absent row may hold anything. Harmless values stay, for the weight's derivative.
             harmless = xp.abs(values) < 1 / backend.eps(self.dtype)

@@ -21,14 +21,14 @@ def reduce_rows(backend: Backend, x: Array, y: Array) -> Triangle:
     """The triangle of at least as many rows as columns."""
     width = x.shape[-1]
     if x.shape[:-2] == y.shape[:-2] and y.shape[-1] <= 2 * width:
-        joint = backend.triangle(backend.xp.concat([x, y], axis=-1))
+        joint = backend.linalg.qr_r(backend.xp.concat([x, y], axis=-1))
         r, c = joint[..., :width, :width], joint[..., :width, width:]
         rest = joint[..., width:, width:] if joint.shape[-2] > width else 0 * c
     else:  # one factorisation of x serves all targets
-        q, r = backend.qr(x)
-        c = backend.cross(q, y)
-        rest = y - backend.matmul(q, c)
-    return Triangle(r, c, backend.length(rest))
+        q, r = backend.linalg.qr(x)
+        c = backend.products.crossprod(q, y)
+        rest = y - backend.products.matmul(q, c)
+    return Triangle(r, c, backend.norm(rest))
 
 
 @kernel
@@ -45,7 +45,9 @@ def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
         if block.weights is not None:
             root = xp.sqrt(block.weights)
             x, y = root * x, root * y
-        new = reduce_rows(backend, backend.join([state.r, x], -2), backend.join([state.c, y], -2))
+        new = reduce_rows(
+            backend, backend.concat([state.r, x], -2), backend.concat([state.c, y], -2)
+        )
         return new._replace(rest=xp.hypot(state.rest, new.rest))
 
     width, targets = table.width + lead, table.y.shape[-1]
@@ -55,7 +57,7 @@ def triangulate(table: Table) -> tuple[Triangle, Array, Array]:
         (*table.batch, 1, targets),
     )
     r, c, rest = table.fold(
-        absorb, Triangle(*[backend.full(shape, 0, backend.wide) for shape in shapes])
+        absorb, Triangle(*[backend.full(shape, 0, backend.accum_dtype) for shape in shapes])
     )
     mean_x, mean_y = [
         top / r[..., :1, :1] if lead else 0 * top for top in (r[..., :1, lead:], c[..., :1, :])

@@ -19,7 +19,7 @@ from xpfit._types import Array
 
 def read_weights(backend: Backend, weights: Any, X: Array, comparable: bool) -> Array:
     """Unless they must be `comparable` with others, they may come back rescaled."""
-    if not comparable and backend.wide != backend.xp.float64 and backend_of(weights) is HOST:
+    if not comparable and backend.accum_dtype != backend.xp.float64 and backend_of(weights) is HOST:
         weights = read_host(weights, "sample_weight")
         top = np.nanmax(weights, initial=0)
         if 0 < top < 1e-30 or 1e30 < top < np.inf:  # they would not survive the move
@@ -44,7 +44,7 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
     xp, rows = backend.xp, weights.shape[-2]
 
     def read(start: Any, count: int) -> Array:
-        return backend.widen(backend.rows(weights, start, count))
+        return backend.upcast(backend.slice_rows(weights, start, count))
 
     def extremes(start: Any, count: int) -> tuple[Array, Array]:
         block = backend.detach(read(start, count))
@@ -52,10 +52,12 @@ def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
 
     def sums(start: Any, count: int) -> tuple[Array, Array]:
         block = read(start, count)
-        return backend.total(block / top), backend.total(backend.widen(block > 0))
+        return backend.sum(block / top), backend.sum(backend.upcast(block > 0))
 
-    top, negative = backend.reduce_blocks(extremes, rows, backend.block_bytes // 16, xp.maximum)
-    total, present = backend.reduce_blocks(sums, rows, backend.block_bytes // 16)
+    top, negative = backend.flow.reduce_blocks(
+        extremes, rows, backend.sizes.block_bytes // 16, xp.maximum
+    )
+    total, present = backend.flow.reduce_blocks(sums, rows, backend.sizes.block_bytes // 16)
     sound = (negative <= 0) & (total >= 1)
     return xp.where(sound, total / present * top, xp.nan), present, sound
 
@@ -65,7 +67,7 @@ def effective_rows(table: Table) -> Any:
     backend = table.backend
     if table.weights is None:
         return table.rows
-    each = [backend.widen(backend.largest(piece.weights)) for piece in table.each_piece()]
+    each = [backend.upcast(backend.max(piece.weights)) for piece in table.each_piece()]
     return table.present * (table.mean_weight / functools.reduce(backend.xp.maximum, each))
 
 
@@ -78,14 +80,14 @@ def without_missing(table: Table, schema: Schema | None, weights: Array, labels:
         raise_on_bad_value(table, Design(table.width, (), schema), allow_missing=True)
     gaps = gaps & ~infinite
     if labels is not None and np.shape(unlabelled := missing_labels(labels)) == (table.rows,):
-        gaps = gaps | backend.place(unlabelled[:, None])
+        gaps = gaps | backend.from_host(unlabelled[:, None])
     if weights is not None:
-        weights = backend.widen(weights)
+        weights = backend.upcast(weights)
         gaps = gaps | xp.isnan(weights)
         weights = xp.where(gaps, 0.0, weights)
     elif backend.traced or backend.any(gaps):
         weights = ~gaps
-    if not backend.traced and weights is not None and backend.any(backend.every(gaps)):
+    if not backend.traced and weights is not None and backend.any(backend.all_per_problem(gaps)):
         raise NoRows('Every row has a missing value, so missing="drop" leaves none to fit.')
     return weights
 
@@ -109,5 +111,5 @@ def log_weight_sum(table: Table) -> float:
     """The sum of the logarithms of the positive weights, scaled to average one."""
     if table.weights is None:
         return 0.0
-    xp, weights = table.backend.xp, table.backend.widen(table.weights)
+    xp, weights = table.backend.xp, table.backend.upcast(table.weights)
     return float(xp.sum(xp.log(xp.where(weights > 0, weights / table.mean_weight, 1.0))))

@@ -121,7 +121,7 @@ def _split(
     elif hasattr(folds, "split") or is_list_of_splits(folds):
         pairs = folds
         if hasattr(folds, "split"):
-            y = table.backend.to_host(table.backend.widen(table.y))
+            y = table.backend.to_host(table.backend.upcast(table.y))
             labels = () if groups is None else (backend_of(groups).to_host(groups),)
             pairs = list(
                 folds.split(np.empty((table.rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels)

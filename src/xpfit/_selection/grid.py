@@ -50,10 +50,10 @@ class Grid(NamedTuple):
 
         def stack(values: Any, fixed: Array) -> Array:
             values = backend.xp.reshape(
-                backend.widen(read_array(backend, values, "the grid")), shape
+                backend.upcast(read_array(backend, values, "the grid")), shape
             )
             return values + (
-                backend.full((table.width, 1), 0, backend.wide) if fixed is None else fixed
+                backend.full((table.width, 1), 0, backend.accum_dtype) if fixed is None else fixed
             )
 
         l1, l2, base = self
@@ -94,7 +94,7 @@ def read_grid(
     counts = [axis.shape[0] for axis in axes]
     check_points(table, math.prod(counts))
     l1, l2 = [
-        backend_of(axis).xp.take(axis, backend_of(axis).place(index.ravel()))
+        backend_of(axis).xp.take(axis, backend_of(axis).from_host(index.ravel()))
         for axis, index in zip(axes, np.indices(counts), strict=True)
     ]
     return Grid(l1, l2, base)
@@ -113,7 +113,7 @@ def _read_axis(table: Table, given: Any, name: str) -> Any:
         return read_values(given, f"{name}_grid")
     backend = table.backend
     arrays = [
-        backend.widen(read_array(backend, value, f"{name}_grid", table.X)) for value in values
+        backend.upcast(read_array(backend, value, f"{name}_grid", table.X)) for value in values
     ]
     axis = backend.xp.stack(arrays) if isinstance(given, (list, tuple)) else arrays[0]
     if axis.ndim != 1 or not axis.shape[0]:
@@ -165,5 +165,5 @@ def _automatic(
 
 
 def unit_penalty(table: Table, base: Penalty) -> Penalty:
-    ones = table.backend.full((table.width, 1), 1, table.backend.wide)
+    ones = table.backend.full((table.width, 1), 1, table.backend.accum_dtype)
     return base._replace(l1=ones, l2=ones)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend.batches import take_problems
 from xpfit._features.design import Design
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.penalty import Penalty
@@ -53,7 +54,9 @@ class _Part(NamedTuple):
 
 def precise_summary(table: Table, design: Design) -> Summary | None:
     """Leverages near one need all the digits that the device has."""
-    precise = table.widened()._replace(precision=table.backend.wide, stored_eps=stored_eps(table))
+    precise = table.widened()._replace(
+        precision=table.backend.accum_dtype, stored_eps=stored_eps(table)
+    )
     return summary_if_tall(precise, design)
 
 
@@ -68,10 +71,10 @@ class LeaveOneOut:
         self._family, self._penalty = _pose(table, design, summary, grid, self._saturated)
 
         # No refinement mends a leverage, so the factors must be accurate by themselves.
-        most_slack = table.backend.eps(table.backend.wide) ** (2 / 3)
+        most_slack = table.backend.accum_eps ** (2 / 3)
         self._bands = list(family.bands(self._family, most_slack))
         in_band_order = np.concatenate([band.members for band in self._bands])
-        self._places = table.backend.place(np.argsort(in_band_order))
+        self._places = table.backend.from_host(np.argsort(in_band_order))
         self._unrefined = None
         if not self._saturated:
             points = np.arange(len(grid.l2))
@@ -80,8 +83,8 @@ class LeaveOneOut:
     def outcome(self, points: Any) -> Outcome:
         """The fits on all rows at these points, which are in rising order."""
         problem, backend = self._family.problem, self._table.backend
-        penalty, solution = backend.take_members(
-            (self._penalty, self._unrefined), problem.batch, backend.place(points)
+        penalty, solution = take_problems(
+            backend, (self._penalty, self._unrefined), problem.batch, backend.from_host(points)
         )
         if solution is None or not backend.all(solution.converged):
             solution = family.solve_bands(self._family, self._bands, points)
@@ -110,13 +113,15 @@ class LeaveOneOut:
             return
         assert self._unrefined is not None
         coef, level = _side_by_side(backend, *self._unrefined.plane)
-        size = backend.block_bytes // (8 * (coef.shape[-1] + table.width))
+        size = backend.sizes.block_bytes // (8 * (coef.shape[-1] + table.width))
         size = max(size, min(_LEAST_ROWS, table.width))
         flags_of_blocks = []
         for start in range(0, table.rows, size):
             rows = np.arange(start, min(start + size, table.rows))
             block = (
-                problem.table.block(start, len(rows)) if backend.has_views else backend.place(rows)
+                problem.table.block(start, len(rows))
+                if backend.sizes.has_views
+                else backend.from_host(rows)
             )
             errors, shares, unsure = _ratios(problem, block, factors, self._places, coef, level)
             flags_of_blocks.append(unsure)
@@ -137,14 +142,16 @@ class LeaveOneOut:
             parts = [*common, summarise(table.part(rest), design)] if len(rest) else common
             others = stand_in(backend, merge_all(backend, parts), table.precision, table.intercept)
             check_stand_in(others, design, counts_in(table, np.union1d(bulk, rest)))
-            x, y, weight = table.take(backend.place(np.array([row])))
+            x, y, weight = table.take(backend.from_host(np.array([row])))
             share = (1.0 if weight is None else float(weight[0, 0])) / table.count
             penalty = self._penalty._replace(l2=self._penalty.l2 / (1 - share))
             solution, origin, _ = minimise(others, design, penalty, SOLVERS["normal"])
             coef, level = solution.plane
             errors = (x if origin is None else x - origin) @ coef + (level - y)
             yield _Part(
-                [row], backend.moveaxis(errors, 0, 1), backend.full((1, 1), share, backend.wide)
+                [row],
+                backend.moveaxis(errors, 0, 1),
+                backend.full((1, 1), share, backend.accum_dtype),
             )
 
 
@@ -156,7 +163,10 @@ def _pose(
     ones = unit_penalty(table, grid.base)._replace(l1=None)
     problem, users = pose(*surveyed(rows, design, not saturated, summary), ones, None)
     check_terms(problem, design)
-    strengths, pattern = backend.place(grid.l2[:, None, None], backend.wide), problem.penalty.l2
+    strengths, pattern = (
+        backend.from_host(grid.l2[:, None, None], backend.accum_dtype),
+        problem.penalty.l2,
+    )
     problem = problem._replace(penalty=problem.penalty._replace(l2=strengths * pattern))
     return family.Family(problem, grid.l2, pattern), users._replace(l2=strengths * users.l2)
 
@@ -199,7 +209,7 @@ def _ratios(
     errors = xp.reshape(block.x @ coef, (*room.shape, -1))
     errors += level
     errors -= block.y[:, None, :]
-    errors *= (backend.widen(~steep)[:, None] / xp.where(steep[:, None], 1.0, room))[:, :, None]
+    errors *= (backend.upcast(~steep)[:, None] / xp.where(steep[:, None], 1.0, room))[:, :, None]
     return _in_users_units(table, errors), shares, steep
 
 
@@ -219,14 +229,14 @@ def _from_duals(problem: Problem, duals: tuple[Dual, ...], places: Array) -> tup
 
     def of_band(dual: Dual) -> Array:
         root = dual.root - centring @ (centring.mT @ dual.root)
-        top = backend.matmul(root, dual.scales * (root.mT @ y))
+        top = backend.products.matmul(root, dual.scales * (root.mT @ y))
         bottom = ((root * root) @ _scales(xp, dual)).mT[:, :, None]
         if dual.span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
-            outside = 1 - backend.total(dual.span * dual.span, -1) - centring * centring
-            matters = outside > backend.eps(backend.wide) ** 0.75  # or it is only rounding
+            outside = 1 - backend.sum(dual.span * dual.span, -1) - centring * centring
+            matters = outside > backend.accum_eps**0.75  # or it is only rounding
             top = xp.where(matters, dual.ridge * top + (y - dual.span @ (dual.span.mT @ y)), top)
             bottom = xp.where(matters, dual.ridge * bottom + outside, bottom)
-        return -backend.divide(top, share * bottom)
+        return -backend.safe_divide(top, share * bottom)
 
     errors = xp.take(xp.concat([of_band(dual) for dual in duals]), places, axis=0)
     return _in_users_units(table, backend.moveaxis(errors, 0, 1)), share * share

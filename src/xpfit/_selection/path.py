@@ -147,7 +147,7 @@ def grid_arrays(table: Table, grid: Grid, l1: Any, l2: Any) -> tuple[Array, Arra
     """The penalties of each point. One that is fixed, and given per feature, keeps that axis."""
     backend, arrays = table.backend, []
     for values, fixed, given in zip(grid[:2], grid.base[:2], (l1, l2), strict=True):
-        values = backend.widen(read_array(backend, values, "the grid"))
+        values = backend.upcast(read_array(backend, values, "the grid"))
         if fixed is not None:
             per_feature = len(given.shape if hasattr(given, "shape") else np.shape(given))
             values = values[:, None] + fixed.mT if per_feature else values + fixed[0, 0]

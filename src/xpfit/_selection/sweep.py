@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import map_arrays
+from xpfit._backend.batches import broadcast_batch, take_problems
 from xpfit._features.design import Design
 from xpfit._inputs.penalty import Penalty
 from xpfit._progress import track
@@ -55,7 +56,9 @@ def _for_each_target(problem: Problem, l1: Any, l2: Any, progress: bool | None) 
     most = members_at_once(backend, working_set.matrix_size(problem))
     groups = [np.arange(start, min(start + most, count)) for start in range(0, count, most)]
     each = [
-        _along_path(backend.take_members(problem, (count,), backend.place(group)), l1, l2, progress)
+        _along_path(
+            take_problems(backend, problem, (count,), backend.from_host(group)), l1, l2, progress
+        )
         for group in groups
     ]
     return map_arrays(lambda *parts: backend.xp.concat(parts, axis=1), *each)
@@ -73,10 +76,10 @@ def _along_path(problem: Problem, l1: Any, l2: Any, progress: bool | None) -> So
             (others, SOLVERS["normal"].solve_members(problem._replace(penalty=ridge), False))
         )
     solutions = [
-        backend.for_each_member(solution.completed(problem.table), (len(points), *problem.batch))
+        broadcast_batch(backend, solution.completed(problem.table), (len(points), *problem.batch))
         for points, solution in parts
     ]
-    places = backend.place(np.argsort(np.concatenate([points for points, _ in parts])))
+    places = backend.from_host(np.argsort(np.concatenate([points for points, _ in parts])))
     xp = backend.xp
     return map_arrays(lambda *arrays: xp.take(xp.concat(arrays), places, axis=0), *solutions)
 
@@ -100,7 +103,7 @@ def _stacked(problem: Problem, unit: Penalty, l1: Any, l2: Any) -> Penalty:
     backend, shape = problem.backend, (-1, *(1,) * len(problem.batch), 1, 1)
 
     def multiples(values: Any, strength: Array) -> Array:
-        return backend.place(values.reshape(shape), backend.wide) * strength
+        return backend.from_host(values.reshape(shape), backend.accum_dtype) * strength
 
     return unit._replace(
         l1=multiples(l1, unit.l1) if l1.any() else None,

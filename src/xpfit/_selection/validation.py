@@ -9,6 +9,7 @@ from typing import Any, Generic, NamedTuple, Unpack, overload
 import numpy as np
 
 from xpfit._backend import map_arrays
+from xpfit._backend.batches import broadcast_batch
 from xpfit._errors import warn
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
@@ -285,15 +286,17 @@ def _is_at_edge(values: Any, best: Any) -> bool:
 def _pick(table: Table, outcome: Outcome, slots: Any) -> Outcome:
     """For each target, the grid point in its slot."""
     backend, xp, (solution, origin, penalty) = table.backend, table.backend.xp, outcome
-    index = backend.place(slots[None, None, :])
+    index = backend.from_host(slots[None, None, :])
 
     def pick(stack: Array) -> Array:
         return backend.gather(stack, index, 0)[0, ...]
 
-    solution = map_arrays(pick, backend.for_each_member(solution, solution.plane.coef.shape[:1]))
+    solution = map_arrays(pick, broadcast_batch(backend, solution, solution.plane.coef.shape[:1]))
     flags = solution._replace(
         rank=xp.min(solution.rank, axis=-1, keepdims=True),
         steps=None if solution.steps is None else xp.max(solution.steps, axis=-1, keepdims=True),
-        converged=None if solution.converged is None else backend.every(solution.converged),
+        converged=None
+        if solution.converged is None
+        else backend.all_per_problem(solution.converged),
     )
     return Outcome(flags, origin, map_arrays(pick, penalty))

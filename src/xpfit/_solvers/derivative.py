@@ -45,7 +45,7 @@ def follow_minimum(fixed: Problem, live: Problem, plane: Plane) -> Plane:
 
 def _spoiled_unless(problem: Problem, unique: Array, plane: Plane) -> Plane:
     """Adds nothing to the value. Its derivative is zero, or NaN where the minimum is not unique."""
-    sound = problem.backend.widen(unique)
+    sound = problem.backend.upcast(unique)
     return Plane(*[part + (problem.backend.xp.sqrt(0 * part + sound) - sound) for part in plane])
 
 
@@ -56,7 +56,9 @@ def _zeros_are_firm(problem: Problem, plane: Plane, keep: Array) -> Array:
     pressure = -gradient if penalty.positive else backend.xp.abs(gradient)
     everywhere = problem._replace(moments=problem.moments._replace(varies=None))
     noise = working_set.gradient_noise(everywhere, plane.coef, backend.eps(problem.table.dtype))
-    return backend.every(keep | (pressure + noise < (0.0 if penalty.l1 is None else penalty.l1)))
+    return backend.all_per_problem(
+        keep | (pressure + noise < (0.0 if penalty.l1 is None else penalty.l1))
+    )
 
 
 def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
@@ -68,7 +70,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
     dual = duals.factorise(fixed._replace(table=fixed.table.materialised().widened()), None)
     unique, reach = dual.slack < TRUSTED, dual.reach
     if l2 is not None:
-        unique = unique & backend.every(l2 > 0)
+        unique = unique & backend.all_per_problem(l2 > 0)
         reach = xp.where(unique, live.penalty.l2, 1.0) ** -0.5
     root = xp.where(unique, dual.root, 0.0)  # a NaN here would spoil the value too
 
@@ -91,7 +93,7 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Plane, Array]:
             new = absent * residual
             length, pull = length + x.mT @ (new - pull), new
             residual = y - x @ length
-        damped = dual.ridge * alpha + filler * share * backend.total(share * alpha + pull)
+        damped = dual.ridge * alpha + filler * share * backend.sum(share * alpha + pull)
         step = root @ (root.mT @ (share * residual - damped))
         alpha, length = alpha + step, length + x.mT @ (share * step)
     return Plane(reach * length, mean_y - mean_x @ (reach * length)), unique
@@ -102,7 +104,7 @@ def _tall_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
     if moments.xx is None:
         moments = moments._replace(xx=measure(problem.table, True).xx)
     factor = ladder.trusted_factor(problem._replace(moments=moments), keep)
-    needed = problem.table.width if keep is None else backend.total(backend.widen(keep))
+    needed = problem.table.width if keep is None else backend.sum(backend.upcast(keep))
     return lambda gradient: factor.solve(backend, gradient), factor.rank == needed
 
 
@@ -110,7 +112,7 @@ def _wide_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
     """By Woodbury's identity. That needs some penalty everywhere; further steps undo it."""
     backend = problem.backend
     problem = problem._replace(table=problem.table.materialised().widened())
-    dual = duals.factorise(problem, keep, math.sqrt(backend.eps(backend.wide)))
+    dual = duals.factorise(problem, keep, math.sqrt(backend.accum_eps))
 
     def inverse(gradient: Array) -> Array:
         values = wide.gather(problem, dual, dual.reach * dual.reach * gradient)
@@ -119,15 +121,15 @@ def _wide_inverse(problem: Problem, keep: Array) -> tuple[Inverse, Array]:
 
     # Steps shrink every error, unless the Hessian has a null space for some of it to stay in.
     width, l2 = problem.table.width, problem.penalty.l2
-    probe = backend.place(np.sin(np.arange(1.0, width + 1) ** 2)[:, None], backend.wide)
+    probe = backend.from_host(np.sin(np.arange(1.0, width + 1) ** 2)[:, None], backend.accum_dtype)
     length = backend.xp.sqrt(problem.curvature)
-    error = backend.divide(probe, length) * backend.widen(dual.reach > 0)
+    error = backend.safe_divide(probe, length) * backend.upcast(dual.reach > 0)
     for _ in range(2):
-        curved = backend.divide(
+        curved = backend.safe_divide(
             wide.spread(problem, dual, wide.gather(problem, dual, error)), dual.reach
         )
         error = error - inverse(curved if l2 is None else curved + l2 * error)
-    unique = backend.total((error * length) ** 2) < backend.eps(backend.wide) ** 0.5
+    unique = backend.sum((error * length) ** 2) < backend.accum_eps**0.5
     dual = dual._replace(
         root=backend.xp.where(unique, dual.root, 0.0),
         reach=backend.xp.where(unique, dual.reach, 0.0),

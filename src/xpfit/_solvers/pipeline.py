@@ -55,7 +55,7 @@ def minimise(
             if solution.intercept is None
             else solution.intercept
         )
-        plane, intercept = backend.with_derivative((solution.plane, intercept), _follow, live)
+        plane, intercept = backend.flow.with_derivative((solution.plane, intercept), _follow, live)
         solution = solution._replace(plane=plane, intercept=intercept)
     if doubts is not None:
         solution = doubts.applied_to(backend, solution)
@@ -92,7 +92,7 @@ def pose(
     if table.unit is not None:
         inner = inner._replace(l1=None if inner.l1 is None else inner.l1 / unit_y)
         # Past this, a coefficient is zero to all digits either way.
-        limit = float(backend.xp.finfo(backend.wide).max) ** 0.5
+        limit = float(backend.xp.finfo(backend.accum_dtype).max) ** 0.5
         inner = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), inner)
     if start is not None:
         coef, level = start.coef * unit_x / unit_y, start.level / unit_y
@@ -102,7 +102,7 @@ def pose(
 
 def _wide_units(table: Table) -> tuple[Array, Array]:
     assert table.unit is not None
-    x, y = [table.backend.widen(unit) for unit in table.unit]
+    x, y = [table.backend.upcast(unit) for unit in table.unit]
     return x.mT, y
 
 
@@ -121,11 +121,11 @@ def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Arra
     if intercept is None:
         intercept = intercept_of(table, solution.plane)
     if table.centre is not None:
-        origin, level = table.centre.x, level + backend.widen(table.centre.y)
+        origin, level = table.centre.x, level + backend.upcast(table.centre.y)
     converged = solution.converged
     if table.unit is not None or table.dtype != table.precision:
         squares = coef * coef * problem.moments.var_x
-        matters = squares > backend.eps(table.precision) ** 2 * backend.total(squares)
+        matters = squares > backend.eps(table.precision) ** 2 * backend.sum(squares)
         if table.unit is not None:
             unit_x, unit_y = _wide_units(table)
             coef, level, intercept = coef * unit_y / unit_x, level * unit_y, intercept * unit_y
@@ -136,7 +136,7 @@ def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Arra
             backend, problem.moments.var_x, problem.moments.var_y, *problem.penalty[:2], *results
         )
         vanished = matters & (xp.abs(results[0]) < xp.finfo(table.precision).smallest_normal)
-        sound = sound & backend.every(~vanished)
+        sound = sound & backend.all_per_problem(~vanished)
         coef, level, intercept = [
             xp.where(sound, part, math.nan) for part in (coef, level, intercept)
         ]
@@ -150,5 +150,5 @@ def _is_finite(backend: Backend, *arrays: Array) -> Array:
     finite: Any = True
     for array in arrays:
         if array is not None:
-            finite = backend.every(backend.xp.isfinite(array)) & finite
+            finite = backend.all_per_problem(backend.xp.isfinite(array)) & finite
     return finite

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 from xpfit._backend import Backend, batch_shape, map_arrays
+from xpfit._backend.batches import map_problems
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.accuracy import error_scale
 from xpfit._rows.moments import Covariances
@@ -68,12 +69,12 @@ class Problem(NamedTuple):
     def residual_square(self, coef: Array) -> Array:
         """About the mean squared residual at the minimum `coef`, from the moments."""
         backend, moments = self.backend, self.moments
-        return backend.xp.abs(moments.var_y - backend.total(coef * moments.xy))
+        return backend.xp.abs(moments.var_y - backend.sum(coef * moments.xy))
 
     def rounding_of_a_pass(self, coef: Array, gain: Array) -> Array:
         """The squared error that refinement in the table's own arithmetic cannot get below."""
         backend, table, moments = self.backend, self.table, self.moments
-        size = backend.total(coef * coef * self.curvature) + moments.mean_y**2
+        size = backend.sum(coef * coef * self.curvature) + moments.mean_y**2
         # Rounding in the residuals, and in their products with the features, mostly averages out.
         # A part does not, because equal rows round alike.
         averaged = gain * (4 * size + 64 * gain * self.residual_square(coef))
@@ -128,7 +129,7 @@ class Solution(NamedTuple):
 
 def members_at_once(backend: Backend, matrix_size: int) -> int:
     """As many as fill a block with their matrices."""
-    return max(1, backend.block_bytes // (8 * matrix_size))
+    return max(1, backend.sizes.block_bytes // (8 * matrix_size))
 
 
 def joined(backend: Backend, groups: list[Solution], batch: tuple[int, ...]) -> Solution:
@@ -162,7 +163,7 @@ def intercept_of(table: Table, plane: Plane) -> Array:
     if table.centre is None:
         return plane.level
     backend = table.backend
-    x, y = [backend.widen(centre) for centre in table.centre]
+    x, y = [backend.upcast(centre) for centre in table.centre]
     return y - x @ plane.coef + plane.level
 
 
@@ -207,7 +208,7 @@ class Solver(ABC):
         if backend.traced or math.prod(batch) <= most:
             return self.solve(problem, progress)
         members = backend.arange(math.prod(batch))
-        groups = backend.map_members(self.solve, (problem, progress), batch, members, most)
+        groups = map_problems(backend, self.solve, (problem, progress), batch, members, most)
         return joined(backend, groups, batch)
 
     @property

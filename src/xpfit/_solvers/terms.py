@@ -67,7 +67,9 @@ def check_terms(
                 for at, powers in zip(term.columns, term.powers(), strict=True)
             ]
             doubts.append(
-                _check_powers(table, moments, design, term, backend.place(columns), descent, counts)
+                _check_powers(
+                    table, moments, design, term, backend.from_host(columns), descent, counts
+                )
             )
         first += term.width()
     found = [one for one in doubts if one is not None]
@@ -92,7 +94,7 @@ def _either(*masks: Array) -> Array:
 
 def _check_product(table: Table, moments: Covariances, term: Interaction) -> Doubts | None:
     backend = table.backend
-    swamped = _is_swamped(table, moments, backend.place(term.columns))
+    swamped = _is_swamped(table, moments, backend.from_host(term.columns))
     if backend.traced:
         return Doubts(swamped, swamped)
     if backend.any(swamped):
@@ -107,9 +109,11 @@ def _check_product(table: Table, moments: Covariances, term: Interaction) -> Dou
 def _is_swamped(table: Table, moments: Covariances, columns: Array) -> Array:
     backend, xp = table.backend, table.backend.xp
     mean, variance = _means_and_variances(table, moments)
-    shares = backend.take_rows(backend.divide(variance, variance + mean * mean), columns)
+    shares = backend.take_rows(backend.safe_divide(variance, variance + mean * mean), columns)
     floor = (_CLEAR_PRODUCT * backend.eps(table.precision)) ** 2
-    return backend.every(shares > floor) & (xp.prod(shares, axis=-2, keepdims=True) < floor)
+    return backend.all_per_problem(shares > floor) & (
+        xp.prod(shares, axis=-2, keepdims=True) < floor
+    )
 
 
 def _means_and_variances(table: Table, moments: Covariances) -> tuple[Array, Array]:
@@ -137,7 +141,7 @@ def _check_powers(
         return _examine(table, moments, columns, count)
 
     nothing = unclear & backend.full((len(term.columns), 1), False, backend.xp.bool)
-    lost, flat = backend.branch(unclear, examine, (nothing, nothing))
+    lost, flat = backend.flow.cond(unclear, examine, (nothing, nothing))
     missed, warning = flat if descent else lost, None
     if not backend.traced:
         if backend.any(lost):
@@ -145,7 +149,7 @@ def _check_powers(
         if not backend.any(missed):
             return None
         warning = _explain(table, moments, design, term, missed, "a descent")
-    return Doubts(backend.some(lost), backend.some(missed), warning)
+    return Doubts(backend.any_per_problem(lost), backend.any_per_problem(missed), warning)
 
 
 @kernel
@@ -156,11 +160,13 @@ def _may_be_alike(table: Table, moments: Covariances, columns: Array) -> Array:
         return backend.full((*moments.var_x.shape[:-2], 1, 1), True, xp.bool)
     index = columns[..., None]
     rows = backend.gather(moments.xx[..., None, :, :], index, -2)
-    inverse = backend.invert_lower(backend.cholesky(backend.gather(rows, index.mT, -1)))
+    inverse = backend.linalg.invert_lower(
+        backend.linalg.cholesky(backend.gather(rows, index.mT, -1))
+    )
     variance, noise = [
         backend.gather(one[..., None, :, :], index, -2) for one in (moments.var_x, moments.noise)
     ]
-    blur = backend.total(inverse * inverse) @ (noise + backend.eps(table.precision) * variance)
+    blur = backend.sum(inverse * inverse) @ (noise + backend.eps(table.precision) * variance)
     # Flat directions begin where this is a quarter. The rest is room for the rounding of the sums.
     return ~xp.all(blur < 1 / 64, axis=-3)
 
@@ -174,7 +180,7 @@ def _examine(
     lead, degree = int(table.intercept), columns.shape[-1]
 
     def triangle(*parts: Array) -> Array:
-        return backend.triangle(backend.join(list(parts), -2))
+        return backend.linalg.qr_r(backend.concat(list(parts), -2))
 
     def of_block(block: Block) -> Array:
         picked = backend.take_rows(block.x.mT, xp.reshape(columns, (-1,)))
@@ -186,12 +192,12 @@ def _examine(
         return triangle(powers, 0 * backend.eye(lead + degree, powers.dtype))
 
     r = table._replace(y=None).reduce(of_block, triangle, copies=2)[..., lead:, lead:]
-    _, values, v = backend.svd(backend.divide(r, backend.length(r)))
+    _, values, v = backend.linalg.svd(backend.safe_divide(r, backend.norm(r)))
     variance, noise = [
         backend.gather(one[..., None, :, :], columns[..., None], -2)
         for one in (moments.var_x, moments.noise)
     ]
-    noise, varies = backend.divide(noise, xp.abs(variance)), (variance > noise)[..., :1, :]
+    noise, varies = backend.safe_divide(noise, xp.abs(variance)), (variance > noise)[..., :1, :]
     limit = 2 * direction_noise(table, noise, v)
     # Without an intercept one value more counts, unless it is zero. Here it is left to the solver.
     needed = varies & (backend.arange(degree, count.dtype)[:, None] < count.mT[..., None] - 1)
@@ -205,9 +211,9 @@ def _explain(
     backend, count = table.backend, len(term.columns)
     middle = _means_and_variances(table, moments)[0]
     if table.unit is not None:
-        middle = middle * backend.widen(table.unit.x).mT
+        middle = middle * backend.upcast(table.unit.x).mT
     middle = backend.xp.broadcast_to(
-        backend.take_rows(middle, backend.place(term.columns)), faulty.shape
+        backend.take_rows(middle, backend.from_host(term.columns)), faulty.shape
     )
     flags, means = [backend.to_host(array).reshape(-1, count) for array in (faulty, middle)]
     member, column = divmod(int(flags.argmax()), count)

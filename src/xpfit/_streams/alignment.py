@@ -71,7 +71,9 @@ def aligned(backend: Backend, summary: Any, old: Design, new: Design) -> Summary
         elif label in references:  # it holds wherever no other level does
             others = [position[other] for other in references[label].labels]
             mapping[others, at], constant[0, at] = -1, 1
-    mapping, constant = [backend.place(array, backend.wide) for array in (mapping, constant)]
+    mapping, constant = [
+        backend.from_host(array, backend.accum_dtype) for array in (mapping, constant)
+    ]
     copied = backend.at_least(mapping, 0.0)
     return Summary(
         summary.weight,

@@ -110,9 +110,9 @@ def _weights(backend: Backend, parts: list[Block]) -> Array | None:
     if all(part.weights is None for part in parts):
         return None
     each = [
-        backend.full((part.x.shape[0], 1), 1, backend.wide)
+        backend.full((part.x.shape[0], 1), 1, backend.accum_dtype)
         if part.weights is None
-        else backend.widen(part.weights)
+        else backend.upcast(part.weights)
         for part in parts
     ]
     return backend.xp.concat(each)[:, 0]

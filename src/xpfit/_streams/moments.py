@@ -123,7 +123,7 @@ class Moments:
         if self._summary is None:
             raise ValueError("There are no rows to fit. A generator that was read before is empty.")
         backend = self._backend
-        precision = backend.wide if self._double else backend.xp.float32
+        precision = backend.accum_dtype if self._double else backend.xp.float32
         return stand_in(backend, self._summary, precision, intercept)
 
     def _count_values(self, term: Polynomial) -> Array:
@@ -133,14 +133,17 @@ class Moments:
         if self._values is not None:
             return count_values(backend, self._values[_polynomials(self._design).index(term)])
         # Unknown, so only a column that is far enough from the center to lose a power is doubted.
-        columns, center = backend.place(term.columns), backend.place(term.center, backend.wide)
+        columns, center = (
+            backend.from_host(term.columns),
+            backend.from_host(term.center, backend.accum_dtype),
+        )
         spread, mean = [
             backend.xp.take(row, columns, axis=-1)
-            for row in (backend.length(summary.triangle.r), summary.centre.x)
+            for row in (backend.norm(summary.triangle.r), summary.centre.x)
         ]
-        eps = backend.eps(backend.wide if self._double else backend.xp.float32)
+        eps = backend.eps(backend.accum_dtype if self._double else backend.xp.float32)
         far = spread < (64 * eps) ** (1 / term.degree) * backend.xp.abs(mean - center)
-        return backend.widen(far) * (term.degree + 1)
+        return backend.upcast(far) * (term.degree + 1)
 
     def _log_of_scaled_weights(self) -> float:
         return self._log_weights - self.count * math.log(self.weight / self.count)
@@ -180,7 +183,7 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Dat
     backend = backend_of(X, y, weights)
     refuse_live(backend, (), "xpfit.moments")
     try:
-        with backend.exact():
+        with backend.full_precision():
             data = read_data(backend, X, y, weights, features, True, missing, comparable=True)
     except NoRows:
         return None
@@ -190,7 +193,7 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Dat
 
 
 def moments_of(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Moments:
-    with backend_of(X).exact():
+    with backend_of(X).full_precision():
         data = read_chunk(X, y, weights, features, missing)
         if data is None:
             return Moments()
@@ -234,7 +237,7 @@ def add_up(parts: Sequence[Moments]) -> Moments:
     for part in parts:
         total = replace(total, _design=check_alike(total, part))
     backend, beside = lead._backend, leaves(lead._summary)[0]
-    with backend.exact():
+    with backend.full_precision():
         summaries = [
             aligned(backend, adopt(backend, part._summary, beside), part._design, total._design)
             for part in parts
@@ -242,7 +245,7 @@ def add_up(parts: Sequence[Moments]) -> Moments:
         summary, double = merge_all(backend, summaries), any(part._double for part in parts)
         values = None
         if all(part._values is not None for part in parts):
-            eps = backend.eps(backend.wide if double else backend.xp.float32)
+            eps = backend.eps(backend.accum_dtype if double else backend.xp.float32)
             values = map_arrays(
                 lambda *each: merged_values(backend, each, eps),
                 *[adopt(backend, part._values, beside) for part in parts],

@@ -69,9 +69,9 @@ class Pieces:
     def _copy(self, table: Table, start: int, count: int) -> tuple[Array, ...]:
         """A source may fill the same buffer with its next chunk."""
         backend, xp = table.backend, table.backend.xp
-        dtype = self._like.dtype if backend.name == self._like.backend.name else backend.wide
+        dtype = self._like.dtype if backend.name == self._like.backend.name else backend.accum_dtype
         x, y, _ = table._replace(dtype=dtype, weights=None).block(start, count)
-        weights = backend.full((count, 1), 1, backend.wide)
+        weights = backend.full((count, 1), 1, backend.accum_dtype)
         if table.weights is not None:
             weights = (
                 table._replace(X=table.weights, y=None, weights=None)
@@ -87,7 +87,7 @@ class Pieces:
 def _present_rows(table: Table) -> Table:
     if not table.masked:
         return table
-    return table.subset(table.backend.place(np.flatnonzero(table.present_rows())))._replace(
+    return table.subset(table.backend.from_host(np.flatnonzero(table.present_rows())))._replace(
         masked=False
     )
 
@@ -102,7 +102,7 @@ def table_of_chunks(
             if (data := read_chunk(*chunk, features, missing)) is None:
                 continue
             table = data.table
-            with table.backend.exact():
+            with table.backend.full_precision():
                 survey(table, data.design, square=False)
             first = first or data
             if (table.backend.name, table.y.shape[-1]) != (
@@ -136,7 +136,8 @@ def read_again(chunks: Iterable[Any], total: Moments, stand_in: Table, missing: 
         return _with_first_piece(Pieces(chunks, like, design, missing, rows), like)
     pieces = Pieces(chunks, like, design, missing, max(1, _PIECE_ELEMENTS // design.inputs))
     X, y = [
-        backend.full((1, size), 0, backend.wide) for size in (design.inputs, stand_in.y.shape[-1])
+        backend.full((1, size), 0, backend.accum_dtype)
+        for size in (design.inputs, stand_in.y.shape[-1])
     ]
     return like._replace(X=X, y=y, pieces=pieces)
 
@@ -146,8 +147,8 @@ def _blank(
 ) -> Table:
     """A table without arrays, in the library and type of `like`."""
     backend, precision = like.backend, like.precision
-    dtype = like.dtype if like.has_integer_targets else backend.working(precision)
-    mean = None if mean_weight is None else backend.full((1, 1), mean_weight, backend.wide)
+    dtype = like.dtype if like.has_integer_targets else backend.working_dtype(precision)
+    mean = None if mean_weight is None else backend.full((1, 1), mean_weight, backend.accum_dtype)
     return Table(
         backend,
         None,

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from xpfit._backend import map_arrays
+from xpfit._backend.batches import broadcast_batch
 from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.labels import missing_labels, read_labels
@@ -83,7 +84,7 @@ def grouped(
         penalty = read_shared_penalty(source, l1, l2, positive, standardize)
         present = table.present_rows()
         labels, codes = read_labels(groups, "groups", table.rows, present)
-        nobs = backend.place(np.bincount(codes[present])[:, None, None])
+        nobs = backend.from_host(np.bincount(codes[present])[:, None, None])
         if table.masked and backend.may_differentiate(table.weights):
             codes, present = _with_absent_rows(groups, codes, present)
         check_results(table, len(labels), f"Fits of {len(labels):,} groups", "Fit fewer at a time")
@@ -98,7 +99,7 @@ def grouped(
             _fit_stack(source, penalty, rows, starts[members], sizes[members], height)
             for members, height in stacks
         ]
-        place = backend.place(np.argsort(np.concatenate([members for members, _ in stacks])))
+        place = backend.from_host(np.argsort(np.concatenate([members for members, _ in stacks])))
         joined = map_arrays(
             lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
         )
@@ -123,7 +124,7 @@ def _stacks(table: Table, sizes: Any) -> Iterator[tuple[Any, int]]:
     for height in np.unique(heights):
         alike = np.flatnonzero(heights == height)
         bytes_each = 8 * max(height, table.width) * (table.width + table.y.shape[-1])
-        count = max(1, table.backend.block_bytes // bytes_each)
+        count = max(1, table.backend.sizes.block_bytes // bytes_each)
         for at in range(0, len(alike), count):
             yield alike[at : at + count], height
 
@@ -138,7 +139,9 @@ def _fit_stack(
 ) -> Outcome:
     table, backend, xp = source.table, source.table.backend, source.table.backend.xp
     within = np.arange(height)
-    index = backend.place(rows[starts[:, None] + np.minimum(within, sizes[:, None] - 1)].ravel())
+    index = backend.from_host(
+        rows[starts[:, None] + np.minimum(within, sizes[:, None] - 1)].ravel()
+    )
 
     def stack(array: Array) -> Array:
         return xp.reshape(backend.take_rows(array, index), (len(sizes), height, -1))
@@ -147,9 +150,9 @@ def _fit_stack(
         X=stack(table.X), y=stack(table.y), weights=None, masked=False, present=float(height)
     )
     if table.weights is not None or sizes.min() < height:
-        weights = backend.place((within < sizes[:, None])[..., None], backend.wide)
+        weights = backend.from_host((within < sizes[:, None])[..., None], backend.accum_dtype)
         weights = (
-            weights if table.weights is None else weights * backend.widen(stack(table.weights))
+            weights if table.weights is None else weights * backend.upcast(stack(table.weights))
         )
         # The filling repeats a row of the group, so only absent rows need masking.
         masked = table.masked and backend.may_differentiate(table.weights)
@@ -160,6 +163,6 @@ def _fit_stack(
 def _complete(table: Table, outcome: Outcome) -> Outcome:
     """With every array given for every member, so that outcomes can be joined."""
     backend, members = table.backend, table.X.shape[0]
-    origin = map_arrays(backend.widen, outcome.origin)
+    origin = map_arrays(backend.upcast, outcome.origin)
     completed = Outcome(outcome.solution.completed(table), origin, outcome.penalty)
-    return backend.for_each_member(completed, (members,))
+    return broadcast_batch(backend, completed, (members,))

@@ -30,7 +30,7 @@ class Part(NamedTuple):
     def squared(self, backend: Backend) -> Part:
         """The plain form of a rooted part."""
         r, c = self.spread[..., : self.spread.shape[-2]], self.spread[..., self.spread.shape[-2] :]
-        return Part(*self[:3], r.mT @ self.spread, backend.total(c * c) + self.rest**2)
+        return Part(*self[:3], r.mT @ self.spread, backend.sum(c * c) + self.rest**2)
 
 
 def rooted_part(
@@ -38,20 +38,20 @@ def rooted_part(
 ) -> Part:
     """From the weight, centre and mean, and rows whose products are the centred sums."""
     width = peak.shape[-1]
-    joint = backend.triangle(rows)
-    rest = backend.length(backend.join([joint[..., width:, width:], *rests], -2))
+    joint = backend.linalg.qr_r(rows)
+    rest = backend.norm(backend.concat([joint[..., width:, width:], *rests], -2))
     return Part(*moments[:3], joint[..., :width, :], rest, peak)  # type: ignore[call-arg]
 
 
 def join(backend: Backend, first: Part, second: Part) -> Part:
     xp, weight, width = backend.xp, first.weight + second.weight, first.spread.shape[-2]
-    share = backend.divide(second.weight, weight)
+    share = backend.safe_divide(second.weight, weight)
     gap = (second.centre - first.centre) + (second.mean - first.mean)
     gap = xp.where((first.weight > 0) & (second.weight > 0), gap, 0.0)
     between, heavier = xp.sqrt(first.weight * share) * gap, first.weight >= second.weight
     # The mean stays nearer to the heavier part's centre, and so rounds less about that one.
     centre = xp.where(heavier, first.centre, second.centre)
-    pull = xp.where(heavier, share, -backend.divide(first.weight, weight))
+    pull = xp.where(heavier, share, -backend.safe_divide(first.weight, weight))
     mean = xp.where(heavier, first.mean, second.mean) + pull * gap
     if first.peak is None:
         spread = first.spread + second.spread + between[..., :width].mT * between
@@ -59,7 +59,7 @@ def join(backend: Backend, first: Part, second: Part) -> Part:
             weight, centre, mean, spread, first.rest + second.rest + between[..., width:] ** 2
         )
     peak = xp.maximum(xp.maximum(first.peak, second.peak), xp.abs(gap[..., :width]))
-    rows = backend.join([first.spread, second.spread, between], -2)
+    rows = backend.concat([first.spread, second.spread, between], -2)
     return rooted_part(backend, (weight, centre, mean), rows, [first.rest, second.rest], peak)
 
 
@@ -75,9 +75,9 @@ def prefixes(backend: Backend, rows: Array, weights: Array, width: int, rooted: 
     # Welford's recurrence, as running sums.
     centre = first_present(backend, rows, weights)
     rows, weight = rows - centre, xp.cumulative_sum(weights, axis=1)
-    means = xp.cumulative_sum(weights * rows, axis=1) * backend.divide(1.0, weight)
+    means = xp.cumulative_sum(weights * rows, axis=1) * backend.safe_divide(1.0, weight)
     earlier = shifted(backend, (weight, means))
-    surprise = (rows - earlier[1]) * xp.sqrt(backend.divide(weights * earlier[0], weight))
+    surprise = (rows - earlier[1]) * xp.sqrt(backend.safe_divide(weights * earlier[0], weight))
     return Part(
         weight[..., None],
         xp.broadcast_to(centre, rows.shape)[..., None, :],

@@ -79,12 +79,12 @@ def gradient(backend: Backend, sums: Sums, coef: Array, offset: Array) -> Array:
     theta = xp.concat([coef, level], axis=-2)
 
     def add_column(total: Double, at: Any) -> Double:
-        column = Double(*[backend.rows(part.mT, at, 1).mT for part in sums.products])
-        return _sum([total, _times(backend, column, Double(backend.rows(theta, at, 1), 0.0))])
+        column = Double(*[backend.slice_rows(part.mT, at, 1).mT for part in sums.products])
+        return _sum([total, _times(backend, column, Double(backend.slice_rows(theta, at, 1), 0.0))])
 
     # The backend's loop, since a compiler would take minutes over many columns one by one.
     targets = map_arrays(lambda part: -part[..., width + 1 :], sums.products)
-    high, low = backend.loop(add_column, targets, width + 1)
+    high, low = backend.flow.fori_loop(add_column, targets, width + 1)
     total = high + low
     return total[..., :width, :] - offset[..., :width].mT * total[..., width:, :]
 
@@ -98,7 +98,7 @@ def _times(backend: Backend, left: Double, right: Double) -> Double:
 
 def _halves(backend: Backend, number: Array) -> tuple[Array, Array]:
     """Adding a power of two times a number rounds off its last bits, fused or not."""
-    large = number * 2.0 ** (-math.log2(backend.eps(backend.wide)) // 2 + 1)
+    large = number * 2.0 ** (-math.log2(backend.accum_eps) // 2 + 1)
     head = (number + large) - large
     return head, number - head
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Unpack, overload
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend.batches import update_where
 from xpfit._features.design import Features
 from xpfit._features.polynomial import Polynomial
 from xpfit._inputs.arrays import refuse_live
@@ -114,24 +115,24 @@ def rolling(
         coef, level, origin, rank = map_arrays(
             lambda *parts: xp.concat(parts)[: table.rows, ...], *map(windows.solve, windows.spans)
         )
-        full = backend.place(full[:, None, None])
+        full = backend.from_host(full[:, None, None])
         centre = Pair(origin, base + 0 * level) if table.intercept else None
         plane = Plane(xp.where(full, coef, math.nan), xp.where(full, level, math.nan))
         solution = Solution(plane, rank=xp.where(full, rank, 0.0), converged=full)
         problem = problem._replace(table=problem.table._replace(centre=centre))
         outcome = Outcome(*in_users_units(problem, solution), penalty)
-        nobs = backend.place(nobs[:, None, None])
+        nobs = backend.from_host(nobs[:, None, None])
         return assemble(table, source.design, source.flat, outcome, nobs, gaps=True)
 
 
 def _from_nearest_target(table: Table) -> tuple[Table, Array]:
     """Integer targets less the one nearest to zero, so that long ones keep their last bits."""
     backend, xp, y = table.backend, table.backend.xp, table.y
-    if y.dtype != backend.integer or not table.intercept:
+    if y.dtype != backend.index_dtype or not table.intercept:
         return table, 0.0
     least, most = xp.min(y, axis=0, keepdims=True), xp.max(y, axis=0, keepdims=True)
     base = xp.minimum(xp.maximum(xp.zeros_like(least), least), most)
-    return table._replace(y=y - base), backend.widen(base)
+    return table._replace(y=y - base), backend.upcast(base)
 
 
 def _count_rows(table: Table, window: int | None, min_rows: int | None) -> tuple[Any, Any]:
@@ -171,22 +172,22 @@ class _Windows:
     def solve(self, span: Span) -> _Fits:
         backend, parts = span.backend, self.spans.parts(span, rooted=False)
         nobs = self._nobs[span.start : span.start + span.windows]
-        nobs = backend.place(
-            np.pad(nobs, (0, span.windows - len(nobs)))[:, None, None], backend.wide
+        nobs = backend.from_host(
+            np.pad(nobs, (0, span.windows - len(nobs)))[:, None, None], backend.accum_dtype
         )
         estimate, unfit = _by_cholesky(self._problem, parts, nobs, self.spans.length)
         coef, sums = estimate.coef, None
         if backend.any(estimate.rough | unfit):
             sums = self.spans.precise_sums(span)
-            coef = backend.redo(
-                estimate.rough, _refined, (self._problem, parts, sums, estimate), coef
+            coef = update_where(
+                backend, estimate.rough, _refined, (self._problem, parts, sums, estimate), coef
             )
         fits = _through_means(self._problem.table, parts, coef, estimate.factor.rank)
         if not backend.any(unfit):
             return fits
         ends = span.start + backend.arange(span.windows)[:, None, None]
         inputs = (self.spans.parts(span, rooted=True), sums, ends)
-        return backend.redo(unfit, self._by_rotations, inputs, fits)
+        return update_where(backend, unfit, self._by_rotations, inputs, fits)
 
     def _by_rotations(self, parts: Part, sums: refinement.Sums, ends: Array) -> _Fits:
         backend, table, design = self._problem.backend, self._problem.table, self._source.design
@@ -207,7 +208,9 @@ class _Windows:
         solution, origin = in_users_units(problem, Solution(found.plane, found.intercept))
         coef, level = solution.plane
         estimate = _after_rotations(problem, found, coef)
-        coef = backend.redo(estimate.rough, _refined, (self._problem, parts, sums, estimate), coef)
+        coef = update_where(
+            backend, estimate.rough, _refined, (self._problem, parts, sums, estimate), coef
+        )
         origin = parts.centre[..., : table.width] if origin is None else origin
         return _Fits(coef, level, origin, found.factor.rank)
 
@@ -233,13 +236,13 @@ def _by_cholesky(
     coef = factor.root @ (factor.root.mT @ moments.xy)
 
     slack = _slack_of_running_sums(members, factor, parts, length)
-    error = slack * slack * (backend.total(members.curvature * coef * coef) + moments.var_y)
+    error = slack * slack * (backend.sum(members.curvature * coef * coef) + moments.var_y)
     # A coefficient that passes through zero is judged by its standard error.
     sampling = members.residual_square(coef) / backend.at_least(nobs, 1.0)
     allowed = _goal(table) ** 2 * (members.error_scale(coef, keep, in_data=True) + sampling)
 
     fit = (slack < TRUSTED) & _is_resolved(members, parts, error)
-    rough = (nobs > 0) & fit & ~backend.every(error <= allowed)
+    rough = (nobs > 0) & fit & ~backend.all_per_problem(error <= allowed)
     return _Estimate(coef, factor._replace(slack=slack), error, allowed, rough), (nobs > 0) & ~fit
 
 
@@ -255,9 +258,9 @@ def _slack_of_running_sums(windows: Problem, factor: Factor, parts: Part, length
     """
     backend, xp, moments = windows.backend, windows.backend.xp, windows.moments
     variances = xp.concat([moments.var_x.mT, moments.var_y], axis=-1)
-    levers = backend.divide(parts.lever, variances) @ parts.lever.mT
+    levers = backend.safe_divide(parts.lever, variances) @ parts.lever.mT
     roundings = length**0.5 if windows.table.intercept else length
-    drift = roundings * backend.eps(backend.wide) / 4  # each is a quarter of eps on average
+    drift = roundings * backend.accum_eps / 4  # each is a quarter of eps on average
     growth = max(1, (length / _SHORT_SUM) ** 0.5)
     return factor.slack * growth + drift * xp.sqrt(factor.gain * levers)
 
@@ -265,11 +268,13 @@ def _slack_of_running_sums(windows: Problem, factor: Factor, parts: Part, length
 def _is_resolved(windows: Problem, parts: Part, error: Array) -> Array:
     """False where squares may have left the type's range, or a faint variance may be a rare step."""
     backend, xp, moments = windows.backend, windows.backend.xp, windows.moments
-    limit = float(xp.finfo(backend.wide).max) ** 0.25
+    limit = float(xp.finfo(backend.accum_dtype).max) ** 0.25
     sizes = xp.abs(parts.centre) + xp.abs(parts.mean)
-    in_range = backend.every((sizes == 0) | (sizes > 1 / limit)) & backend.every(error < limit**3)
+    in_range = backend.all_per_problem(
+        (sizes == 0) | (sizes > 1 / limit)
+    ) & backend.all_per_problem(error < limit**3)
     clear = (moments.var_x == 0) | (moments.var_x > CLEAR_OF_ROUNDING**2 * moments.noise)
-    return in_range & backend.every(clear)
+    return in_range & backend.all_per_problem(clear)
 
 
 @kernel
@@ -278,10 +283,10 @@ def _after_rotations(problem: Problem, found: ladder.Estimate, coef: Array) -> _
     backend, table = problem.backend, problem.table
     inner, factor = found.plane.coef, found.factor
     slack = backend.xp.maximum(factor.slack, slack_of_rotations(problem, factor.gain))
-    size = backend.total(problem.curvature * inner * inner)
+    size = backend.sum(problem.curvature * inner * inner)
     error = slack * slack * (size + factor.gain * problem.moments.var_y)
     allowed = _goal(table) ** 2 * problem.error_scale(inner, problem.determined)
-    rough = backend.some(error > allowed) & (slack < TRUSTED)
+    rough = backend.any_per_problem(error > allowed) & (slack < TRUSTED)
     if table.unit is not None:
         error, allowed = error * table.unit.y**2, allowed * table.unit.y**2
         factor = factor._replace(root=factor.root / table.unit.x.mT)
@@ -290,7 +295,7 @@ def _after_rotations(problem: Problem, found: ladder.Estimate, coef: Array) -> _
 
 def _covariances(table: Table, parts: Part) -> Covariances:
     backend, width, middle = table.backend, table.width, parts.centre + parts.mean
-    share, origin = backend.divide(1.0, parts.weight), middle[..., :width]
+    share, origin = backend.safe_divide(1.0, parts.weight), middle[..., :width]
     products, var_y = parts.spread * share, parts.rest * share
     if not table.intercept:
         products, var_y = products + origin.mT * middle, var_y + middle[..., width:] ** 2
@@ -316,13 +321,13 @@ def _refined(problem: Problem, parts: Part, sums: refinement.Sums, estimate: _Es
         gradient = gradient if l2 is None else gradient + l2 * coef
         whitened = factor.root.mT @ gradient
         # The precise sums may have left their range.
-        sound = backend.total(whitened * whitened) < _WILD_STEP * estimate.error
+        sound = backend.sum(whitened * whitened) < _WILD_STEP * estimate.error
         return backend.xp.where(sound, coef - factor.root @ whitened, coef), error * factor.slack**2
 
     def is_rough(state: tuple[Array, Array]) -> Array:
-        return backend.some(state[1] > estimate.allowed)
+        return backend.any_per_problem(state[1] > estimate.allowed)
 
-    return backend.repeat(refine, (estimate.coef, estimate.error), is_rough, MOST_STEPS)[0]
+    return backend.flow.while_loop(refine, (estimate.coef, estimate.error), is_rough, MOST_STEPS)[0]
 
 
 @kernel

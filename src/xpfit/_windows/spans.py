@@ -41,7 +41,7 @@ class Spans:
     def __init__(self, table: Table, window: int | None) -> None:
         self._table, self._window, backend = table, window, table.backend
         size = (table.width + 1) * (table.width + table.y.shape[-1])
-        budget = min(table.rows, max(1, backend.block_bytes // (8 * size)))
+        budget = min(table.rows, max(1, backend.sizes.block_bytes // (8 * size)))
         self.length = window or budget
         self._count = -(-budget // self.length) * self.length
         request = f"A window of {self.length:,} rows and {table.width:,} features"
@@ -89,7 +89,7 @@ class Spans:
 
     def _read(self, start: int) -> tuple[Array, Array]:
         index = np.arange(start - (self._window or 0), start + self._count)
-        return _blocks(self._table, self._table.backend.place(index), self.length)
+        return _blocks(self._table, self._table.backend.from_host(index), self.length)
 
 
 @kernel
@@ -97,7 +97,7 @@ def _blocks(table: Table, index: Array, length: int) -> tuple[Array, Array]:
     backend, xp = table.backend, table.backend.xp
     inside = (index >= 0) & (index < table.rows)
     block = table.take(xp.where(inside, index, 0))
-    weights = block.weighted(backend.widen(inside[:, None]))
+    weights = block.weighted(backend.upcast(inside[:, None]))
     rows = xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0)
     return xp.reshape(rows, (-1, length, rows.shape[-1])), xp.reshape(weights, (-1, length, 1))
 
@@ -134,14 +134,14 @@ def _extended(
 ) -> Part:
     """`before` with one more block."""
     xp, rows, weights = backend.xp, rows[0, ...], weights[0, ...]
-    weight = backend.total(weights)
-    centre = backend.divide(weights, weight).mT @ rows
-    mean = backend.divide(weights, weight).mT @ (rows - centre)
+    weight = backend.sum(weights)
+    centre = backend.safe_divide(weights, weight).mT @ rows
+    mean = backend.safe_divide(weights, weight).mT @ (rows - centre)
     apart = xp.where(weights > 0, rows - centre - mean, 0.0)
     padded = xp.concat(
         [xp.sqrt(weights) * apart, backend.full((width, rows.shape[-1]), 0, rows.dtype)]
     )
     part = rooted_part(
-        backend, (weight, centre, mean), padded, [], backend.largest(xp.abs(apart[:, :width]))
+        backend, (weight, centre, mean), padded, [], backend.max(xp.abs(apart[:, :width]))
     )
     return part if before is None else join(backend, before, part)

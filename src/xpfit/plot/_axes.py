@@ -14,7 +14,7 @@ from xpfit._inputs.arrays import read_array
 def on_host(value: Any, name: str) -> Any:
     backend = backend_of(value)
     array = read_array(backend, value, name)
-    return backend.to_host(backend.widen(array))
+    return backend.to_host(backend.upcast(array))
 
 
 def axes_or_new(ax: Axes | None) -> Axes:

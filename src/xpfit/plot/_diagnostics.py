@@ -155,9 +155,11 @@ def qq(
 def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tuple[Any, Any]:
     """Fitted values and residuals of the complete rows, each times the root of its weight."""
     fit, backend = getattr(fit, "fit", fit), backend_of(X)
-    with backend.exact():
+    with backend.full_precision():
         table = read_data(backend, X, y, weights, fit._design, missing="drop").table
-        table = table.subset(backend.place(np.flatnonzero(table.present_rows())))._replace(terms=())
+        table = table.subset(backend.from_host(np.flatnonzero(table.present_rows())))._replace(
+            terms=()
+        )
         inputs, targets, weights = table.block(0, table.rows)
     values = on_host(fit.predict(inputs[:, : fit._design.inputs]), "X").reshape(table.rows, -1)[
         :, target

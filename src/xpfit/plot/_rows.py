@@ -113,7 +113,7 @@ def line(
         scatter(ax, values, on_host(y, "y"), "data")
     grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
     grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
-    curve = on_host(fit.predict(backend_of(fit.coef).place(grid)), "the predictions")
+    curve = on_host(fit.predict(backend_of(fit.coef).from_host(grid)), "the predictions")
     drawn = len(ax.lines)  # lines often coincide, so each has its own dashes
     style = ("-", "--", ":", "-.")[drawn % 4]
     ax.plot(
@@ -125,7 +125,7 @@ def line(
 def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
     backend = backend_of(X)
     rows, schema = read_matrix(backend, X, schema)
-    return backend.to_host(backend.widen(rows)), schema
+    return backend.to_host(backend.upcast(rows)), schema
 
 
 def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:

@@ -141,7 +141,9 @@ def total_weight(X: Any, weights: Any) -> float:
         return float(X.shape[0])
     backend = backend_of(weights)
     total = float(
-        backend.xp.sum(backend.widen(backend.detach(read_array(backend, weights, "sample_weight"))))
+        backend.xp.sum(
+            backend.upcast(backend.detach(read_array(backend, weights, "sample_weight")))
+        )
     )
     return total if 0 < total < np.inf else 1.0  # the fit will say what is wrong with them
 

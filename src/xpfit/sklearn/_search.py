@@ -143,7 +143,7 @@ class RidgeCV(_Search):
         table = source.table
         summary = precise_summary(table, source.design)
         errors = LeaveOneOut(table, source.design, summary, grid).errors()
-        y = on_host(table.backend.widen(table.y))
+        y = on_host(table.backend.upcast(table.y))
         weights = None if table.weights is None else on_host(table.weights)[:, 0]
         predictions = y[:, None, :] + errors
         if self.store_cv_results:

@@ -121,7 +121,7 @@ class _Steps(NamedTuple):
             return objective.at(theta), (velocity, rate), None
 
         hessian, anchor = objective.hessian, objective.anchor
-        add_product = backend.small_product(point.theta)
+        add_product = backend.products.add_product(point.theta)
         origin = anchor.gradient - hessian @ anchor.theta
 
         def step(state: tuple[Array, Array], stride: Array) -> tuple[tuple[Array, Array], Array]:
@@ -129,7 +129,7 @@ class _Steps(NamedTuple):
             return state, state[0]
 
         strides = backend.xp.reshape(rates, (-1,) + (1,) * objective.metric.ndim) * objective.metric
-        (theta, velocity), trail = backend.scan(step, (point.theta, velocity), strides)
+        (theta, velocity), trail = backend.flow.scan(step, (point.theta, velocity), strides)
         return objective.at(theta), (velocity, rate), trail
 
 
@@ -163,7 +163,9 @@ class _Nesterov(NamedTuple):
             objective, ahead - rate * objective.metric * gradient, rate * objective.metric
         )
         uphill = (
-            backend.total(backend.divide((ahead - theta) * (theta - point.theta), objective.metric))
+            backend.sum(
+                backend.safe_divide((ahead - theta) * (theta - point.theta), objective.metric)
+            )
             > 0
         )
         return objective.at(theta), (point, backend.xp.where(uphill, 0.0, age + 1), rate), None
@@ -172,9 +174,9 @@ class _Nesterov(NamedTuple):
 def _shrink(objective: Objective, theta: Array, stride: Array) -> Array:
     backend = objective.backend
     coef = objective.problem.penalty.shrink(backend, theta[..., :-1, :], stride[..., :-1, :])
-    return backend.join([coef, theta[..., -1:, :]], -2)
+    return backend.concat([coef, theta[..., -1:, :]], -2)
 
 
 @kernel
 def _safe_rate(objective: Objective) -> Array:
-    return objective.backend.divide(0.9, top_curvature(objective, 20))
+    return objective.backend.safe_divide(0.9, top_curvature(objective, 20))

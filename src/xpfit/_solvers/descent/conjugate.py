@@ -34,7 +34,7 @@ def minimise_along(
     backend, xp = objective.backend, objective.backend.xp
     step = direction
     for _ in range(2):  # the second time takes out the rounding of the first
-        step = step - xp.sum(backend.total(past.curves * step) * past.steps, axis=0)
+        step = step - xp.sum(backend.sum(past.curves * step) * past.steps, axis=0)
     point, curve = objective.at_and_curve(theta, step)
 
     # A little added curvature keeps the steps short where the true one is lost in rounding.
@@ -42,22 +42,22 @@ def minimise_along(
         flattest(objective) * math.sqrt(theta.shape[-2])
     )
     curve = curve + damping * step
-    curvature = backend.total(step * curve)
-    sound = curvature > backend.total(damping * direction * direction) / 16
+    curvature = backend.sum(step * curve)
+    sound = curvature > backend.sum(damping * direction * direction) / 16
     scale = xp.where(sound, 1 / xp.sqrt(xp.where(sound, curvature, 1.0)), 0.0)
     both = [
         xp.concat([old, (scale * new)[None, ...]])
         for old, new in zip(past, (step, curve), strict=True)
     ]
 
-    slopes = backend.total(both[0] * point.gradient)
+    slopes = backend.sum(both[0] * point.gradient)
     step, curve = [xp.sum(slopes * stack, axis=0) for stack in both]
     # This is one, but for rounding, which must not lead uphill.
-    length = backend.divide(
-        backend.total(step * point.gradient), xp.abs(backend.total(step * curve))
+    length = backend.safe_divide(
+        backend.sum(step * point.gradient), xp.abs(backend.sum(step * curve))
     )
     gradient = point.gradient - length * (curve - damping * step)
-    gain = length * backend.total(step * (point.gradient + gradient)) / 2
+    gain = length * backend.sum(step * (point.gradient + gradient)) / 2
     lowest = Point(point.theta - length * step, point.cost - gain, gradient)
     # After a failure, start afresh: the next direction then counts in full.
     return point, lowest, Directions(*[xp.where(sound, stack[1:, ...], 0.0) for stack in both])

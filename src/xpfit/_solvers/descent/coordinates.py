@@ -18,7 +18,7 @@ def set_out(problem: Problem, precondition: bool | Scaling, textbook: bool) -> O
     """The objective about the origin of the descent's coordinates, with their metric."""
     backend, xp = problem.backend, problem.backend.xp
     table, moments, start = problem.table, problem.moments, problem.start
-    unit = 1.0 if table.unit is None else backend.widen(table.unit.x)
+    unit = 1.0 if table.unit is None else backend.upcast(table.unit.x)
     if table.centre is not None:
         old = table.origin
         origin = old + moments.mean_x if precondition else 0 * old
@@ -38,7 +38,7 @@ def set_out(problem: Problem, precondition: bool | Scaling, textbook: bool) -> O
         metric = deviation(table, moments) ** -2
     else:  # left to itself, a descent scales by the penalty's curvature too
         moves = problem.determined
-        metric = backend.divide(
+        metric = backend.safe_divide(
             1.0, problem.curvature if moves is None else xp.where(moves, problem.curvature, 0.0)
         )
     return objective_of(problem, with_level(backend, metric, float(table.intercept)))
@@ -51,5 +51,5 @@ def finish(objective: Objective, theta: Array, failed: Array, centre: Pair | Non
     plane = as_plane(backend.xp.where(failed, math.nan, theta))
     if centre is None or own is None:
         return plane
-    shift = backend.widen(centre.x) - backend.widen(own.x)
+    shift = backend.upcast(centre.x) - backend.upcast(own.x)
     return Plane(plane.coef, plane.level + shift @ plane.coef)

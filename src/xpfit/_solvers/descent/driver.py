@@ -111,9 +111,9 @@ class Descent(Solver):
         steps = self.steps_per_epoch(objective)
         legs = rates(backend, self.learning_rate, self.epoch_limit, steps, at_once)
         unit = "epoch" if at_once == 1 else f" × {at_once} epochs"
-        (state, _), history = backend.iterate(
+        (state, _), history = backend.flow.scan_while(
             step,
-            (start, backend.place([0], backend.integer)),
+            (start, backend.from_host([0], backend.index_dtype)),
             track(legs, -(-self.epoch_limit // at_once), unit, backend, progress),
             lambda carry: carry[0].going,
         )

@@ -45,7 +45,7 @@ def run_epoch(
     for piece in [table] if table.pieces is None else table.each_piece():
         state = _run_piece(objective, piece, sweep, state, (epoch, steps), rate_at, emphasis_at)
         steps += sweep.steps(piece.rows)
-    return backend.widen(state[0]), state[1], state[2]
+    return backend.upcast(state[0]), state[1], state[2]
 
 
 def _run_piece(
@@ -71,7 +71,9 @@ def _run_piece(
     runs = -(-rows // run_rows)
     per_row = math.prod(batch) * max(table.width + theta.shape[-1], run_rows * (sweep.run > 1) // 2)
     blocks = (
-        1 if table.whole else -(-runs // max(1, backend.block_bytes // (24 * per_row * run_rows)))
+        1
+        if table.whole
+        else -(-runs // max(1, backend.sizes.block_bytes // (24 * per_row * run_rows)))
     )
     runs = -(-runs // blocks)
     block_steps = runs * sweep.run
@@ -101,7 +103,7 @@ def _run_piece(
             None if emphasis_at is None else backend.cast(emphasis_at(number), dtype) * present
         )
         steps = Steps(
-            in_runs(backend.with_ones(x)),
+            in_runs(xp.concat([x, xp.ones_like(x[..., :1])], axis=-1)),
             in_runs(y),
             in_runs(shares if weights is None else shares * weights),
             in_runs(backend.cast(rate_at(number), dtype) * present),
@@ -110,9 +112,9 @@ def _run_piece(
         theta, part = take_steps(backend, theta, steps, size, metric, stiffness)
         if emphasis is None:
             return theta, None, None
-        return theta, total + part, weight + backend.column_sums(emphasis)
+        return theta, total + part, weight + backend.products.column_sums(emphasis)
 
-    return backend.loop(step_block, state, blocks)
+    return backend.flow.fori_loop(step_block, state, blocks)
 
 
 def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:
@@ -120,6 +122,6 @@ def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:
     if size == 1:
         return counted, counted
     by_step = backend.xp.reshape(counted, (*counted.shape[:-2], -1, size))
-    counts = backend.total(by_step, -1)
+    counts = backend.sum(by_step, -1)
     shares = backend.xp.reshape(by_step / backend.at_least(counts, 1.0), counted.shape)
     return shares, backend.cast(counts > 0, counted.dtype)

@@ -40,23 +40,23 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
     """
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     gradient, free = _steepest(objective, point)
-    scale = backend.divide(free, xp.sqrt(backend.at_least(problem.curvature, 0.0)))
+    scale = backend.safe_divide(free, xp.sqrt(backend.at_least(problem.curvature, 0.0)))
     mean, floor = problem.moments.mean_x, flattest(objective)
 
     def to_unit(slope: Array) -> Array:
         level = slope[..., -1:, :]
-        return backend.join([scale * (slope[..., :-1, :] - mean.mT * level), level], -2)
+        return backend.concat([scale * (slope[..., :-1, :] - mean.mT * level), level], -2)
 
     def from_unit(step: Array) -> Array:
         coef = scale * step[..., :-1, :]
-        return backend.join([coef, step[..., -1:, :] - mean @ coef], -2)
+        return backend.concat([coef, step[..., -1:, :] - mean @ coef], -2)
 
     def add_term(state: _Sum) -> _Sum:
         curved = to_unit(objective.curve(from_unit(state.direction))) + floor * state.direction
-        length = backend.divide(state.square, xp.abs(backend.total(state.direction * curved)))
+        length = backend.safe_divide(state.square, xp.abs(backend.sum(state.direction * curved)))
         residual = state.residual - length * curved
-        square, term = backend.total(residual * residual), length * state.square / 2
-        direction = residual + backend.divide(square, state.square) * state.direction
+        square, term = backend.sum(residual * residual), length * state.square / 2
+        direction = residual + backend.safe_divide(square, state.square) * state.direction
         recent = 0.9 * state.recent + term
         return _Sum(residual, direction, square, state.total + term, term, recent, state.count + 1)
 
@@ -69,16 +69,16 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
         far = (state.total > 4 * allowed) | (
             (state.total > allowed) & (state.last < state.total / 10)
         )
-        return ~backend.every(near | far | xp.isnan(state.square))
+        return ~backend.all_per_problem(near | far | xp.isnan(state.square))
 
     residual = to_unit(gradient)
-    square = backend.total(residual * residual)
+    square = backend.sum(residual * residual)
     width = residual.shape[-2]
     patient = backend.can_stop and (
         patient or objective.hessian is not None or problem.table.is_small
     )
     limit = min(10 * width + 40, 1000) if patient else min(width + 3, 40)
-    end = backend.repeat(
+    end = backend.flow.while_loop(
         add_term, _Sum(residual, residual, square, *[0 * square] * 4), undecided, limit
     )
     if not patient:
@@ -92,10 +92,10 @@ def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:
     """The shortest subgradient, and one for each coefficient that is free to move."""
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     penalty, determined = problem.penalty, problem.determined
-    free = xp.ones_like(problem.curvature) if determined is None else backend.widen(determined)
+    free = xp.ones_like(problem.curvature) if determined is None else backend.upcast(determined)
     if penalty.is_smooth:
         return point.gradient, free
     coef = point.theta[..., :-1, :]
     slope = penalty.subgradient(backend, coef, point.gradient[..., :-1, :])
-    gradient = backend.join([slope, point.gradient[..., -1:, :]], -2)
+    gradient = backend.concat([slope, point.gradient[..., -1:, :]], -2)
     return gradient, xp.where((coef == 0) & (slope == 0), 0.0, free)

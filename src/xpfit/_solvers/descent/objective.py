@@ -36,8 +36,8 @@ class Objective(NamedTuple):
             return self.on_rows(theta)
         anchor = self.anchor
         offset = theta - anchor.theta
-        gradient = anchor.gradient + self.backend.matmul(self.hessian, offset)
-        rise = self.backend.total(offset * (anchor.gradient + gradient)) / 2
+        gradient = anchor.gradient + self.backend.products.matmul(self.hessian, offset)
+        rise = self.backend.sum(offset * (anchor.gradient + gradient)) / 2
         return Point(theta, anchor.cost + rise, gradient)
 
     def on_rows(self, theta: Array) -> Point:
@@ -46,7 +46,7 @@ class Objective(NamedTuple):
     def curve(self, direction: Array) -> Array:
         """The Hessian times `direction`."""
         if self.hessian is not None:
-            return self.backend.matmul(self.hessian, direction)
+            return self.backend.products.matmul(self.hessian, direction)
         return self._passes((direction, False))[0].gradient
 
     def at_and_curve(self, theta: Array, direction: Array) -> tuple[Point, Array]:
@@ -63,9 +63,9 @@ class Objective(NamedTuple):
         backend = self.backend
         share = backend.eps(self.problem.table.dtype) ** (1 / 3) / 8
         offset = (point.theta - self.anchor.theta)[..., :-1, :]
-        terms = self.anchor.cost + backend.total(self.problem.curvature * offset * offset) / 2
-        stale = backend.some(point.cost < share * terms)
-        anchor, point = backend.branch(
+        terms = self.anchor.cost + backend.sum(self.problem.curvature * offset * offset) / 2
+        stale = backend.any_per_problem(point.cost < share * terms)
+        anchor, point = backend.flow.cond(
             stale, lambda: (self.on_rows(point.theta),) * 2, (self.anchor, point)
         )
         return self._replace(anchor=anchor), point
@@ -86,9 +86,9 @@ class Objective(NamedTuple):
         cost, slope = found.square / 2, found.slope
         if l2 is not None:
             pull = l2 * theta[..., :-1, :]
-            cost, slope = cost + backend.total(pull * theta[..., :-1, :]) / 2, slope + pull
+            cost, slope = cost + backend.sum(pull * theta[..., :-1, :]) / 2, slope + pull
         mean = found.mean if self.problem.table.intercept else 0 * found.mean
-        return Point(theta, cost, backend.join([slope, mean], -2))
+        return Point(theta, cost, backend.concat([slope, mean], -2))
 
 
 @kernel
@@ -96,8 +96,8 @@ def objective_of(problem: Problem, metric: Array) -> Objective:
     """Anchored at the flat fit through the mean of y, which the moments describe."""
     backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
     targets = moments.xy.shape[-1]
-    theta = backend.join([0 * moments.xy, moments.mean_y], -2)
-    gradient = backend.join([-moments.xy, 0 * moments.mean_y], -2)
+    theta = backend.concat([0 * moments.xy, moments.mean_y], -2)
+    gradient = backend.concat([-moments.xy, 0 * moments.mean_y], -2)
     shape = (*problem.batch, problem.table.width + 1, targets)
     anchor = Point(
         xp.broadcast_to(theta, shape),
@@ -111,7 +111,7 @@ def objective_of(problem: Problem, metric: Array) -> Objective:
     if l2 is not None:
         corner = backend.add_diagonal(corner, l2)
     last = with_level(backend, mean.mT, float(problem.table.intercept))
-    hessian = backend.join([backend.join([corner, mean], -2), last], -1)
+    hessian = backend.concat([backend.concat([corner, mean], -2), last], -1)
     return Objective(problem, hessian, anchor, metric)
 
 
@@ -121,7 +121,7 @@ def as_plane(theta: Array) -> Plane:
 
 def with_level(backend: Backend, column: Array, value: float) -> Array:
     """One value per coefficient, and `value` for the level."""
-    return backend.join([column, backend.full((1, 1), value, column.dtype)], -2)
+    return backend.concat([column, backend.full((1, 1), value, column.dtype)], -2)
 
 
 def top_curvature(objective: Objective, steps: int) -> Array:
@@ -134,8 +134,8 @@ def top_curvature(objective: Objective, steps: int) -> Array:
     start = xp.broadcast_to(start, (*objective.problem.batch, *start.shape))
 
     def multiply(vector: Array, _: int) -> Array:
-        unit = backend.divide(vector, xp.sqrt(backend.total(vector * vector)))
+        unit = backend.safe_divide(vector, xp.sqrt(backend.sum(vector * vector)))
         return root * objective.curve(root * unit)
 
-    vector = backend.loop(multiply, start, steps)
-    return xp.sqrt(backend.total(vector * vector))
+    vector = backend.flow.fori_loop(multiply, start, steps)
+    return xp.sqrt(backend.sum(vector * vector))

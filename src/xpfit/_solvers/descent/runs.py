@@ -51,7 +51,7 @@ def take_steps(
             after = xp.cumulative_prod(xp.broadcast_to(decay, (*decay.shape[:-1], count)), axis=-1)
             u, scale = u * per_row(after / decay).mT, metric / per_row(after)
             decay = after[..., -1:]
-    v = backend.transposed(steps.x) if count > 1 else steps.x.mT
+    v = backend.products.transposed(steps.x) if count > 1 else steps.x.mT
     v = v * (scale * factor) if factor.shape[-1] == 1 else v * scale * factor
 
     coupling = None
@@ -62,7 +62,10 @@ def take_steps(
             coupling = coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
 
     averaging = steps.emphasis is not None
-    add_product, solve = backend.small_product(theta), backend.small_solve(theta)
+    add_product, solve = (
+        backend.products.add_product(theta),
+        backend.linalg.unit_lower_solver(theta),
+    )
 
     def run(
         theta: Array, u: Array, y: Array, v: Array, coupling: Array, decay: Array
@@ -77,7 +80,7 @@ def take_steps(
         return new, (theta, residual) if averaging else None
 
     decays = None if decay is None else xp.broadcast_to(decay, (u.shape[0], *decay.shape[1:]))
-    end, seen = backend.scan(run, theta, u, steps.y, v, coupling, decays)
+    end, seen = backend.flow.scan(run, theta, u, steps.y, v, coupling, decays)
     if not averaging:
         return end, None
 
@@ -90,4 +93,4 @@ def take_steps(
     )
     if count == 1 and decay is not None:
         starts = decay * starts
-    return end, xp.sum(backend.widen(later[..., :1] * starts + pushed), axis=0)
+    return end, xp.sum(backend.upcast(later[..., :1] * starts + pushed), axis=0)

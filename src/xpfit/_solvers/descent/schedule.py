@@ -28,20 +28,20 @@ def rates(
             yield _schedule(backend, rate, range(epoch * steps, (epoch + count) * steps))
         else:
             if count not in constant:
-                factor = float(rate) if backend_of(rate) is HOST else backend.widen(rate)
+                factor = float(rate) if backend_of(rate) is HOST else backend.upcast(rate)
                 constant[count] = _repeated(backend, factor, count)
             yield constant[count]
 
 
 @kernel
 def _repeated(backend: Backend, rate: Any, count: int) -> Array:
-    return backend.full((count,), 1, backend.wide) * rate
+    return backend.full((count,), 1, backend.accum_dtype) * rate
 
 
 def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:
     given = [function(step) for step in steps]
     if any(is_live(rate) for rate in given if not isinstance(rate, float)):
-        each = [backend.widen(read_array(backend, rate, "learning_rate")) for rate in given]
+        each = [backend.upcast(read_array(backend, rate, "learning_rate")) for rate in given]
         live = backend.xp.reshape(backend.xp.stack(each), (-1,))
         if not backend.traced:
             _check(backend.to_host(live), steps)
@@ -49,7 +49,7 @@ def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) ->
     values = np.array([float(rate) for rate in given])
     if not backend.traced:
         _check(values, steps)
-    return backend.place(values, backend.wide)
+    return backend.from_host(values, backend.accum_dtype)
 
 
 def _check(values: Any, steps: range) -> None:

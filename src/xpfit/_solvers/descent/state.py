@@ -42,18 +42,18 @@ def begin(objective: Objective, method: Method, from_zero: bool) -> State:
         coef = problem.start.coef
         if problem.penalty.positive:
             coef = backend.at_least(coef, 0.0)
-        theta = xp.broadcast_to(backend.join([coef, problem.start.level], -2), point.theta.shape)
+        theta = xp.broadcast_to(backend.concat([coef, problem.start.level], -2), point.theta.shape)
         objective, point = objective.anchored(objective.at(theta))
     elif from_zero and centre is not None:
         # Only the level differs from the anchor, so the moments tell the rest.
-        drop = -point.theta[..., -1:, :] - backend.widen(centre.y)
+        drop = -point.theta[..., -1:, :] - backend.upcast(centre.y)
         point = Point(
             point.theta + with_level(backend, 0 * problem.moments.mean_x.mT, 1.0) * drop,
             point.cost + drop * drop / 2,
             point.gradient + with_level(backend, problem.moments.mean_x.mT, 1.0) * drop,
         )
     flags = (*problem.batch, 1, 1)
-    steps = backend.full(flags, 0, backend.integer)
+    steps = backend.full(flags, 0, backend.index_dtype)
     memory = method.begin(objective, point)
     return State(point, memory, objective.anchor, steps, objective.full_cost(point), steps == 0)
 
@@ -68,15 +68,15 @@ def advance(
     point, memory, trail = method.advance(objective, state.point, state.memory, epoch, rates)
     objective, point = objective.anchored(point)
     count = 1 if trail is None else trail.shape[0]
-    going = backend.every(xp.isfinite(point.cost))
+    going = backend.all_per_problem(xp.isfinite(point.cost))
     new = State(point, memory, objective.anchor, state.steps + count, state.lowest, going)
     if backend.traced or math.prod(going.shape) > 1:  # members that have stopped stay put
-        new = backend.choose(state.going, new, state)
+        new = backend.flow.select(state.going, new, state)
     if trail is None:
         costs = objective.full_cost(new.point)
     else:
         costs = backend.moveaxis(objective.full_cost(objective.at(trail))[..., 0, :], 0, -2)
     unit = objective.problem.table.unit
     if unit is not None:
-        costs = costs * backend.widen(unit.y) * backend.widen(unit.y)
-    return new, epoch + count, backend.total(costs, -1).mT
+        costs = costs * backend.upcast(unit.y) * backend.upcast(unit.y)
+    return new, epoch + count, backend.sum(costs, -1).mT

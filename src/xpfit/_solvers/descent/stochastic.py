@@ -93,9 +93,9 @@ class MiniBatchGD(Descent):
 
     def method(self, objective: Objective) -> Method:
         backend, size = objective.backend, self._size(objective)
-        seed = backend.place(seed_digits(int(self.seed))) if self.shuffle else None
+        seed = backend.from_host(seed_digits(int(self.seed))) if self.shuffle else None
         run = min(
-            backend.run_length(objective.problem.table.width) // size,
+            _run_length(backend, objective.problem.table.width) // size,
             self.steps_per_epoch(objective),
         )
         run = run if run >= 4 else 1  # shorter runs do not repay their products
@@ -114,7 +114,7 @@ class MiniBatchGD(Descent):
 
     def _longest_run(self, objective: Objective) -> int:
         backend, l2, rate = objective.backend, objective.problem.penalty.l2, self.learning_rate
-        if l2 is None or backend.run_rows == 1:
+        if l2 is None or backend.sizes.run_rows == 1:
             return sys.maxsize
         if backend.traced:
             return 1
@@ -195,10 +195,10 @@ class _Tuned(NamedTuple):
     ) -> tuple[Point, Any, Array]:
         backend, xp, (rate, past) = objective.backend, objective.backend.xp, memory
         # The first steps of all are far from the minimum, and count for little.
-        ramp = backend.widen(epoch == 0) * (self.sweep.steps(objective.problem.table.rows) / 6) + 1
+        ramp = backend.upcast(epoch == 0) * (self.sweep.steps(objective.problem.table.rows) / 6) + 1
 
         def emphasis_at(step: Array) -> Array:
-            return xp.clip(backend.widen(step + 1) / ramp, max=1.0) ** 2
+            return xp.clip(backend.upcast(step + 1) / ramp, max=1.0) ** 2
 
         theta, total, weight = run_epoch(
             objective,
@@ -209,13 +209,19 @@ class _Tuned(NamedTuple):
             emphasis_at if self.average else None,
         )
         move = (total / weight if self.average else theta) - point.theta
-        move = xp.where(xp.isfinite(backend.total(move * move)), move, 0.0)
+        move = xp.where(xp.isfinite(backend.sum(move * move)), move, 0.0)
         proposed, lowest, past = minimise_along(objective, point.theta + move, move, past)
-        change = backend.total(backend.divide(proposed.cost - point.cost, point.cost), -1)
-        lost = ~(change < 0) | backend.every(move == 0)
+        change = backend.sum(backend.safe_divide(proposed.cost - point.cost, point.cost), -1)
+        lost = ~(change < 0) | backend.all_per_problem(move == 0)
         # From much higher up, the way back would not be accurate.
-        lowest = backend.choose(proposed.cost < 100 * point.cost, lowest, point)
+        lowest = backend.flow.select(proposed.cost < 100 * point.cost, lowest, point)
         return lowest, (xp.where(lost, rate / 2, rate), past), None
+
+
+def _run_length(backend: Any, width: int) -> int:
+    """Wider rows cost more to couple, so their runs are shorter, unless calls cost more."""
+    share = min(1, math.sqrt(16 / width)) if backend.on_cpu else 1
+    return max(1, int(backend.sizes.run_rows * share) // 8 * 8)
 
 
 @kernel
@@ -225,13 +231,13 @@ def _safe_rate(objective: Objective, batch_size: int) -> Array:
     table, l2 = problem.table, problem.penalty.l2
     longest = longest_row(table, objective.metric[..., :-1, :], float(table.intercept))
     # A short last batch gives its rows more weight, but only once in an epoch.
-    curvature = backend.widen(longest) / batch_size
+    curvature = backend.upcast(longest) / batch_size
     if batch_size > 1:
         sample = objective._replace(problem=problem._replace(table=table.sample(2048)))
         curvature = curvature + top_curvature(sample, 6)
     elif l2 is not None:
         curvature = curvature + xp.max(l2 * objective.metric[..., :-1, :], axis=-2, keepdims=True)
-    return xp.broadcast_to(backend.divide(1.0, curvature), (*problem.batch, 1, 1))
+    return xp.broadcast_to(backend.safe_divide(1.0, curvature), (*problem.batch, 1, 1))
 
 
 def longest_row(table: Table, metric: Array, level: float) -> Array:

@@ -28,7 +28,7 @@ def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
     backend = objective.backend
     objective, old, fixed = backend.detach((objective, old, new))
     asking, allowed = _is_hopeful(objective, old, fixed, rule)
-    lowest, going, _ = backend.branch(
+    lowest, going, _ = backend.flow.cond(
         asking,
         lambda: _measure(objective, fixed, allowed, True),
         (fixed.lowest, fixed.going, asking),
@@ -43,7 +43,7 @@ def judge(
     backend = objective.backend
     objective, start, end = backend.detach((objective, start, end))
     failed, settled, unknown, allowed = _review(objective, start, end, tol, stopped)
-    return failed, backend.branch(
+    return failed, backend.flow.cond(
         unknown, lambda: _measure(objective, end, allowed, stopped)[2], settled
     )
 
@@ -55,7 +55,7 @@ def _measure(
     """The lowest cost known after a look at the gap, and whether it is above or within `allowed`."""
     backend, gap = objective.backend, estimate_gap(objective, state.point, allowed, patient)
     lowest = backend.xp.minimum(state.lowest, objective.full_cost(state.point) - gap.least)
-    near = backend.every(gap.most <= allowed)
+    near = backend.all_per_problem(gap.most <= allowed)
     return lowest, ~near, near
 
 
@@ -73,7 +73,7 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
     hopeful = cost - old.lowest <= blurred
     if rule.gradual:
         hopeful = hopeful & (objective.full_cost(old.point) - cost <= blurred)
-    return backend.every(hopeful) & new.going, allowed
+    return backend.all_per_problem(hopeful) & new.going, allowed
 
 
 @kernel
@@ -82,7 +82,7 @@ def _review(
 ) -> tuple[Array, ...]:
     """Which members failed, converged or are yet to be measured, and the gap they may have."""
     backend, cost = objective.backend, objective.full_cost(end.point)
-    failed = ~backend.every(
+    failed = ~backend.all_per_problem(
         cost <= _BLOWN_UP * backend.xp.maximum(start.lowest, _cost_at_zero(objective))
     )
     settled = ~end.going & ~failed & stopped
@@ -97,7 +97,7 @@ def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
 
 def _cost_at_zero(objective: Objective) -> Array:
     backend, (table, moments, *_) = objective.backend, objective.problem
-    mean = moments.mean_y + (0.0 if table.centre is None else backend.widen(table.centre.y))
+    mean = moments.mean_y + (0.0 if table.centre is None else backend.upcast(table.centre.y))
     return (moments.var_y + mean * mean) / 2
 
 
@@ -108,7 +108,7 @@ def add_unstable(
     backend = objective.backend
     objective, point, limit = backend.detach((objective, point, limit))
     rising = _is_rising(backend, history[..., -2:], *verdict)
-    return backend.branch(rising, lambda: _is_steeper(objective, point, limit), verdict[0])
+    return backend.flow.cond(rising, lambda: _is_steeper(objective, point, limit), verdict[0])
 
 
 @kernel
@@ -120,5 +120,5 @@ def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array
 def _is_steeper(objective: Objective, point: Point, limit: Any) -> Array:
     """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
     backend, step = objective.backend, objective.metric * point.gradient
-    curvature = backend.total(step * objective.curve(step))
-    return ~backend.every(curvature <= limit * backend.total(step * point.gradient))
+    curvature = backend.sum(step * objective.curve(step))
+    return ~backend.all_per_problem(curvature <= limit * backend.sum(step * point.gradient))

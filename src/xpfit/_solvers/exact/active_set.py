@@ -27,7 +27,7 @@ class Hessian(NamedTuple):
     def diagonal(self, backend: Backend) -> Array:
         if self.rows is None:
             return backend.diagonal(self.matrix)
-        return backend.total(self.rows * self.rows).mT
+        return backend.sum(self.rows * self.rows).mT
 
     def times(self, vectors: Array) -> Array:
         return self.matrix @ vectors if self.rows is None else self.rows.mT @ (self.rows @ vectors)
@@ -35,11 +35,11 @@ class Hessian(NamedTuple):
     def lower(self, backend: Backend, inside: Array) -> Array:
         """The triangular factor of the part that is `inside`, with the identity elsewhere."""
         if self.rows is None:
-            return backend.cholesky(restrict(backend, self.matrix, inside))
+            return backend.linalg.cholesky(restrict(backend, self.matrix, inside))
         dtype = self.rows.dtype
         outside = backend.eye(inside.shape[-2], dtype) * backend.cast(~inside, dtype)
         rows = backend.xp.where(inside.mT, self.rows, 0.0)
-        r = backend.triangle(backend.join([rows, outside], -2))
+        r = backend.linalg.qr_r(backend.concat([rows, outside], -2))
         return restrict(backend, r.mT, inside)
 
 
@@ -78,13 +78,15 @@ def minimise(
         wanted = ~face.inside & (xp.abs(pressure) > noise)
         if rank is not None:  # a singular face could only shrink by one coefficient at a time
             room = backend.at_least(
-                (rank - backend.total(backend.cast(face.inside, coef.dtype))) / 2, 1.0
+                (rank - backend.sum(backend.cast(face.inside, coef.dtype))) / 2, 1.0
             )
             urgency = xp.where(wanted, -pressure * pressure / diagonal, 0.0)
             place = xp.argsort(xp.argsort(urgency, axis=-2, stable=False), axis=-2, stable=False)
             wanted = wanted & (backend.cast(place, coef.dtype) < room)
         sign = xp.where(wanted, backend.sign(pressure), face.sign)
-        return face._replace(inside=face.inside | wanted, sign=sign, going=backend.some(wanted))
+        return face._replace(
+            inside=face.inside | wanted, sign=sign, going=backend.any_per_problem(wanted)
+        )
 
     def step(face: _Face) -> _Face:
         slope = xp.where(face.inside, face.gradient + l1 * face.sign, 0.0)
@@ -95,20 +97,20 @@ def minimise(
         reached = admit(
             face._replace(coef=face.coef + move, gradient=face.gradient + hessian.times(move))
         )
-        return backend.branch(
-            backend.some(crossing),
+        return backend.flow.cond(
+            backend.any_per_problem(crossing),
             lambda: _to_smaller_face(backend, hessian, face, slope, move, crossing),
             reached,
         )
 
-    going = backend.every(coef == coef)
+    going = backend.all_per_problem(coef == coef)
     blank = (
         backend.full((*coef.shape[:-1], size), 0, coef.dtype)
         if backend.traced or coef.ndim > 2
         else None
     )
     first = admit(_Face(coef, gradient, coef != 0, backend.sign(coef), blank, going))
-    last = backend.repeat(
+    last = backend.flow.while_loop(
         step, first._replace(going=going), lambda face: face.going, 20 * size + 100
     )
     return last.coef, _gain(backend, last, diagonal)
@@ -122,21 +124,23 @@ def _gain(backend: Backend, face: _Face, diagonal: Array) -> Array:
     """
     xp = backend.xp
     inflation = xp.where(face.inside, diagonal / backend.diagonal(face.lower) ** 2 - 1, 0.0)
-    gain = 2 + 8 * backend.total(inflation)
+    gain = 2 + 8 * backend.sum(inflation)
 
     def with_largest() -> Array:
         # Any start serves that is not orthogonal to the answer.
         start = xp.sin(backend.arange(diagonal.shape[-2], diagonal.dtype)[:, None] ** 2 + 1)
         lengths = xp.where(face.inside, xp.sqrt(diagonal), 0.0)
         vector = lengths * _solve(backend, face.lower, lengths * start)
-        again = backend.solve_lower(face.lower, lengths * vector)
-        return xp.maximum(gain, 4 * backend.total(again * again) / backend.total(vector * vector))
+        again = backend.linalg.solve_lower(face.lower, lengths * vector)
+        return xp.maximum(gain, 4 * backend.sum(again * again) / backend.sum(vector * vector))
 
-    return backend.branch(backend.largest(inflation) > 1, with_largest, gain)
+    return backend.flow.cond(backend.max(inflation) > 1, with_largest, gain)
 
 
 def _solve(backend: Backend, lower: Array, right: Array) -> Array:
-    return backend.solve_lower(lower, backend.solve_lower(lower, right), transposed=True)
+    return backend.linalg.solve_lower(
+        lower, backend.linalg.solve_lower(lower, right), transposed=True
+    )
 
 
 def _to_smaller_face(
@@ -146,11 +150,11 @@ def _to_smaller_face(
     xp = backend.xp
     reach = xp.where(crossing, -face.coef / xp.where(crossing, move, 1.0), math.inf)
     first = xp.clip(xp.min(reach, axis=-2, keepdims=True), max=1.0)
-    lengths = xp.maximum(backend.place(_TRIAL_STEPS, move.dtype), first)
+    lengths = xp.maximum(backend.from_host(_TRIAL_STEPS, move.dtype), first)
     stopped = reach <= lengths
     trials = xp.where(stopped, -face.coef, lengths * move)
     curves = hessian.times(trials)
-    best = xp.argmin(backend.total(trials * (slope + curves / 2)), axis=-1, keepdims=True)
+    best = xp.argmin(backend.sum(trials * (slope + curves / 2)), axis=-1, keepdims=True)
     trial, curve, stopped = [backend.gather(array, best, -1) for array in (trials, curves, stopped)]
     return face._replace(
         coef=face.coef + trial, gradient=face.gradient + curve, inside=face.inside & ~stopped

@@ -46,8 +46,8 @@ class Dual(NamedTuple):
 def row_shares(problem: Problem) -> Array:
     backend, table = problem.backend, problem.table
     if table.weights is None:
-        return backend.full((table.rows, 1), table.rows**-0.5, backend.wide)
-    return backend.xp.sqrt(backend.widen(table.weights) / (table.mean_weight * table.present))
+        return backend.full((table.rows, 1), table.rows**-0.5, backend.accum_dtype)
+    return backend.xp.sqrt(backend.upcast(table.weights) / (table.mean_weight * table.present))
 
 
 def shortest_metric(problem: Problem) -> Array:
@@ -55,7 +55,7 @@ def shortest_metric(problem: Problem) -> Array:
     backend, xp, unit = problem.backend, problem.backend.xp, problem.table.unit
     if unit is None:
         return xp.ones_like(problem.moments.var_x)
-    return backend.widen(unit.x / xp.max(unit.x, axis=-1, keepdims=True)).mT
+    return backend.upcast(unit.x / xp.max(unit.x, axis=-1, keepdims=True)).mT
 
 
 @kernel
@@ -72,12 +72,12 @@ def _metric(problem: Problem, ridge_floor: float | None) -> tuple[Array, Array]:
     backend, xp, l2 = problem.backend, problem.backend.xp, problem.penalty.l2
     if ridge_floor is not None:
         floor = ridge_floor * problem.moments.var_x
-        reach = backend.divide(1.0, xp.sqrt(floor if l2 is None else xp.maximum(l2, floor)))
-        return reach, backend.full((1, 1), 1, backend.wide)
+        reach = backend.safe_divide(1.0, xp.sqrt(floor if l2 is None else xp.maximum(l2, floor)))
+        return reach, backend.full((1, 1), 1, backend.accum_dtype)
     if l2 is None:
-        return shortest_metric(problem), backend.full((1, 1), 0, backend.wide)
-    penalised = ~backend.every(l2 == 0)
-    return xp.where(penalised, 1 / xp.sqrt(l2), shortest_metric(problem)), backend.widen(penalised)
+        return shortest_metric(problem), backend.full((1, 1), 0, backend.accum_dtype)
+    penalised = ~backend.all_per_problem(l2 == 0)
+    return xp.where(penalised, 1 / xp.sqrt(l2), shortest_metric(problem)), backend.upcast(penalised)
 
 
 @kernel
@@ -89,14 +89,18 @@ def gram(problem: Problem, reach: Array) -> Array:
 
     def of_columns(start: Any, count: int) -> Array:
         part = table._replace(y=None).with_columns((start + backend.arange(count))[None, :])
-        columns = part.block(0, table.rows).x.mT - backend.rows(mean, start, count)
-        return backend.upper_gram(columns * backend.rows(scale, start, count))
+        columns = part.block(0, table.rows).x.mT - backend.slice_rows(mean, start, count)
+        return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
 
     # Each block adds an n × n matrix, so it should have many columns, yet be a small part of X.
     size = table.width if table.whole else max(1024, min(table.rows, table.width // 32))
-    size = max(size, backend.block_bytes // (8 * table.rows))
+    size = max(size, backend.sizes.block_bytes // (8 * table.rows))
     share = row_shares(problem)
-    return share * backend.mirror(backend.reduce_blocks(of_columns, table.width, size)) * share.mT
+    return (
+        share
+        * backend.products.mirror(backend.flow.reduce_blocks(of_columns, table.width, size))
+        * share.mT
+    )
 
 
 @kernel
@@ -104,19 +108,19 @@ def by_cholesky(problem: Problem, gram: Array, reach: Array, ridge: Array) -> Du
     """Its slack is infinite if a direction may be only rounding."""
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
     share = row_shares(problem)
-    size = backend.total(backend.diagonal(gram)) / table.rows
+    size = backend.sum(backend.diagonal(gram)) / table.rows
     size = xp.where(size > 0, size, 1.0)
     if table.intercept:
         gram = gram + size * share * share.mT
     gram = backend.add_diagonal(gram, ridge + xp.where(share == 0, size, 0.0))
     root = inverse_root(backend, gram)
-    inverse = backend.total(root * root, -1)
+    inverse = backend.sum(root * root, -1)
     gain = backend.diagonal(gram).mT @ inverse + (2 - table.rows)
-    resolved = backend.largest(problem.moments.noise * reach * reach) * backend.total(inverse) < 1
+    resolved = backend.max(problem.moments.noise * reach * reach) * backend.sum(inverse) < 1
     slack = xp.where(resolved, gain * (2 * backend.eps(table.dtype)), xp.inf)
     rank = xp.where(
         ridge > 0,
-        backend.total(backend.widen(reach > 0)),
+        backend.sum(backend.upcast(reach > 0)),
         table.present - float(table.intercept) + 0 * ridge,
     )
     return Dual(reach, ridge, share, size, root, slack, rank)
@@ -145,14 +149,14 @@ def row_space(problem: Problem, reach: Array, ridge: Array, outside: Array = Non
         x = x - outside @ (outside.mT @ x)
     moving = reach > 0 if moments.varies is None else (reach > 0) & moments.varies
     length = xp.where(moving, xp.sqrt(backend.at_least(moments.var_x, 0.0)), 0.0)
-    scale = backend.divide(1.0, length)
-    u, values, v = backend.svd(x * scale.mT)
+    scale = backend.safe_divide(1.0, length)
+    u, values, v = backend.linalg.svd(x * scale.mT)
     noise = direction_noise(problem.table, moments.noise * scale * scale, v)
-    penalty = ridge * ((v * v).mT @ backend.divide(scale, reach) ** 2)
-    computed = values > CLEAR_OF_ROUNDING * arithmetic_noise(problem.table, backend.wide)
+    penalty = ridge * ((v * v).mT @ backend.safe_divide(scale, reach) ** 2)
+    computed = values > CLEAR_OF_ROUNDING * arithmetic_noise(problem.table, backend.accum_dtype)
     present = (values > noise) | (computed & (values * values + penalty > noise * noise))
     values = xp.where(present, values, 0.0)
-    gain = backend.total(backend.divide(1.0, values * values)) + 2
+    gain = backend.sum(backend.safe_divide(1.0, values * values)) + 2
     first = xp.argsort(backend.cast(~present, values.dtype), axis=-2, stable=True).mT
     span, loadings, present = [
         backend.gather(matrix, first, -1)
@@ -165,17 +169,17 @@ def row_space(problem: Problem, reach: Array, ridge: Array, outside: Array = Non
 def by_rotations(problem: Problem, rows: RowSpace, reach: Array, ridge: Array) -> Dual:
     """By QR of Zᵀ above the root of the ridge, which keeps small columns beside large ones."""
     backend, xp, width = problem.backend, problem.backend.xp, problem.table.width
-    kept = backend.widen(rows.present)
+    kept = backend.upcast(rows.present)
     damping = backend.eye(kept.shape[-2], kept.dtype) * (kept * xp.sqrt(ridge))
-    stacked = backend.join([reach * rows.loadings, damping], -2)
+    stacked = backend.concat([reach * rows.loadings, damping], -2)
     # Householder's QR is accurate in every row if the rows come in order of size.
     sizes = xp.max(xp.abs(stacked), axis=-1, keepdims=True)
     order = xp.argsort(-sizes, axis=-2)
-    q, r = backend.qr(backend.gather(stacked, order, -2))
+    q, r = backend.linalg.qr(backend.gather(stacked, order, -2))
     basis = backend.gather(q, xp.argsort(order, axis=-2)[..., :width, :], -2)
     basis = xp.where(rows.present.mT & (sizes[..., :width, :] > 0), basis, 0.0)
-    root = rows.span @ backend.invert_lower(restrict(backend, r.mT, rows.present)).mT
-    rank = xp.where(ridge > 0, backend.total(backend.widen(reach > 0)), backend.total(kept))
+    root = rows.span @ backend.linalg.invert_lower(restrict(backend, r.mT, rows.present)).mT
+    rank = xp.where(ridge > 0, backend.sum(backend.upcast(reach > 0)), backend.sum(kept))
     slack = slack_of_rotations(problem, rows.gain)
     dual = Dual(reach, ridge, row_shares(problem), 0 * slack, root, slack, rank)
     return dual._replace(basis=basis, span=rows.span)

@@ -31,8 +31,10 @@ class Factor(NamedTuple):
     scales: Array = None
 
     def solve(self, backend: Backend, right: Array) -> Array:
-        along = backend.matmul(self.root.mT, right)
-        return backend.matmul(self.root, along if self.scales is None else self.scales * along)
+        along = backend.products.matmul(self.root.mT, right)
+        return backend.products.matmul(
+            self.root, along if self.scales is None else self.scales * along
+        )
 
 
 def by_cholesky(problem: Problem, keep: Array) -> Factor:
@@ -40,8 +42,8 @@ def by_cholesky(problem: Problem, keep: Array) -> Factor:
     backend, moments, l2 = problem.backend, problem.moments, problem.penalty.l2
     hessian = moments.xx if l2 is None else backend.add_diagonal(moments.xx, l2)
     root = inverse_root(backend, hessian, keep)
-    rank = float(root.shape[-1]) if keep is None else backend.total(backend.cast(keep, root.dtype))
-    return rated(problem, root, rank, backend.total(root * root, -1))
+    rank = float(root.shape[-1]) if keep is None else backend.sum(backend.cast(keep, root.dtype))
+    return rated(problem, root, rank, backend.sum(root * root, -1))
 
 
 def rated(problem: Problem, root: Array, rank: Any, inverse: Array) -> Factor:
@@ -62,13 +64,13 @@ def rated(problem: Problem, root: Array, rank: Any, inverse: Array) -> Factor:
 def slack_of_rotations(problem: Problem, gain: Array) -> Array:
     """That of a factor that comes from the triangle, which does not square the condition."""
     backend = problem.backend
-    return backend.xp.sqrt(gain * problem.table.width) * (4 * backend.eps(backend.wide))
+    return backend.xp.sqrt(gain * problem.table.width) * (4 * backend.accum_eps)
 
 
 def inverse_root(backend: Backend, matrix: Array, keep: Array = None) -> Array:
     """The inverse of the upper Cholesky factor of the rows and columns in `keep`, zero elsewhere."""
     if keep is None:
-        return backend.invert_lower(backend.cholesky(matrix)).mT
+        return backend.linalg.invert_lower(backend.linalg.cholesky(matrix)).mT
     return inverse_root(backend, restrict(backend, matrix, keep)) * backend.cast(keep, matrix.dtype)
 
 
@@ -93,18 +95,20 @@ def directions(problem: Problem, triangle: Triangle, keep: Array) -> Directions:
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
     r, l2 = triangle.r, problem.penalty.l2
     if l2 is not None:
-        r = backend.join([r, backend.eye(table.width, r.dtype) * xp.sqrt(l2)], -2)
-    scale = backend.divide(1.0, xp.sqrt(backend.total(r * r)).mT)
+        r = backend.concat([r, backend.eye(table.width, r.dtype) * xp.sqrt(l2)], -2)
+    scale = backend.safe_divide(1.0, xp.sqrt(backend.sum(r * r)).mT)
     if keep is not None:
         scale = xp.where(keep, scale, 0.0)
-    u, values, v = backend.svd(r * scale.mT)
+    u, values, v = backend.linalg.svd(r * scale.mT)
     noise = direction_noise(table, problem.moments.noise * scale * scale, v)
     present = values > noise
     if not table.is_stand_in:
         # Above the noise of the arithmetic, a direction may be a large step in a few rows.
-        faint = ~present & (values > CLEAR_OF_ROUNDING * arithmetic_noise(table, backend.wide))
-        present = backend.branch(
-            backend.some(faint),
+        faint = ~present & (
+            values > CLEAR_OF_ROUNDING * arithmetic_noise(table, backend.accum_dtype)
+        )
+        present = backend.flow.cond(
+            backend.any_per_problem(faint),
             lambda: present | (faint & _stands_out(problem, scale * v, noise)),
             present,
         )
@@ -129,13 +133,13 @@ def by_svd(problem: Problem, triangle: Triangle, found: Directions) -> tuple[Fac
     """The factor without the directions that are only rounding, and the solution."""
     backend, xp, table = problem.backend, problem.backend.xp, problem.table
     (scale, u, values, v, noise, present), r = found, triangle.r
-    inverse = xp.where(present, backend.divide(1.0, values), 0.0)
+    inverse = xp.where(present, backend.safe_divide(1.0, values), 0.0)
     whitener = v * inverse.mT
-    rank = backend.total(backend.cast(present, r.dtype))
-    gain = backend.total(inverse * inverse) + (2 - rank)
+    rank = backend.sum(backend.cast(present, r.dtype))
+    gain = backend.sum(inverse * inverse) + (2 - rank)
     lengths = scale if table.unit is None else scale / backend.cast(table.unit.x, r.dtype).mT
-    whitener = backend.branch(
-        rank < backend.total(backend.cast(scale > 0, r.dtype)),
+    whitener = backend.flow.cond(
+        rank < backend.sum(backend.cast(scale > 0, r.dtype)),
         lambda: shorten(backend, whitener, v, present, noise, lengths),
         whitener,
     )
@@ -153,4 +157,7 @@ def direction_noise(table: Table, noise: Array, directions: Array) -> Array:
 def arithmetic_noise(table: Table, dtype: DType) -> Any:
     """Of columns that were computed from each other in `dtype`, and of the sums over the rows."""
     eps = table.backend.eps
-    return eps(dtype) * (4 * table.width**0.5 + 8) + eps(table.backend.wide) * table.rows**0.5 / 16
+    return (
+        eps(dtype) * (4 * table.width**0.5 + 8)
+        + eps(table.backend.accum_dtype) * table.rows**0.5 / 16
+    )

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, batch_shape, kernel, map_arrays
+from xpfit._backend.batches import broadcast_batch, take_problems
 from xpfit._rows.triangle import Triangle
 from xpfit._solvers.exact import dual as duals
 from xpfit._solvers.exact import ladder, wide
@@ -86,7 +87,7 @@ def _as_multiples(backend: Backend, l2: Array) -> tuple[Array, Array, Array]:
     """The strengths, the pattern, and where l2 is their product but for a few roundings."""
     xp = backend.xp
     pattern = xp.max(l2, axis=0)
-    strengths = backend.divide(backend.largest(l2), backend.largest(pattern))
+    strengths = backend.safe_divide(backend.max(l2), backend.max(pattern))
     return strengths, pattern, xp.abs(l2 - strengths * pattern) <= 8 * backend.eps(l2.dtype) * l2
 
 
@@ -97,7 +98,7 @@ def solve(family: Family) -> Solution:
 def bands(family: Family, most_slack: float) -> Iterator[Band]:
     """Factors come from Cholesky if its slack is below `most_slack`, and else from QR."""
     backend, strengths = family.problem.backend, family.strengths
-    eps = backend.eps(backend.wide)
+    eps = backend.accum_eps
     anchors = _wide_anchors if family.problem.moments.xx is None else _tall_anchors
     anchor_at, left = anchors(family, most_slack), np.arange(len(strengths))
     while len(left):
@@ -112,8 +113,8 @@ def bands(family: Family, most_slack: float) -> Iterator[Band]:
         served = conditions <= eps**-0.25  # so that a band costs a quarter of the digits at most
         shift = _Shift(
             vectors,
-            backend.place(scales[served, :, None], backend.wide),
-            backend.place(eps * conditions[served, None, None], backend.wide),
+            backend.from_host(scales[served, :, None], backend.accum_dtype),
+            backend.from_host(eps * conditions[served, None, None], backend.accum_dtype),
         )
         yield Band(left[served], _shifted(family, left[served], factor, shift, rows), rows)
         left = left[~served]
@@ -133,7 +134,7 @@ def _decomposed(backend: Backend, root: Array) -> tuple[Array, Array, Array]:
     root = xp.reshape(root, root.shape[-2:])
     size = backend.power_of_two(xp.max(xp.abs(root), keepdims=True))
     scaled = xp.where(xp.isfinite(root), root / size, 0.0)
-    return *backend.eigh(scaled.mT @ scaled), size
+    return *backend.linalg.eigh(scaled.mT @ scaled), size
 
 
 class _Anchor(NamedTuple):
@@ -184,7 +185,7 @@ def _wide_anchors(family: Family, most_slack: float) -> Anchors:
     gram = duals.gram(problem, reach)
 
     def anchor_at(member: int) -> _Anchor:
-        ridge = backend.full((1, 1), float(family.strengths[member]), backend.wide)
+        ridge = backend.full((1, 1), float(family.strengths[member]), backend.accum_dtype)
         dual = duals.by_cholesky(problem, gram, reach, ridge)
         if not backend.all(dual.slack < most_slack):
             dual = duals.by_rotations(problem, duals.row_space(problem, reach, ridge), reach, ridge)
@@ -197,7 +198,7 @@ def _shifted(family: Family, members: Any, anchor: Any, shift: _Shift, rows: Any
     """The factor of these members, from that of the weakest."""
     if isinstance(anchor, Dual):
         backend = family.problem.backend
-        strengths = backend.place(family.strengths[members, None, None], backend.wide)
+        strengths = backend.from_host(family.strengths[members, None, None], backend.accum_dtype)
         return _shifted_dual(backend, anchor, strengths, shift)
     return _shifted_factor(_members(family, members), anchor, rows is not None, shift)
 
@@ -218,7 +219,7 @@ def _shifted_factor(problem: Problem, anchor: Factor, rotated: bool, shift: _Shi
     if vectors is None:
         return anchor._replace(scales=scales, slack=anchor.slack + error)
     root = anchor.root @ vectors
-    factor = rated(problem, root, anchor.rank, problem.backend.matmul(root * root, scales))
+    factor = rated(problem, root, anchor.rank, problem.backend.products.matmul(root * root, scales))
     slack = slack_of_rotations(problem, factor.gain) if rotated else factor.slack
     return Factor(root, anchor.rank, factor.gain, slack + error, scales)
 
@@ -227,7 +228,7 @@ def _members(family: Family, members: Any) -> Problem:
     problem, count = family.problem, len(family.strengths)
     if len(members) == count:
         return problem
-    return problem.backend.take_members(problem, (count,), problem.backend.place(members))
+    return take_problems(problem.backend, problem, (count,), problem.backend.from_host(members))
 
 
 def solve_bands(
@@ -243,7 +244,7 @@ def solve_bands(
         problem = _members(family, members)
         order.append(members)
         solutions.append(
-            backend.for_each_member(solve(problem).completed(problem.table), (len(members),))
+            broadcast_batch(backend, solve(problem).completed(problem.table), (len(members),))
         )
 
     if family.problem.moments.xx is None and not family.strengths[wanted].all():
@@ -256,16 +257,18 @@ def solve_bands(
         if not chosen.any():
             continue
         if not chosen.all():
-            index = backend.place(np.flatnonzero(chosen))
-            factor = backend.take_members(factor, (len(members),), index)
+            index = backend.from_host(np.flatnonzero(chosen))
+            factor = take_problems(backend, factor, (len(members),), index)
         if rows is not None and chosen.sum() < len(family.strengths):
-            rows = backend.take_members(rows, family.problem.batch, backend.place(members[chosen]))
+            rows = take_problems(
+                backend, rows, family.problem.batch, backend.from_host(members[chosen])
+            )
         add(members[chosen], functools.partial(_solve_band, factor, rows, refine))
     if len(solutions) == 1:
         return solutions[0]
     places = np.argsort(np.concatenate(order))
     stacked = joined(backend, solutions, (len(places),))
-    return backend.take_members(stacked, (len(places),), backend.place(places))
+    return take_problems(backend, stacked, (len(places),), backend.from_host(places))
 
 
 def _solve_band(factor: Any, rows: Any, refine: bool, problem: Problem) -> Solution:
@@ -289,13 +292,13 @@ def _estimate(problem: Problem, factor: Factor, rows: Any) -> ladder.Estimate:
     coef = factor.solve(backend, moments.xy)
     if rows is None:
         coef = coef - factor.solve(
-            backend, backend.matmul(moments.xx, coef) - moments.xy + l2 * coef
+            backend, backend.products.matmul(moments.xx, coef) - moments.xy + l2 * coef
         )
         own = factor._replace(slack=factor.gain * (2 * problem.eps))
         return ladder.judge_moments(problem, problem.determined, own, coef)._replace(factor=factor)
     r, c, _ = rows[0]
     for _ in range(2):  # the first solution came from the covariances
         coef = coef - factor.solve(
-            backend, backend.cross(r, backend.matmul(r, coef) - c) + l2 * coef
+            backend, backend.products.crossprod(r, backend.products.matmul(r, coef) - c) + l2 * coef
         )
     return ladder.judge_rotations(problem, problem.determined, factor, coef, rows)

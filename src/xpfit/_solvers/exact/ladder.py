@@ -11,6 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import kernel
+from xpfit._backend.batches import update_where
 from xpfit._rows.accuracy import exposed_to_rounding
 from xpfit._rows.doubled import doubled_intercept, precise_misfit
 from xpfit._rows.residuals import Plane
@@ -54,7 +55,7 @@ def solve(problem: Problem) -> Solution:
 def climb(problem: Problem, keep: Array) -> Estimate:
     """The minimum over the coefficients in `keep`, or over all if that is None."""
     first = _by_moments(problem, keep)
-    return problem.backend.redo(first.rough, _improve, (problem, keep, first), first)
+    return update_where(problem.backend, first.rough, _improve, (problem, keep, first), first)
 
 
 def refined(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
@@ -64,7 +65,9 @@ def refined(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
         return _refine_hard(problem, keep, _refine_easy(problem, keep, estimate)).progress
 
     inputs = (problem, keep, estimate)
-    return estimate.at(problem.backend.redo(estimate.rough, refine, inputs, estimate.progress))
+    return estimate.at(
+        update_where(problem.backend, estimate.rough, refine, inputs, estimate.progress)
+    )
 
 
 def trusted_factor(problem: Problem, keep: Array) -> Factor:
@@ -76,7 +79,7 @@ def trusted_factor(problem: Problem, keep: Array) -> Factor:
 
 def _with_trusted_factor(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
     unfit = estimate.rough & ~(estimate.factor.slack < TRUSTED)
-    return problem.backend.redo(unfit, _by_rotations, (problem, keep), estimate)
+    return update_where(problem.backend, unfit, _by_rotations, (problem, keep), estimate)
 
 
 def _improve(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
@@ -89,12 +92,14 @@ def _refine_easy(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
     if table.is_small or table.rounds_terms or not backend.can_stop:
         return estimate
     easy = _is_easy(problem, keep, estimate)
-    return estimate.at(backend.redo(easy, _refine_once, (problem, estimate), estimate.progress))
+    return estimate.at(
+        update_where(backend, easy, _refine_once, (problem, estimate), estimate.progress)
+    )
 
 
 def _refine_hard(problem: Problem, keep: Array, estimate: Estimate) -> Estimate:
     backend = problem.backend
-    last = backend.repeat(
+    last = backend.flow.while_loop(
         lambda progress: _refine_precisely(problem, keep, estimate.at(progress)),
         estimate.progress,
         lambda progress: progress.rough,
@@ -116,37 +121,37 @@ def judge_moments(problem: Problem, keep: Array, factor: Factor, coef: Array) ->
     intercept = intercept_of(table, plane)
     # All is squared: errors, sizes, and how many times the error fits in the tolerance.
     parts = coef * coef * problem.curvature
-    exposed = exposed_to_rounding(table, moments, backend.total(parts))
+    exposed = exposed_to_rounding(table, moments, backend.sum(parts))
     error = (factor.slack / table.tolerance) ** 2 * exposed
     accurate = error <= problem.error_scale(coef, keep, in_data=True)
     if table.is_small:
         # Care is cheap here. Each coefficient must be accurate by itself, or to its standard error.
-        residual = moments.var_y - backend.total(plane.coef * moments.xy)
+        residual = moments.var_y - backend.sum(plane.coef * moments.xy)
         shorter = 25  # short sums round less
-        certain = backend.every(error * (table.rows / shorter) <= residual)
-        accurate = accurate & backend.branch(
+        certain = backend.all_per_problem(error * (table.rows / shorter) <= residual)
+        accurate = accurate & backend.flow.cond(
             ~certain, lambda: _each_is_accurate(problem, parts, intercept, error / shorter), certain
         )
-    return Estimate(plane, intercept, ~backend.every(accurate), factor, moments.mean_x)
+    return Estimate(plane, intercept, ~backend.all_per_problem(accurate), factor, moments.mean_x)
 
 
 def _each_is_accurate(problem: Problem, parts: Array, intercept: Array, error: Array) -> Array:
     backend, centre = problem.backend, problem.table.centre
     accurate = error <= parts
     if centre is not None:
-        reach = 1 + backend.total(backend.divide(centre.x.mT**2, problem.curvature))
+        reach = 1 + backend.sum(backend.safe_divide(centre.x.mT**2, problem.curvature))
         accurate = accurate & (error * reach <= intercept * intercept)
-    return backend.every(accurate)
+    return backend.all_per_problem(accurate)
 
 
 @kernel
 def _is_easy(problem: Problem, keep: Array, estimate: Estimate) -> Array:
     """Whether one step in the table's own arithmetic will reach the tolerance."""
     backend, coef, factor = problem.backend, estimate.plane.coef, estimate.factor
-    size = backend.total(coef * coef * problem.curvature) + problem.residual_square(coef)
+    size = backend.sum(coef * coef * problem.curvature) + problem.residual_square(coef)
     error = factor.slack**4 * size + problem.rounding_of_a_pass(coef, factor.gain)
     allowed = problem.table.tolerance**2 * problem.error_scale(coef, keep, in_data=True)
-    return estimate.rough & backend.every(error <= allowed)
+    return estimate.rough & backend.all_per_problem(error <= allowed)
 
 
 @kernel
@@ -171,11 +176,11 @@ def judge_rotations(
     """The estimate for a solution from `rows`, which is `problem.triangle()`."""
     backend, table, (triangle, mean_x, mean_y) = problem.backend, problem.table, rows
     plane = Plane(coef, mean_y - mean_x @ coef)
-    misses = backend.matmul(triangle.r, coef) - triangle.c
-    residual = backend.total(misses * misses) + triangle.rest**2
-    size = backend.total(coef * coef * problem.curvature) + mean_y**2
+    misses = backend.products.matmul(triangle.r, coef) - triangle.c
+    residual = backend.sum(misses * misses) + triangle.rest**2
+    size = backend.sum(coef * coef * problem.curvature) + mean_y**2
     error = factor.slack**2 * (size + factor.gain * residual)
-    rough = backend.some(error > _goal(table) ** 2 * problem.error_scale(coef, keep))
+    rough = backend.any_per_problem(error > _goal(table) ** 2 * problem.error_scale(coef, keep))
     return Estimate(plane, intercept_of(table, plane), rough, factor, mean_x)
 
 
@@ -196,6 +201,8 @@ def _refine_precisely(problem: Problem, keep: Array, estimate: Estimate) -> Prog
     plane = Plane(plane.coef + change.coef, plane.level + change.level)
 
     # A share of the step is left as error, perhaps all of it in the flattest direction.
-    left = factor.slack**2 * factor.gain * backend.xp.abs(backend.total(gradient * change.coef))
-    rough = backend.some(left > _goal(table) ** 2 * problem.error_scale(plane.coef, keep))
+    left = factor.slack**2 * factor.gain * backend.xp.abs(backend.sum(gradient * change.coef))
+    rough = backend.any_per_problem(
+        left > _goal(table) ** 2 * problem.error_scale(plane.coef, keep)
+    )
     return Progress(plane, intercept, rough)

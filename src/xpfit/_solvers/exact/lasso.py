@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import NARROW, Backend, kernel, map_arrays
+from xpfit._backend.batches import update_where
 from xpfit._errors import warn_unconverged
 from xpfit._inputs.penalty import Penalty
 from xpfit._rows.moments import measure
@@ -97,8 +98,8 @@ def _wider_if_needed(problem: Problem, found: _Found) -> _Found:
     backend, table = problem.backend, problem.table
     if backend.all(found.converged):
         return found
-    with backend.widest() as wider:
-        if wider.wide != table.dtype:
+    with backend.with_float64() as wider:
+        if wider.accum_dtype != table.dtype:
             found = _search_wider(problem, found, wider)
     if not backend.all(found.converged):
         warn_unconverged(
@@ -111,7 +112,7 @@ def _wider_if_needed(problem: Problem, found: _Found) -> _Found:
 def _search_wider(problem: Problem, found: _Found, backend: Backend) -> _Found:
     table = problem.table._replace(backend=backend).widened()
     moments = measure(table, problem.moments.xx is not None)._replace(varies=problem.moments.varies)
-    penalty, coef = map_arrays(lambda array: backend.widen(array), (problem.penalty, found.coef))
+    penalty, coef = map_arrays(lambda array: backend.upcast(array), (problem.penalty, found.coef))
     wider = Problem(table, moments, penalty)
     wider = wider._replace(start=wider.through_means(coef))
 
@@ -119,25 +120,25 @@ def _search_wider(problem: Problem, found: _Found, backend: Backend) -> _Found:
         state = search(wider)
         again = _conclude(wider, state)
         coef = polish(wider, state.point, state.gain, state.error, again.to_polish)
-        coef, rounds = map_arrays(problem.backend.widen, (coef, again.rounds))
+        coef, rounds = map_arrays(problem.backend.upcast, (coef, again.rounds))
         return _Found(coef, rounds, again.converged, backend.xp.zeros_like(again.converged))
 
     most = members_at_once(backend, working_set.matrix_size(problem))
-    return backend.redo(~found.converged, search_again, (wider,), found, most)
+    return update_where(backend, ~found.converged, search_again, (wider,), found, most)
 
 
 def _descend(problem: Problem, state: Search) -> Search:
     def advance(state: Search) -> Search:
         return _round(problem, state, working_set.size_for(problem, state.wanted))
 
-    return problem.backend.repeat(advance, state, lambda state: state.going, _MOST_ROUNDS)
+    return problem.backend.flow.while_loop(advance, state, lambda state: state.going, _MOST_ROUNDS)
 
 
 @kernel
 def _begin(problem: Problem) -> Search:
     backend, xp = problem.backend, problem.backend.xp
     shape = (*problem.batch, problem.table.width, 1)
-    coef = backend.full(shape, 0, backend.wide)
+    coef = backend.full(shape, 0, backend.accum_dtype)
     zero = coef[..., :1, :]
     if problem.start is None:
         noise = gradient_noise(problem, coef, backend.eps(problem.table.dtype))
@@ -156,7 +157,7 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     backend, xp = problem.backend, problem.backend.xp
     coef, gain, slack, sound = working_set.step(problem, state.point, size, state.caution)
     moved, length = [
-        backend.total(problem.curvature * vector * vector)
+        backend.sum(problem.curvature * vector * vector)
         for vector in (coef - state.point.coef, coef)
     ]
     error = slack * slack * moved
@@ -165,7 +166,9 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     violations = working_set.violations(problem, point)
     streak = xp.where(violations == 0, state.streak + 1, 0.0)
     going = (streak == 0) | (~accurate & (streak < _LONGEST_STREAK))
-    going = going & backend.every(xp.isfinite(point.gradient))  # bad values never look optimal
+    going = going & backend.all_per_problem(
+        xp.isfinite(point.gradient)
+    )  # bad values never look optimal
     caution = xp.where(sound, state.caution, 30 * state.caution)
     wanted = working_set.wanted(problem, coef, violations)
     return Search(point, caution, gain, error, state.rounds + 1, streak, going, wanted)
@@ -181,7 +184,7 @@ def _point(problem: Problem, coef: Array) -> Point:
     if moments.xx is None:
         gradient = problem.gradient(coef, misfit(problem.table, problem.through_means(coef)))
     else:
-        gradient = backend.matmul(moments.xx, coef) - moments.xy
+        gradient = backend.products.matmul(moments.xx, coef) - moments.xy
         gradient = gradient if l2 is None else gradient + l2 * coef
     return Point(coef, gradient, gradient_noise(problem, coef, backend.eps(problem.table.dtype)))
 
@@ -201,7 +204,7 @@ def _is_blurred(problem: Problem, state: Search) -> Array:
     if l1 is None:
         return flat
     noise = state.point.noise
-    hidden = backend.some((noise > l1 / 100) & (l1 > 0) & backend.xp.isfinite(noise))
+    hidden = backend.any_per_problem((noise > l1 / 100) & (l1 > 0) & backend.xp.isfinite(noise))
     return hidden if table.width > table.rows else hidden & flat
 
 
@@ -209,6 +212,6 @@ def _is_blurred(problem: Problem, state: Search) -> Array:
 def _solution(problem: Problem, found: _Found, traced: bool) -> Solution:
     backend = problem.backend
     coef = backend.xp.where(found.converged, found.coef, math.nan) if traced else found.coef
-    rank = backend.total(backend.widen(coef != 0))
+    rank = backend.sum(backend.upcast(coef != 0))
     plane = problem.through_means(coef)
     return Solution(plane, rank=rank, steps=found.rounds, converged=found.converged)

@@ -10,6 +10,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import kernel
+from xpfit._backend.batches import update_where
 from xpfit._rows.doubled import precise_eps, precise_misfit
 from xpfit._rows.residuals import misfit
 from xpfit._solvers.exact import working_set
@@ -52,21 +53,21 @@ def polish(problem: Problem, point: Point, gain: Array, error: Array, eligible: 
         blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
         inputs = (problem, state.coef, precise)
         point = (
-            backend.redo(state.rough, _point_on_rows, inputs, blank)
+            update_where(backend, state.rough, _point_on_rows, inputs, blank)
             if picks
             else _point_on_rows(*inputs)
         )
         size = working_set.size_for(problem, _wanted(problem, point))
         most = members_at_once(backend, size * size)
-        state = backend.redo(
-            state.rough & ~state.rotate, _step, (problem, point, size, False), state, most
+        state = update_where(
+            backend, state.rough & ~state.rotate, _step, (problem, point, size, False), state, most
         )
-        return backend.redo(
-            state.rough & state.rotate, _step, (problem, point, size, True), state, most
+        return update_where(
+            backend, state.rough & state.rotate, _step, (problem, point, size, True), state, most
         )
 
     state = _State(point.coef, rough, rough & ~rough)
-    return backend.repeat(advance, state, lambda state: state.rough, _MOST_STEPS).coef
+    return backend.flow.while_loop(advance, state, lambda state: state.rough, _MOST_STEPS).coef
 
 
 def _allowed(problem: Problem, coef: Array, free: Array) -> Array:
@@ -89,8 +90,8 @@ def _is_rough(problem: Problem, point: Point, gain: Array, error: Array) -> Arra
     else:
         moved = error + (2 * problem.eps * gain) ** 2 * terms
     if problem.table.rounds_terms:
-        moved = moved + gain * terms * backend.total(
-            backend.divide(problem.moments.noise, curvature)
+        moved = moved + gain * terms * backend.sum(
+            backend.safe_divide(problem.moments.noise, curvature)
         )
     noise, active = point.noise, point.coef != 0
     if problem.moments.eps is not None:
@@ -102,10 +103,12 @@ def _is_rough(problem: Problem, point: Point, gain: Array, error: Array) -> Arra
     def with_unseen() -> Array:
         # Beside an active column, which it may nearly equal, the faintest pull can move a zero far.
         # Only if none is active does pull / curvature bound the move.
-        alone = backend.total(xp.where(near, unseen * unseen / curvature, 0.0)) > allowed
-        return alone | backend.some(active)
+        alone = backend.sum(xp.where(near, unseen * unseen / curvature, 0.0)) > allowed
+        return alone | backend.any_per_problem(active)
 
-    return backend.branch(backend.some(near), with_unseen, (moved > allowed) & (allowed > 0))
+    return backend.flow.cond(
+        backend.any_per_problem(near), with_unseen, (moved > allowed) & (allowed > 0)
+    )
 
 
 @kernel
@@ -114,7 +117,11 @@ def _needs_precision(problem: Problem, point: Point, gain: Array) -> Array:
     backend, active = problem.backend, point.coef != 0
     near = ~active & (backend.xp.abs(working_set.excess(problem, point)) < point.noise)
     rough = problem.rounding_of_a_pass(point.coef, gain) > _allowed(problem, point.coef, active)
-    return rough | ~backend.every(~near | (point.noise == math.inf)) | problem.table.rounds_terms
+    return (
+        rough
+        | ~backend.all_per_problem(~near | (point.noise == math.inf))
+        | problem.table.rounds_terms
+    )
 
 
 @kernel
@@ -134,7 +141,7 @@ def _point_on_rows(problem: Problem, coef: Array, precise: bool) -> Point:
 def _wanted(problem: Problem, point: Point) -> Array:
     at_zero = (point.coef == 0) & (working_set.excess(problem, point) > point.noise)
     backend = problem.backend
-    return working_set.wanted(problem, point.coef, backend.total(backend.widen(at_zero)))
+    return working_set.wanted(problem, point.coef, backend.sum(backend.upcast(at_zero)))
 
 
 @kernel
@@ -142,10 +149,12 @@ def _step(problem: Problem, point: Point, size: int, rotate: bool) -> _State:
     backend, xp = problem.backend, problem.backend.xp
     step = working_set.step(problem, point, size, 1.0, rotate)
     usable = step.sound & (step.slack < (_USABLE if rotate else TRUSTED))
-    moved = backend.total(problem.curvature * (step.coef - point.coef) ** 2)
+    moved = backend.sum(problem.curvature * (step.coef - point.coef) ** 2)
     # Pulls outside the working set are known only as they were before the step.
     reach = working_set.excess(problem, point) + xp.sqrt(size * moved * problem.curvature)
-    trust = xp.where(backend.every((step.coef != 0) | ~(reach > point.noise)), step.slack, 1.0)
+    trust = xp.where(
+        backend.all_per_problem((step.coef != 0) | ~(reach > point.noise)), step.slack, 1.0
+    )
     rough = trust**2 * moved > _allowed(problem, step.coef, (step.coef != 0) | (point.coef != 0))
     coef = xp.where(usable, step.coef, point.coef)
     if rotate:  # what QR cannot mend is left as it is

@@ -22,15 +22,15 @@ def shorten(
     xp = backend.xp
     null = xp.where(present.mT, 0.0, v)
     projector = null @ null.mT
-    magnification = xp.sqrt(backend.total(whitener * whitener, -1))
-    doubt = backend.largest(xp.where(present, 0.0, noise)) * magnification
+    magnification = xp.sqrt(backend.sum(whitener * whitener, -1))
+    doubt = backend.max(xp.where(present, 0.0, noise)) * magnification
     linked, group = _groups(backend, projector, doubt)
     short = _shortest_by_group(backend, whitener, projector, linked, group, scale)
 
     # If a link that was cut was real, the fitted values have moved, and that must be undone.
     # Undoing mere rounding would only put noise into the coefficients of narrow columns.
     moved = (v - null).mT @ (whitener - short)
-    rounding = 16 * v.shape[-1] * backend.eps(v.dtype) * backend.length(short)
+    rounding = 16 * v.shape[-1] * backend.eps(v.dtype) * backend.norm(short)
     return short + (v - null) @ xp.where(xp.abs(moved) > rounding, moved, 0.0)
 
 
@@ -55,18 +55,18 @@ def _shortest_by_group(
     xp, identity = backend.xp, backend.eye(projector.shape[-1], projector.dtype)
     # Each eigenvalue is minus the number of a group, or zero. So the basis comes group by group.
     within = linked & (scale > 0) & (scale.mT > 0)
-    values, basis = backend.eigh(xp.where(within, (projector - identity) * group, 0.0))
+    values, basis = backend.linalg.eigh(xp.where(within, (projector - identity) * group, 0.0))
     basis = xp.where(xp.abs(values.mT + group) < 0.5, basis, 0.0)
     used = values < -0.5
 
-    lengths = backend.divide(1.0, scale)
+    lengths = backend.safe_divide(1.0, scale)
     longest = xp.max(xp.where(linked, lengths.mT, 0.0), axis=-1, keepdims=True)
-    lengths = backend.divide(lengths, longest)
+    lengths = backend.safe_divide(lengths, longest)
     order = _pivot_order(backend, lengths * basis, linked, group)
-    q, r = backend.qr(backend.gather(lengths * basis, order, -2))
+    q, r = backend.linalg.qr(backend.gather(lengths * basis, order, -2))
     q = xp.where(used.mT, backend.gather(q, xp.argsort(order, axis=-2), -2), 0.0)
     lower = xp.where(used & used.mT, r.mT, identity)
-    return lengths * (q @ (backend.invert_lower(lower) @ (basis.mT @ whitener)))
+    return lengths * (q @ (backend.linalg.invert_lower(lower) @ (basis.mT @ whitener)))
 
 
 def _closure(backend: Backend, linked: Array) -> Array:
@@ -75,10 +75,10 @@ def _closure(backend: Backend, linked: Array) -> Array:
     def lengthen(state: tuple[Array, Array]) -> tuple[Array, Array]:
         steps = backend.cast(state[0], backend.xp.float32)
         longer = steps @ steps > 0
-        return longer, ~backend.every(longer == state[0])
+        return longer, ~backend.all_per_problem(longer == state[0])
 
-    start = (linked, backend.every(linked == linked))
-    return backend.repeat(
+    start = (linked, backend.all_per_problem(linked == linked))
+    return backend.flow.while_loop(
         lengthen, start, lambda state: state[1], int(linked.shape[-1]).bit_length()
     )[0]
 
@@ -92,8 +92,8 @@ def _pivot_order(backend: Backend, basis: Array, linked: Array, group: Array) ->
     sizes = xp.max(xp.abs(basis), axis=-1, keepdims=True)
     by_size = xp.argsort(-sizes, axis=-2)
     place = backend.cast(xp.argsort(by_size, axis=-2), dtype)
-    ahead = backend.total(backend.cast(linked & (place.mT < place), dtype), -1)
+    ahead = backend.sum(backend.cast(linked & (place.mT < place), dtype), -1)
     of_its_group = backend.cast(linked, dtype) @ xp.abs(basis) > 0
-    columns = backend.total(backend.cast(of_its_group, dtype), -1)
+    columns = backend.sum(backend.cast(of_its_group, dtype), -1)
     key = backend.gather(xp.where(ahead < columns, -group, 0.0), by_size, -2)
     return backend.gather(by_size, xp.argsort(key, axis=-2, stable=True), -2)

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._backend import batch_shape, kernel
+from xpfit._backend.batches import update_where
 from xpfit._rows.accuracy import user_lengths
 from xpfit._rows.doubled import precise_products, precise_residuals
 from xpfit._rows.residuals import Plane, fitted, products
@@ -31,7 +32,7 @@ def solve(problem: Problem) -> Solution:
     dual = factorise(problem, problem.determined)
     found = solve_with(problem, dual)
     untrusted = problem.backend.xp.broadcast_to(~(dual.slack < TRUSTED), found.rank.shape)
-    return problem.backend.redo(untrusted, _by_rotations, (problem,), found)
+    return update_where(problem.backend, untrusted, _by_rotations, (problem,), found)
 
 
 def _by_rotations(problem: Problem) -> Solution:
@@ -41,7 +42,7 @@ def _by_rotations(problem: Problem) -> Solution:
 
 def solve_with(problem: Problem, dual: Dual) -> Solution:
     iterate, rough = _in_own_arithmetic(problem, dual)
-    coef = problem.backend.redo(rough, _precisely, (problem, dual, iterate), iterate.coef)
+    coef = update_where(problem.backend, rough, _precisely, (problem, dual, iterate), iterate.coef)
     rank = problem.backend.xp.broadcast_to(dual.rank, rough.shape)
     return Solution(problem.through_means(coef), rank=rank)
 
@@ -56,14 +57,14 @@ def gather(problem: Problem, dual: Dual, coef: Array, targets: bool = False) -> 
     backend, table = problem.backend, problem.table
     plane = problem.through_means(coef) if targets else Plane(coef, -problem.moments.mean_x @ coef)
     values = table.map(lambda block: fitted(table, block, plane) - (block.y if targets else 0.0))
-    return dual.share * backend.widen(values)
+    return dual.share * backend.upcast(values)
 
 
 def weighted_targets(problem: Problem, dual: Dual) -> Array:
     """The right side of the dual system."""
     table = problem.table
     y = table.with_columns(problem.backend.arange(1)[None, :]).block(0, table.rows).y
-    return dual.share * (problem.backend.widen(y) - problem.moments.mean_y)
+    return dual.share * (problem.backend.upcast(y) - problem.moments.mean_y)
 
 
 @kernel
@@ -79,17 +80,17 @@ def _in_own_arithmetic(problem: Problem, dual: Dual) -> tuple[_Iterate, Array]:
 
     def floor(iterate: _Iterate) -> Array:
         """The squared error from rounding: 2 eps in the residuals, and 4 in the sums of Zᵀ·α."""
-        terms = moments.var_y + backend.total(moments.var_x * iterate.coef**2)
-        columns = backend.total(dual.root * dual.root).mT
-        inverse = backend.total(columns if dual.scales is None else columns * dual.scales)
-        sums = 16 * dual.size * backend.total(iterate.alpha**2)
+        terms = moments.var_y + backend.sum(moments.var_x * iterate.coef**2)
+        columns = backend.sum(dual.root * dual.root).mT
+        inverse = backend.sum(columns if dual.scales is None else columns * dual.scales)
+        sums = 16 * dual.size * backend.sum(iterate.alpha**2)
         return backend.eps(table.dtype) ** 2 * (4 * terms * inverse / table.rows + sums)
 
     def is_improving(iterate: _Iterate) -> Array:
         removable = xp.where(iterate.error > floor(iterate), iterate.error, 0.0)
         return _is_rough(problem, dual, iterate.coef, removable)
 
-    last = backend.repeat(refine, first, is_improving, MOST_STEPS)
+    last = backend.flow.while_loop(refine, first, is_improving, MOST_STEPS)
     rough = _is_rough(problem, dual, last.coef, last.error + floor(last))
     return last, xp.broadcast_to(rough, (*batch_shape(last.coef), 1, 1))
 
@@ -117,7 +118,7 @@ def _precisely(problem: Problem, dual: Dual, iterate: _Iterate) -> Array:
         coef = spanned
     else:
         coef, alpha = _without_defect(problem, dual, coef, alpha, spanned)
-    return backend.repeat(
+    return backend.flow.while_loop(
         refine,
         _Iterate(coef, alpha, error + backend.xp.inf),
         lambda iterate: _is_rough(problem, dual, iterate.coef, iterate.error),
@@ -133,14 +134,14 @@ def _without_defect(
     With the defect e = coef − Zᵀ·α and K = Z·Zᵀ + ridge, α gains K⁻¹·Z·e and coef Zᵀ·K⁻¹·Z·e − e.
     """
     backend = problem.backend
-    length, defect = [backend.divide(1.0, dual.reach) * one for one in (coef, coef - spanned)]
+    length, defect = [backend.safe_divide(1.0, dual.reach) * one for one in (coef, coef - spanned)]
     # Beside a very large column, the rounding of α makes a defect that is itself no correction.
-    small = backend.total(defect * defect) < TRUSTED * backend.total(length * length)
+    small = backend.sum(defect * defect) < TRUSTED * backend.sum(length * length)
     defect = backend.xp.where(small, defect, 0.0)
-    along = backend.matmul(dual.basis.mT, defect)
+    along = backend.products.matmul(dual.basis.mT, defect)
     along = along if dual.scales is None else dual.scales * along
-    change = backend.matmul(dual.basis, along) - defect
-    return coef + dual.reach * change, alpha + backend.matmul(dual.root, along)
+    change = backend.products.matmul(dual.basis, along) - defect
+    return coef + dual.reach * change, alpha + backend.products.matmul(dual.root, along)
 
 
 Spread = Callable[[Problem, Dual, Array], Array]
@@ -157,11 +158,13 @@ def _refined(
 def _correction(problem: Problem, dual: Dual, right: Array, spread: Spread) -> tuple[Array, Array]:
     """coef and α for this right side."""
     backend = problem.backend
-    along = backend.matmul(dual.root.mT, right)
+    along = backend.products.matmul(dual.root.mT, right)
     along = along if dual.scales is None else dual.scales * along
-    alpha = backend.matmul(dual.root, along)
+    alpha = backend.products.matmul(dual.root, along)
     length = (
-        spread(problem, dual, alpha) if dual.basis is None else backend.matmul(dual.basis, along)
+        spread(problem, dual, alpha)
+        if dual.basis is None
+        else backend.products.matmul(dual.basis, along)
     )
     coef = dual.reach * length
     if dual.free is not None:
@@ -176,13 +179,13 @@ def _whole_reach(dual: Dual) -> Array:
 
 
 def _square_length(problem: Problem, dual: Dual, coef: Array) -> Array:
-    return problem.backend.total((coef * problem.backend.divide(1.0, _whole_reach(dual))) ** 2)
+    return problem.backend.sum((coef * problem.backend.safe_divide(1.0, _whole_reach(dual))) ** 2)
 
 
 def _is_rough(problem: Problem, dual: Dual, coef: Array, error: Array) -> Array:
     """Whether a squared error in the metric is too much in the user's units, for a trusted factor."""
     backend, lengths = problem.backend, user_lengths(problem.table)
-    exposure = backend.largest(lengths * _whole_reach(dual)) ** 2
-    allowed = problem.table.tolerance**2 * backend.total((lengths * coef) ** 2)
+    exposure = backend.max(lengths * _whole_reach(dual)) ** 2
+    allowed = problem.table.tolerance**2 * backend.sum((lengths * coef) ** 2)
     usable = (dual.slack < TRUSTED) | (dual.basis is not None)
-    return usable & backend.some(error * exposure > allowed)
+    return usable & backend.any_per_problem(error * exposure > allowed)

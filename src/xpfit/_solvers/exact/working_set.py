@@ -49,7 +49,7 @@ def matrix_size(problem: Problem) -> int:
 def gradient_noise(problem: Problem, coef: Array, eps: Array) -> Array:
     """What a relative rounding of `eps` can put into each coefficient's gradient."""
     backend, xp, curvature = problem.backend, problem.backend.xp, problem.curvature
-    square = problem.moments.var_y + backend.total(curvature * coef * coef)
+    square = problem.moments.var_y + backend.sum(curvature * coef * coef)
     noise = (32 * eps) * xp.sqrt(xp.abs(curvature * square))
     return noise if problem.determined is None else xp.where(problem.determined, noise, math.inf)
 
@@ -65,13 +65,13 @@ def violations(problem: Problem, point: Point) -> Array:
     """How many coefficients break the optimality conditions."""
     backend = problem.backend
     subgradient = problem.penalty.subgradient(backend, point.coef, point.gradient)
-    return backend.total(backend.widen(~(backend.xp.abs(subgradient) <= point.noise)))
+    return backend.sum(backend.upcast(~(backend.xp.abs(subgradient) <= point.noise)))
 
 
 def wanted(problem: Problem, coef: Array, violations: Array) -> Array:
     """How many features the next step should work on."""
     backend = problem.backend
-    active = backend.total(backend.widen(coef != 0))
+    active = backend.sum(backend.upcast(coef != 0))
     if problem.moments.xx is None:  # a round then costs a pass, so there should be few
         room = max(_LEAST_ROOM, min(problem.table.rows // 2, _MOST_ROOM))
         most = active + backend.at_least(active / 2, room)
@@ -83,7 +83,7 @@ def size_for(problem: Problem, wanted: Array) -> int:
     """One size for all members."""
     backend, table = problem.backend, problem.table
     if not backend.traced:
-        size = backend.bucket(int(backend.to_host(wanted).max()))
+        size = backend.sizes.padded(int(backend.to_host(wanted).max()))
     else:  # a lasso has fewer non-zero coefficients than rows
         size = table.width if problem.moments.xx is not None else max(4 * table.rows, 1024)
     return table.width if size > _NEARLY_ALL * table.width else size
@@ -104,13 +104,17 @@ def step(problem: Problem, point: Point, size: int, caution: Array, rotate: bool
     start, gradient, noise, curvature, l1, l2 = columns
 
     # Just above the rounding of the Hessian. QR rounds its root, so there it is nearly the square.
-    damping = 2 * backend.eps(backend.wide if rotate else table.dtype) * (math.sqrt(size) + 2)
+    damping = (
+        2 * backend.eps(backend.accum_dtype if rotate else table.dtype) * (math.sqrt(size) + 2)
+    )
     damping = caution * (damping**1.75 if rotate else damping)
     extra = xp.where(curvature > 0, damping * curvature, 1.0)
     extra = extra if l2 is None else extra + l2
     if rotate:
         ridge = backend.eye(size, extra.dtype) * xp.sqrt(extra)
-        hessian = Hessian(None, backend.triangle(backend.join([_rows(problem, index), ridge], -2)))
+        hessian = Hessian(
+            None, backend.linalg.qr_r(backend.concat([_rows(problem, index), ridge], -2))
+        )
     else:
         hessian = Hessian(backend.add_diagonal(_covariances(problem, index), extra))
     rank = None
@@ -119,7 +123,7 @@ def step(problem: Problem, point: Point, size: int, caution: Array, rotate: bool
     quadratic = active_set.Quadratic(hessian, gradient, start, noise / 2)
     coef, gain = active_set.minimise(backend, quadratic, penalty._replace(l1=l1, l2=None), rank)
 
-    sound = backend.every(xp.isfinite(coef))
+    sound = backend.all_per_problem(xp.isfinite(coef))
     coef, gain = xp.where(sound, coef, start), xp.where(sound, gain, 2.0)
     if index is not None:
         rest = backend.full((*coef.shape[:-2], table.width - size, 1), 0, coef.dtype)

@@ -1,0 +1,190 @@
+"""JAX: kernels compiled and cached by shape, and control flow that a trace can hold."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from xpfit._backend.flow import Flow
+from xpfit._backend.trees import leaves, map_arrays
+from xpfit._types import T
+
+#: Each holds some 50 memory mappings, and Linux ends a process at 65,530. A fit needs about six.
+_MOST_PROGRAMS = 256
+#: Single operations between the kernels leave a few mappings for each program, in JAX's own caches.
+#: Emptying those makes the caller's functions compile again too, so it is done this seldom.
+_PROGRAMS_PER_CLEARING = 4096
+_programs_made = itertools.count(1)
+
+
+class JaxFlow(Flow):
+    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+        # A cache cannot tell whether a user's function or stream still gives what it gave.
+        if any(getattr(leaf, "opaque", False) for leaf in leaves(arguments)):
+            return function(*arguments)
+        arrays, static = _partition(arguments)
+        shapes = tuple([getattr(array, "shape", None) for array in arrays])
+        made, layout = _compiled(function, static, shapes)(arrays)
+        fresh = iter(made)
+        results = [next(fresh) if at is None else arrays[at] for at in layout.passed_on]
+        return _combine(results, layout.static)  # type: ignore[no-any-return]
+
+    def with_derivative(self, value: T, model: Callable[[Any, T], T], inputs: Any) -> T:
+        arrays, static = _partition(inputs)
+
+        # A rule keeps `model` out of programs that take no derivative.
+        @jax.custom_jvp
+        def attached(arrays: Any, value: T) -> T:
+            return value
+
+        @attached.defjvp
+        def _(primals: Any, tangents: Any) -> tuple[T, T]:
+            def live(arrays: Any) -> T:
+                with self.backend.full_precision():
+                    return model(_combine(arrays, static), lax.stop_gradient(primals[1]))
+
+            return attached(*primals), jax.jvp(live, primals[:1], tangents[:1])[1]
+
+        return attached(arrays, value)
+
+    def cond(self, mask: Any, compute: Callable[[], T], otherwise: T) -> T:
+        if not self.backend.traced:
+            return super().cond(mask, compute, otherwise)
+        arrays, static = _partition(_broadcast(mask, otherwise))
+        chosen = lax.cond(
+            mask.any(),
+            lambda: _partition(self.select(mask, compute(), otherwise))[0],
+            lambda: arrays,
+        )
+        return _combine(chosen, static)  # type: ignore[no-any-return]
+
+    def while_loop(
+        self, step: Callable[[T], T], state: T, going: Callable[[T], Any], limit: int
+    ) -> T:
+        if not self.backend.traced:
+            return super().while_loop(step, state, going, limit)
+        return lax.while_loop(
+            lambda carry: (carry[0] < limit) & going(carry[1]).any(),
+            lambda carry: (carry[0] + 1, self.select(going(carry[1]), step(carry[1]), carry[1])),
+            (0, _broadcast(going(state), state)),
+        )[1]
+
+    def fori_loop(self, step: Callable[[T, Any], T], state: T, count: int) -> T:
+        if not self.backend.traced or count <= 1:
+            return super().fori_loop(step, state, count)
+        return lax.fori_loop(0, count, lambda index, state: step(state, index), state)  # type: ignore[no-any-return]
+
+    def scan(self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
+        return lax.scan(lambda state, items: step(state, *items), state, stacks)
+
+    def scan_while(
+        self,
+        step: Callable[[T, Any], tuple[T, Any]],
+        state: T,
+        inputs: Iterable[Any],
+        going: Callable[[T], Any],
+    ) -> tuple[T, Any]:
+        if not self.backend.traced:
+            return super().scan_while(step, state, inputs, going)
+        items = list(inputs)
+        if items[0] is not None:  # given rates: a loop of fixed length, which has derivatives
+            stack = np.stack if isinstance(items[0], np.ndarray) else jnp.stack
+            state, outputs = lax.scan(step, state, stack(items))
+        else:
+            blank = jax.eval_shape(lambda: step(state, None)[1])
+
+            def advance(carry: tuple[Any, T, Any]) -> tuple[Any, T, Any]:
+                index, state, outputs = carry
+                state, output = step(state, None)
+                return index + 1, state, outputs.at[index].set(output)
+
+            count, state, outputs = lax.while_loop(
+                lambda carry: (carry[0] < len(items)) & going(carry[1]).any(),
+                advance,
+                (jnp.int32(0), state, jnp.full((len(items), *blank.shape), jnp.nan, blank.dtype)),
+            )
+            outputs = outputs[jnp.minimum(jnp.arange(len(items)), count - 1)]
+        return state, lax.collapse(jnp.moveaxis(outputs, 0, -2), outputs.ndim - 2)
+
+    def _end_to_end(self, outputs: list[Any]) -> Any:
+        # Joining them on the device would compile a new program for every count.
+        sharding = outputs[0].sharding if outputs[0].committed else None
+        return jax.device_put(np.concatenate(jax.device_get(outputs), -1), sharding)
+
+    def map_blocks(
+        self, compute: Callable[[Any, int], Any], rows: int, size: int, parallel: bool = False
+    ) -> Any:
+        if not self.backend.traced or rows <= size:
+            return super().map_blocks(compute, rows, size)
+        like = jax.eval_shape(lambda: compute(0, 1))
+        return self.fold_blocks(
+            lambda result, start, count: lax.dynamic_update_slice_in_dim(
+                result, compute(start, count), start, -2
+            ),
+            jnp.zeros((*like.shape[:-2], rows, like.shape[-1]), like.dtype),
+            rows,
+            size,
+        )
+
+
+def _broadcast(mask: Any, tree: T) -> T:
+    """Give every problem its own copy, as a branch or a loop on `mask` will."""
+    return map_arrays(lambda array: jnp.broadcast_arrays(array, mask)[0], tree)
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Static:
+    """A tree without its arrays and floats: the part that a compiled program depends on."""
+
+    structure: Any
+    leaves: tuple[Any, ...]
+
+
+@jax.tree_util.register_static
+@dataclass(frozen=True)
+class _Layout:
+    """Of a program's result. For each of its arrays, the argument that it is, if any."""
+
+    static: _Static
+    passed_on: tuple[int | None, ...]
+
+
+def _partition(tree: Any) -> tuple[list[Any], _Static]:
+    flat, structure = jax.tree.flatten(tree)
+    dynamic = [isinstance(leaf, (jax.Array, np.ndarray, float)) for leaf in flat]
+    static = tuple(None if moves else leaf for leaf, moves in zip(flat, dynamic, strict=True))
+    return list(itertools.compress(flat, dynamic)), _Static(structure, static)
+
+
+def _combine(arrays: list[Any], static: _Static) -> Any:
+    remaining = iter(arrays)
+    return static.structure.unflatten(
+        [next(remaining) if leaf is None else leaf for leaf in static.leaves]
+    )
+
+
+@functools.lru_cache(maxsize=_MOST_PROGRAMS)
+def _compiled(function: Callable[..., Any], static: _Static, shapes: tuple[Any, ...]) -> Any:
+    """One jitted function for each program, because JAX frees programs only with their function."""
+    if next(_programs_made) % _PROGRAMS_PER_CLEARING == 0:
+        jax.clear_caches()
+
+    def run(arrays: list[Any]) -> tuple[list[Any], _Layout]:
+        results, structure = _partition(function(*_combine(arrays, static)))
+        # A program would copy each argument that it returns, and that may be all of X.
+        given = {id(array): at for at, array in enumerate(arrays) if shapes[at] is not None}
+        passed_on = tuple(given.get(id(result)) for result in results)
+        made = [result for result, at in zip(results, passed_on, strict=True) if at is None]
+        return made, _Layout(structure, passed_on)
+
+    run.__name__ = function.__name__
+    return jax.jit(run)

@@ -1,0 +1,108 @@
+"""NumPy's factorisations: SciPy's bare LAPACK where its wrappers would cost more than the work."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend.linalg import Linalg
+from xpfit._types import DType
+
+# NumPy's public Cholesky raises for a whole stack. This private one gives NaN for the problem.
+_cholesky_of_each = getattr(getattr(np.linalg, "_umath_linalg", None), "cholesky_lo", None)
+
+#: SciPy has its own BLAS. On larger matrices it starts threads, which would fight NumPy's.
+_SERIAL_SIZE = 96
+#: Up to this size, NumPy's general solver on a stack beats a Python loop of triangular ones.
+_STACKED_SOLVE_SIZE = 24
+#: Substitution across a stack beats that loop on matrices this small, once there are this many.
+_TINY_SIZE, _MANY_PROBLEMS = 16, 64
+#: For a tall QR: the fewest rows, and the fastest panel width up to each number of columns.
+_TALL_ROWS, _PANELS = 64, {64: 8, 512: 32, math.inf: 96}
+
+
+class NumpyLinalg(Linalg):
+    def cholesky(self, matrix: Any) -> Any:
+        if matrix.ndim > 2 or matrix.shape[-1] > _SERIAL_SIZE:
+            return (_cholesky_of_each or super().cholesky)(matrix)
+        lower, failed = _routine("potrf", matrix.dtype)(matrix, lower=1)
+        return lower * math.nan if failed else lower
+
+    def solve_lower(self, lower: Any, right: Any, transposed: bool = False) -> Any:
+        if lower.ndim > 2 and lower.shape[-1] <= _STACKED_SOLVE_SIZE:
+            return super().solve_lower(lower, right, transposed)
+        solve = _routine("trtrs", lower.dtype)
+        return self._one_by_one(
+            lambda a, b: solve(a.T, b, lower=0, trans=not transposed)[0], lower, right
+        )
+
+    def unit_lower_solver(self, like: Any) -> Callable[[Any, Any], Any]:
+        vector, matrix = _routine("trsv", like.dtype), _routine("trsm", like.dtype)
+
+        def solve(lower: Any, right: Any) -> Any:
+            # The transposes are the column-major arrays that BLAS takes.
+            if right.shape[1] == 1:
+                return vector(lower.T, right, 1, 0, 0, 1, 1)
+            return matrix(1.0, lower.T, right.T, 1, 0, 0, 1).T
+
+        return solve if like.ndim == 2 else functools.partial(self._one_by_one, solve)
+
+    def invert_lower(self, lower: Any) -> Any:
+        size = lower.shape[-1]
+        if size <= _TINY_SIZE and lower.size > _MANY_PROBLEMS * size * size:
+            return _invert_across(lower)
+        if size <= _SERIAL_SIZE:
+            invert = _routine("trtri", lower.dtype)
+            if lower.ndim == 2:
+                return invert(lower, lower=1)[0]
+            return self._one_by_one(lambda one: invert(one, lower=1)[0], lower)
+        half = size // 2  # so that the large products are NumPy's
+        inverse = np.zeros_like(lower)
+        inverse[..., :half, :half] = first = self.invert_lower(lower[..., :half, :half])
+        inverse[..., half:, half:] = second = self.invert_lower(lower[..., half:, half:])
+        inverse[..., half:, :half] = -(second @ lower[..., half:, :half]) @ first
+        return inverse
+
+    def qr_r(self, matrix: Any) -> Any:
+        rows, columns = matrix.shape[-2:]
+        if matrix.ndim > 2 or rows < max(columns, _TALL_ROWS):
+            return np.linalg.qr(matrix, mode="r")
+        # The recursive factorisation is some five times as fast on tall matrices.
+        panel = min(columns, *[width for most, width in _PANELS.items() if columns <= most])
+        return np.triu(_routine("geqrt", matrix.dtype)(panel, matrix)[0][:columns])
+
+    def _svd(self, matrix: Any) -> Any:
+        if matrix.ndim > 2:
+            return super()._svd(matrix)
+        # By the BLAS that `qr_r` has just woken.
+        *factors, failed = _routine("gesdd", matrix.dtype)(matrix, full_matrices=0)
+        return _routine("gesvd", matrix.dtype)(matrix, full_matrices=0)[:3] if failed else factors
+
+    def _one_by_one(self, function: Callable[..., Any], *stacks: Any) -> Any:
+        if all(stack.ndim == 3 and len(stack) == len(stacks[0]) for stack in stacks):
+            return np.array(list(map(function, *stacks)))
+        return super()._one_by_one(function, *stacks)
+
+
+def _invert_across(lower: Any) -> Any:
+    """Forward substitution for all problems at once, which lie along the fastest axis."""
+    size = lower.shape[-1]
+    stack = lower.reshape(-1, size, size).transpose(1, 2, 0).copy()
+    inverse = np.zeros_like(stack)
+    for row in range(size):
+        inverse[row, row] = 1
+        inverse[row, :row] = -np.einsum("kb,kjb->jb", stack[row, :row], inverse[:row, :row])
+        inverse[row, : row + 1] /= stack[row, row]
+    return inverse.transpose(2, 0, 1).copy().reshape(lower.shape)
+
+
+@functools.cache
+def _routine(name: str, dtype: DType) -> Any:
+    from scipy.linalg import blas, lapack  # noqa: PLC0415 (slow to import)
+
+    name = ("d" if dtype == np.float64 else "s") + name
+    return getattr(blas, name, None) or getattr(lapack, name)

@@ -1,0 +1,86 @@
+"""Blocks of NumPy rows on threads, where BLAS makes poor use of the cores."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from xpfit._backend.flow import Flow
+from xpfit._backend.trees import map_arrays
+from xpfit._types import Merge, T
+
+#: Each thread holds a block, and more of them would only wait for memory.
+_MOST_THREADS = 4
+_THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class ThreadedFlow(Flow):
+    def reduce_blocks(
+        self,
+        measure: Callable[[int, int], T],
+        rows: int,
+        size: int,
+        merge: Merge = operator.add,
+        parallel: bool = False,
+    ) -> T:
+        if rows <= size:
+            return measure(0, rows)
+        parts = _each_block(measure, rows, size, parallel)
+        merge = operator.iadd if merge is operator.add else merge
+        return functools.reduce(functools.partial(map_arrays, merge), parts)
+
+    def map_blocks(
+        self, compute: Callable[[int, int], Any], rows: int, size: int, parallel: bool = False
+    ) -> Any:
+        if rows <= size:
+            return compute(0, rows)
+        result = None
+        for index, part in enumerate(_each_block(compute, rows, size, parallel)):
+            if result is None:
+                result = np.empty((*part.shape[:-2], rows, part.shape[-1]), part.dtype)
+            result[..., index * size : (index + 1) * size, :] = part
+        return result
+
+
+def _each_block(
+    compute: Callable[[int, int], T], rows: int, size: int, parallel: bool
+) -> Iterator[T]:
+    """Results in row order, so that their sum does not depend on the number of threads."""
+    starts = range(0, rows, size)
+    threads = min(_threads(), len(starts) // 2) if parallel else 1
+    if threads <= 1:
+        yield from (compute(start, min(size, rows - start)) for start in starts)
+        return
+    context = contextvars.copy_context()  # holds the caller's `errstate`
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield from pool.map(
+            lambda start: context.copy().run(compute, start, min(size, rows - start)), starts
+        )
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _threads() -> int:
+    """No more than BLAS may use. joblib's workers say so in the environment."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    settings = (os.environ.get(name, "") for name in _THREAD_SETTINGS)
+    limits = [int(one) for one in settings if one.isdigit() and int(one)]
+    if "threadpoolctl" in sys.modules:  # or else nothing can have set a limit through it
+        limits += [library.num_threads for library in _blas_libraries()]
+    return min(cores or 1, _MOST_THREADS, *limits)
+
+
+@functools.cache
+def _blas_libraries() -> list[Any]:
+    """Finding them takes milliseconds, but NumPy's was loaded before this module."""
+    controller = sys.modules["threadpoolctl"].ThreadpoolController()
+    return list(controller.select(user_api="blas").lib_controllers)
