@@ -12,8 +12,9 @@ from bench import problems
 from bench.conftest import seconds
 from bench.places import host
 from xpfit._backend import HOST
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.read import read_data
+from xpfit._model.observations import RowOptions, read_rows
+from xpfit._objective.penalty import Penalty
+from xpfit._solvers.select import select
 
 pytestmark = pytest.mark.filterwarnings("ignore::xpfit.ConvergenceWarning")
 
@@ -86,7 +87,9 @@ def test_convergence(benchmark, timed, scaled, request, place, solver, case):
         },
         memory=place.peak_memory(fit),
         on_moments=solver == "batch"
-        and settings.needs_square(read_data(HOST, problem.X, problem.y).table, Penalty()),
+        and select(
+            read_rows(HOST, problem.X, problem.y, None, RowOptions()).sample, Penalty(), settings
+        ).gram,
     )
 
 

@@ -10,7 +10,7 @@ import xpfit
 from tests import oracles
 from tests.libraries import host, shared
 from xpfit import Polynomial
-from xpfit._solvers.exact import ladder
+from xpfit._solvers.exact import normal
 
 NIST = ["Norris", "Pontius", "NoInt1", "NoInt2", "Filip", "Longley"] + [
     f"Wampler{n}" for n in range(1, 6)
@@ -58,7 +58,7 @@ def test_indicator_columns_round_no_worse(lib32):
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
 @pytest.mark.parametrize("shape", [(200, 5), (100_000, 10), (20_000, 100)])
 def test_ordinary_data_stays_on_the_first_rung(monkeypatch, dtype, shape):
-    monkeypatch.setattr(ladder, "_improve", lambda *_: pytest.fail("climbed"))
+    monkeypatch.setattr(normal, "_improve", lambda *_: pytest.fail("climbed"))
     X, y = oracles.table(*shape)
     assert xpfit.fit(X.astype(dtype), y.astype(dtype)).rank == shape[1]
 

@@ -8,7 +8,7 @@ import pytest
 import xpfit
 from tests import oracles, reference
 from tests.libraries import host
-from xpfit._solvers.exact import ladder
+from xpfit._solvers.exact import normal
 
 TABLES = [oracles.table(40, 3, seed=seed) for seed in range(6)]
 X, y = (np.array(arrays) for arrays in zip(*TABLES, strict=True))
@@ -49,13 +49,13 @@ def test_one_x_among_many_targets_and_penalties(lib, options):
 
 
 def test_a_singular_member_climbs_alone(lib, monkeypatch):
-    climbed, by_rotations = [], ladder._by_rotations
+    climbed, by_qr = [], normal._by_qr
 
     def spy(problem, keep):
         climbed.append(problem.batch)
-        return by_rotations(problem, keep)
+        return by_qr(problem, keep)
 
-    monkeypatch.setattr(ladder, "_by_rotations", spy)
+    monkeypatch.setattr(normal, "_by_qr", spy)
     singular = X.copy()
     singular[4, :, 2] = singular[4, :, 0]
     fit = xpfit.fit(lib(singular), lib(y))

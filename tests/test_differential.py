@@ -15,7 +15,7 @@ import xpfit
 from tests import awkward
 from tests.arbiter import PROMISE, Arbiter
 from tests.libraries import Library, host
-from xpfit._rows import table as tables
+from xpfit._data import source
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
 
@@ -282,5 +282,5 @@ def test_the_promise(seed):
         pytest.skip("rounding has made a column constant")
     # Exact answers for large wide tables take too long, so short ones take that route too.
     as_large = len(trial.X) < 1200 and trial.rng.random() < 0.4
-    with mock.patch.object(tables, "SMALL_TABLE", 0) if as_large else contextlib.nullcontext():
+    with mock.patch.object(source, "SMALL_DATASET", 0) if as_large else contextlib.nullcontext():
         ENTRY_POINTS[seed % len(ENTRY_POINTS)](trial)

@@ -254,3 +254,11 @@ def test_an_estimator_takes_numeric_categories_for_numbers():
         xpfit.sklearn.LinearRegression().fit(frame, PRICE).coef_,
         oracles.exact(MATRIX[:, [3, 2]], PRICE)[0],
     )
+
+
+@pytest.mark.parametrize("options", [{}, {"l1": 0.5}], ids=str)
+def test_a_large_wide_frame(options):
+    X, y = oracles.table(100, 700)
+    fit = xpfit.fit(pl.DataFrame(X), y, **options)
+    gradient = X.T @ (fit.predict(pl.DataFrame(X)) - y) / len(y)
+    assert np.abs(gradient).max() == pytest.approx(options.get("l1", 0), abs=1e-9)

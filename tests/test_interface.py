@@ -61,6 +61,13 @@ import torch
 from numpy.typing import NDArray
 
 import xpfit
+from xpfit._objective.problem import Problem
+
+def kernel(problem: Problem) -> None:
+    lower = problem.backend.linalg.cholesky(problem.hessian)
+    problem.backend.linalg.cholesky("text")  # wrong
+    lower.no_such_method()  # wrong
+    lower @ problem.stats.gram  # wrong
 
 def use(t: torch.Tensor, j: jax.Array, rows: list[float]) -> None:
     assert_type(xpfit.fit(t, t, solver=xpfit.SGD()).coef, torch.Tensor)

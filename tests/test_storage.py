@@ -1,6 +1,7 @@
 """Saved fits and moments, and the progress bar."""
 
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -8,6 +9,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.api as sm
+from sklearn.linear_model import Ridge
+from sklearn.metrics import r2_score
 
 import xpfit
 from tests import oracles
@@ -45,8 +49,39 @@ def test_files_of_version_1():
         np.testing.assert_allclose(fit.predict(FRAME[["kind", "x"]]), TARGET)
 
 
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+def test_pickles_of_the_first_release():
+    old = pickle.loads((SAVED / "results-v1.pickle").read_bytes())
+    X, y = FRAME[["x"]].to_numpy(), TARGET.to_numpy()
+    ols, line = (
+        sm.OLS(y, sm.add_constant(X)).fit(cov_type="HC1", use_t=True),
+        np.polyfit(X[:, 0], y, 1),
+    )
+    more = xpfit.moments(FRAME, y, features=xpfit.Sqrt("x"))
+    for fit in (old["fit"], xpfit.fit(old["moments"] + more)):
+        np.testing.assert_allclose(fit.predict(FRAME), y)
+    assert old["function"].feature_names == ["x0", "sqrt"]
+    for fit in (old["path"][1], old["linear"], old["linear"].partial_fit(X, y)):
+        np.testing.assert_allclose(fit.predict(X), np.polyval(line, X[:, 0]))
+    expected = ols.get_prediction().conf_int()
+    np.testing.assert_allclose(old["inference"].interval(X, "mean"), expected)
+    ridge = Ridge(len(y) * old["search"].l2[old["search"].best_index]).fit(X, y)
+    np.testing.assert_allclose(old["search"].best.predict(X), ridge.predict(X))
+    np.testing.assert_allclose(old["ridge"].predict(X), Ridge().fit(X, y).predict(X))
+    for model in (old["lasso_cv"], old["descent"].partial_fit(X, y), old["textbook"]):
+        assert r2_score(y, model.predict(X)) > 0.99
+    assert old["solvers"] == [xpfit.BatchGD(0.1, 5), xpfit.SGD(seed=3), xpfit.MiniBatchGD(4)]
+
+
+def test_a_pickle_is_the_first_thing_that_a_process_opens():
+    code = "import pickle, sys; print(pickle.load(sys.stdin.buffer)['moments'].count)"
+    saved = (SAVED / "results-v1.pickle").read_bytes()
+    assert subprocess.check_output([sys.executable, "-c", code], input=saved).split() == [b"9"]
+
+
 def test_files_without_the_optional_arrays():
     assert xpfit.load(SAVED / "fit-v1.npz").nobs is None
+    assert xpfit.load(SAVED / "fit-v1.npz").method is None
     total = xpfit.load(SAVED / "moments-v1-polynomial.npz")  # of y = x0² + 3·x1, where x1 is 0 or 1
     more = xpfit.moments(np.float32([[20, 0]]), np.float32([400]), features=xpfit.Polynomial(2))
     np.testing.assert_allclose(xpfit.fit(total + more).predict([[3.0, 1.0]]), [12], rtol=1e-5)

@@ -14,7 +14,7 @@ import xpfit
 from tests import oracles, reference
 from tests.libraries import Library, host
 from tests.test_frames import COLUMNS, PRICE
-from xpfit._streams import pieces
+from xpfit._data import pieces
 
 CUTS = [0, 0, 1, 3, 30, 30, 31, 60]
 WEIGHTS = np.r_[0, np.arange(1.0, 60) % 5]

@@ -11,13 +11,16 @@ import xpfit
 
 SOURCE = Path(xpfit.__file__).parent
 LAYERS = [
-    {"_types", "_errors", "_extras"},
+    {"_types", "_errors", "_extras", "_pickles"},
     {"_backend"},
-    {"_inputs", "_progress"},
+    {"_linalg", "_inputs", "_progress"},
     {"_features"},
+    {"_matrix"},
+    {"_data"},
     {"_storage"},
-    {"_rows"},
-    {"_solvers", "_streams"},
+    {"_stats"},
+    {"_objective"},
+    {"_solvers"},
     {"_model"},
     {"_selection", "_inference", "_windows"},
     {"__init__"},

@@ -5,6 +5,8 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from xpfit._pickles import answer_to_former_names as _answer_to_former_names
+
 if TYPE_CHECKING:
     from xpfit import plot as plot
     from xpfit import sklearn as sklearn
@@ -12,21 +14,25 @@ if TYPE_CHECKING:
     from xpfit._errors import ConvergenceWarning, DivergenceError
     from xpfit._features.polynomial import Polynomial
     from xpfit._features.simple import Interaction, Sinusoid, Sqrt
+    from xpfit._features.term import Term
     from xpfit._inference.infer import infer
     from xpfit._inference.result import Inference
     from xpfit._model.fitting import fit
     from xpfit._model.loading import load
+    from xpfit._model.observations import moments
     from xpfit._model.result import Fit
-    from xpfit._model.sources import moments
     from xpfit._selection.path import Path, path
     from xpfit._selection.validation import CrossValidation, cross_validate
+    from xpfit._solvers.base import Solver
     from xpfit._solvers.descent.batch import BatchGD
     from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
-    from xpfit._streams.moments import Moments
+    from xpfit._stats.moments import Moments
     from xpfit._windows.grouped import grouped
     from xpfit._windows.rolling import rolling
 
 __version__ = "0.1.0"
+
+_answer_to_former_names()
 
 __all__ = [
     "SGD",
@@ -42,7 +48,9 @@ __all__ = [
     "Path",
     "Polynomial",
     "Sinusoid",
+    "Solver",
     "Sqrt",
+    "Term",
     "cross_validate",
     "fit",
     "grouped",
@@ -58,17 +66,19 @@ _MODULES = {
     "_errors": ["ConvergenceWarning", "DivergenceError"],
     "_features.polynomial": ["Polynomial"],
     "_features.simple": ["Interaction", "Sinusoid", "Sqrt"],
+    "_features.term": ["Term"],
     "_inference.infer": ["infer"],
     "_inference.result": ["Inference"],
     "_model.fitting": ["fit"],
     "_model.loading": ["load"],
     "_model.result": ["Fit"],
-    "_model.sources": ["moments"],
+    "_model.observations": ["moments"],
     "_selection.path": ["Path", "path"],
     "_selection.validation": ["CrossValidation", "cross_validate"],
+    "_solvers.base": ["Solver"],
     "_solvers.descent.batch": ["BatchGD"],
     "_solvers.descent.stochastic": ["SGD", "MiniBatchGD"],
-    "_streams.moments": ["Moments"],
+    "_stats.moments": ["Moments"],
     "_windows.grouped": ["grouped"],
     "_windows.rolling": ["rolling"],
 }

@@ -13,23 +13,23 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of
+from xpfit._data.spec import ModelSpec
 from xpfit._features import TERMS
-from xpfit._features.design import Design
 from xpfit._features.function import Function
 from xpfit._inputs.columns import Field
-from xpfit._types import Array, T
+from xpfit._types import T
 
 FORMAT_VERSION = 1
 
-Builder = Callable[[dict[str, Any], Design, dict[str, Array]], T]
+Builder = Callable[[dict[str, Any], ModelSpec, dict[str, Any]], T]
 
 
 def write(
     path: str | os.PathLike[str],
     kind: str,
-    design: Design,
+    spec: ModelSpec,
     facts: dict[str, Any],
-    arrays: dict[str, Array],
+    arrays: dict[str, Any],
 ) -> None:
     """The file appears whole or not at all, and an older one stays until then."""
     present = {
@@ -38,7 +38,7 @@ def write(
         if array is not None
     }
     header = {"format": "xpfit", "version": FORMAT_VERSION, "kind": kind, "arrays": list(present)}
-    text = json.dumps(header | {"design": _describe(design)} | facts)
+    text = json.dumps(header | {"design": _describe(spec)} | facts)
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"Cannot save to {path}: its folder does not exist.")
@@ -62,7 +62,7 @@ def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
                 header = json.loads(str(archive["header"]))
                 if (version := header["version"]) <= FORMAT_VERSION:
                     arrays = {name: archive[name] for name in header["arrays"]}
-                    return builders[header["kind"]](header, _design(header["design"]), arrays)
+                    return builders[header["kind"]](header, _restore_spec(header["design"]), arrays)
         except Exception as error:  # damage can surface as nearly any error
             raise ValueError(f"{path} is damaged, or was not saved by xpfit.") from error
     raise ValueError(
@@ -70,9 +70,9 @@ def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
     )
 
 
-def _describe(design: Design) -> dict[str, Any]:
+def _describe(spec: ModelSpec) -> dict[str, Any]:
     terms = []
-    for term in design.terms:
+    for term in spec.terms:
         if isinstance(term, Function):
             raise ValueError(
                 f"The feature {term.label} is a plain function, which a file cannot hold. "
@@ -83,15 +83,10 @@ def _describe(design: Design) -> dict[str, Any]:
                 f"{term} is not one of xpfit's terms, so a file cannot hold it. Use pickle."
             )
         terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
-    return {
-        "inputs": design.inputs,
-        "terms": terms,
-        "schema": design.schema,
-        "targets": design.targets,
-    }
+    return {"inputs": spec.inputs, "terms": terms, "schema": spec.schema, "targets": spec.targets}
 
 
-def _design(described: dict[str, Any]) -> Design:
+def _restore_spec(described: dict[str, Any]) -> ModelSpec:
     terms = []
     for fields in described["terms"]:
         term = object.__new__(TERMS[fields.pop("kind")])
@@ -102,4 +97,4 @@ def _design(described: dict[str, Any]) -> Design:
         Field(name, *[None if one is None else tuple(one) for one in levels])
         for name, *levels in described["schema"]
     )
-    return Design(described["inputs"], tuple(terms), schema, tuple(described["targets"]))
+    return ModelSpec(described["inputs"], tuple(terms), schema, tuple(described["targets"]))

@@ -13,7 +13,7 @@ import numpy as np
 import xpfit
 from xpfit._backend import installed_libraries
 from xpfit._extras import needs
-from xpfit._solvers import SolverName
+from xpfit._solvers.select import SolverName
 
 SOLVERS = get_args(SolverName)
 

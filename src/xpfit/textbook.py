@@ -5,18 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from xpfit._backend import adopt, backend_of
+from xpfit._data.faults import refuse_stack
+from xpfit._data.limits import check_memory
+from xpfit._data.read import read_data, read_inputs
+from xpfit._data.spec import read_spec
 from xpfit._features.polynomial import Polynomial
 from xpfit._features.simple import Sinusoid
 from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
 from xpfit._inputs.options import check_count, check_flag, check_number
-from xpfit._inputs.penalty import Penalty
-from xpfit._model import scoring
+from xpfit._model import prediction, scoring
 from xpfit._model.fitting import fit
-from xpfit._rows.limits import check_memory
-from xpfit._rows.moments import column_moments
-from xpfit._rows.read import read_data, read_design, read_inputs
+from xpfit._objective.penalty import Penalty
+from xpfit._pickles import renamed
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import MiniBatchGD
+from xpfit._stats.statistics import column_moments
+from xpfit._types import given
 
 __all__ = ["LinearRegression"]
 
@@ -66,24 +70,23 @@ class LinearRegression:
         self._normalize = check_flag("normalize_data", normalize_data)
         backend = backend_of(data)
         with backend.full_precision():
-            table, self._inputs, self._flat = read_data(backend, data, labels)
-            if table.batch:
-                raise ValueError(
-                    f"data must be (n,) or (n, d), but has shape {tuple(table.X.shape)}."
-                )
-            mean, deviation = [
-                backend.cast(row[0, :], table.precision)
-                for row in column_moments(table, self._inputs)[::2]
-            ]
-        self.features_mean = mean if self._normalize else 0 * mean
-        self.features_deviation = deviation if self._normalize else 0 * mean + 1
+            rows, self._inputs, self._flat = read_data(backend, data, labels)
+            refuse_stack(rows, "LinearRegression")
+            dtype, moments = rows.precision.result, column_moments(rows, self._inputs)
+            mean, _, deviation = [backend.cast(row[0, :], dtype) for row in moments]
+        self.features_mean: Any = mean if self._normalize else 0 * mean
+        self.features_deviation: Any = deviation if self._normalize else 0 * mean + 1
         terms = [term(degree) for term, degree in degrees if degree]
-        self._design = read_design(backend, table.X, terms, table.precision)
+        self._spec = read_spec(terms, None, rows.precision, rows.X)
+        n_features = self._spec.n_features
         check_memory(
-            table._replace(terms=self._design.terms, width=self._design.width), square=False
+            backend, rows.dims._replace(n_features=n_features, is_computed=bool(terms)), gram=False
         )
-        self._data, self._labels = self._normalized(data), table.y
-        self.theta = backend.full((self._design.width + 1, table.y.shape[1]), 0, table.precision)
+        self._data, self._labels = self._normalized(data), given(rows.y).to_dense(backend)
+        self.theta: Any = backend.full((n_features + 1, rows.dims.n_targets), 0, dtype)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(renamed(state))
 
     def train(
         self, alpha: float, num_iterations: int = 500, batch_size: int | None = None
@@ -114,9 +117,7 @@ class LinearRegression:
             else MiniBatchGD(batch_size, rate, epochs, shuffle=False, precondition=False)
         )
         start = (self.theta[1:, :], self.theta[0, :])
-        result = fit(
-            self._data, self._labels, solver=solver, features=self._design.terms, init=start
-        )
+        result = fit(self._data, self._labels, solver=solver, features=self._spec.terms, init=start)
         self.theta = backend_of(result.coef).xp.concat([result.intercept[None, :], result.coef])
         return self.theta, result.cost_history
 
@@ -143,7 +144,7 @@ class LinearRegression:
         array
             Shaped like the labels.
         """
-        values = scoring.predict(self._model(), self._normalized(data))
+        values = prediction.predict(self._model(), self._normalized(data))
         return values[..., 0] if self._flat else values
 
     def get_cost(self, data: Any, labels: Any) -> Any:
@@ -194,13 +195,12 @@ class LinearRegression:
                 return backend.xp.matmul(data, theta)
             return backend.xp.matmul(data, theta[1:, ...]) + theta[0, ...]
 
-    def _model(self) -> scoring.Model:
-        return scoring.Model(self.theta[1:, :], self.theta[:1, :], None, Penalty(), self._design)
+    def _model(self) -> prediction.Model:
+        return prediction.Model(self.theta[1:, :], self.theta[:1, :], None, Penalty(), self._spec)
 
     def _normalized(self, data: Any) -> Any:
         backend = backend_of(data)
-        data = read_inputs(backend, data, self._inputs).X
-        data = backend.cast(data, data.dtype)  # a frame's columns become one array
+        data = read_inputs(backend, data, self._inputs).X.to_dense(backend)
         if not self._normalize:
             return data
         mean, deviation = adopt(backend, (self.features_mean, self.features_deviation), data)

@@ -89,7 +89,7 @@ def installed_libraries() -> dict[str, Callable[[Any], Any]]:
     }
 
 
-def adopt(backend: Backend, tree: T, beside: Array) -> T:
+def adopt(backend: Backend, tree: T, beside: Any) -> T:
     """Arrays of any library and device, in those of `beside`."""
 
     def convert(array: Array) -> Array:

@@ -72,7 +72,7 @@ def take_problems(backend: Backend, tree: T, batch: Shape, chosen: Array) -> T:
         if count < math.prod(batch):
             owner = xp.broadcast_to(xp.reshape(backend.arange(count), array.shape[:-2]), batch)
             index = xp.take(xp.reshape(owner, (-1,)), chosen)
-        taken = backend.take_rows(xp.reshape(array, (count, -1)), index)
+        taken = backend.take_rows(xp.reshape(array, (count, math.prod(array.shape[-2:]))), index)
         return xp.reshape(taken, (chosen.shape[0], *array.shape[-2:]))
 
     return map_arrays(take, tree)

@@ -120,7 +120,7 @@ class NumpyBackend(Backend):
 
     def take_rows(self, matrix: Any, index: Any) -> Any:
         # `take` is the faster, but first copies the whole of an array in any other layout.
-        if isinstance(matrix, np.ndarray) and matrix.flags.c_contiguous and matrix.flags.aligned:
+        if matrix.flags.c_contiguous and matrix.flags.aligned:
             return matrix.take(index, axis=-2)
         return matrix[..., index, :]
 

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 #: A product with at most this many rows, and entries in its result, is too quick to cut up.
 _FEW_ROWS, _FEW_ENTRIES = 256, 1024
+#: For a matrix of up to this many values, strips cost more in calls than they save in work.
+_FEW_VALUES = 2**16
 #: The partial sums of a wide product are large, so there are fewer and longer ones.
 _WIDE_PARTIAL_SUM_ROWS = 4096
 
@@ -54,7 +56,7 @@ class Products:
         """
         xp, columns, width = self.backend.xp, matrix.shape[-1], self._strip_width(matrix)
         weighted = matrix if weights is None else weights * matrix
-        if width >= columns or matrix.shape[-2] <= _FEW_ROWS:
+        if width >= columns or matrix.shape[-2] * columns <= _FEW_VALUES:
             return self.crossprod(matrix, weighted)
         strips = []
         for low in range(0, columns, width):
@@ -66,9 +68,9 @@ class Products:
             )
         return xp.concat(strips, axis=-2)
 
-    def mirror(self, upper: Array) -> Array:
-        """The symmetric matrix of an `upper_gram`."""
-        if self._strip_width(upper) >= upper.shape[-1]:
+    def mirror(self, upper: Array, n_rows: int) -> Array:
+        """The symmetric matrix of an `upper_gram`, or of a sum of them over this many rows."""
+        if self._strip_width(upper) >= upper.shape[-1] or n_rows * upper.shape[-1] <= _FEW_VALUES:
             return upper
         index = self.backend.arange(upper.shape[-1])
         return self.backend.xp.where(index[:, None] <= index[None, :], upper, upper.mT)

@@ -1,4 +1,4 @@
-"""The columns of a model: its inputs, and the terms that are built from them."""
+"""Terms: the columns that a model builds from its inputs."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from xpfit._features.term import ColumnList, Term
 from xpfit._inputs.arrays import read_array
 from xpfit._types import Array
 
+#: Rows that a function is tried on: enough to show whether they affect each other.
 PROBE_ROWS = 16
 
 
@@ -61,9 +62,11 @@ class Function(Term):
                 [self.build(backend, backend.slice_rows(X, at, 1)) for at in (0, last)], -2
             )
             together = backend.take_rows(built, backend.from_host([0, last]))
-            slack = math.sqrt(backend.eps(X.dtype)) * xp.max(xp.abs(built), axis=-2, keepdims=True)
+            allowed = math.sqrt(backend.eps(X.dtype)) * xp.max(
+                xp.abs(built), axis=-2, keepdims=True
+            )
             if backend.any(
-                (xp.abs(alone - together) > slack) | (xp.isnan(alone) != xp.isnan(together))
+                (xp.abs(alone - together) > allowed) | (xp.isnan(alone) != xp.isnan(together))
             ):
                 raise ValueError(
                     f"The feature function {self.label} gives a row different values beside other "

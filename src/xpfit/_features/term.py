@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 from xpfit._backend import Backend, backend_of
-from xpfit._inputs.arrays import read_matrix, result_dtype
+from xpfit._inputs.arrays import as_matrix, read_array, result_dtype
 from xpfit._inputs.columns import labels_of
+from xpfit._inputs.frames import is_frame, read_frame
 from xpfit._inputs.limits import check_size
 from xpfit._types import Array
 
@@ -20,9 +21,36 @@ ColumnList = tuple[Any, ...]
 
 
 class Term(ABC):
-    """Adds columns that are a function of each row's inputs. Subclasses are frozen dataclasses."""
+    """A base for columns that are a function of each row's inputs, to pass among `features`.
 
-    #: Names or positions of the inputs that it reads, none for all. Positions once it is bound.
+    A subclass is a frozen dataclass with a field `columns`. Unlike a plain function, it names its
+    columns, reads a frame's by name, and is compiled by JAX. A fit with it pickles, but is not saved.
+
+    Attributes
+    ----------
+    columns
+        Names or positions of the inputs that it reads, or none for all.
+
+    Examples
+    --------
+    >>> import dataclasses, xpfit
+    >>> @dataclasses.dataclass(frozen=True)
+    ... class Tanh(Term):
+    ...     columns: tuple = ()
+    ...
+    ...     def width(self):
+    ...         return len(self.columns)
+    ...
+    ...     def names(self, inputs):
+    ...         return [f"tanh({name})" for name in inputs]
+    ...
+    ...     def compute(self, backend, inputs):
+    ...         return backend.xp.tanh(inputs)
+    >>> xpfit.fit([0.0, 1.0, 2.0], [0.0, 1.0, 1.0], features=Tanh()).feature_names
+    ['x0', 'tanh(x0)']
+    """
+
+    #: Positions, once it is bound.
     columns: ColumnList = ()
 
     @abstractmethod
@@ -55,7 +83,11 @@ class Term(ABC):
     def __call__(self, X: Any) -> Any:
         """The columns that this term adds to X."""
         backend = backend_of(X)
-        X, schema = read_matrix(backend, X)
+        schema = None
+        if is_frame(X):
+            columns = read_frame(X, "X")
+            X, schema = columns.to_array(), columns.schema
+        X = as_matrix(read_array(backend, X, "X"))
         if any(field.levels is not None for field in schema or ()):
             raise TypeError("To use a term on a frame with categories, pass it to fit as features.")
         labels = None if schema is None else labels_of(schema)

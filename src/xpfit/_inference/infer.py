@@ -3,30 +3,31 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, NamedTuple, Unpack, overload
+from typing import Any, Literal, Unpack, overload
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel
-from xpfit._features.design import Features
-from xpfit._inference import covariance as covariances
+from xpfit._data.coordinates import Params
+from xpfit._data.limits import check_memory
+from xpfit._data.spec import Features
 from xpfit._inference import meat
-from xpfit._inference.covariance import Covariance
+from xpfit._inference.covariance import Covariance, check_kind, robust
+from xpfit._inference.overall import overall_statistics
 from xpfit._inference.result import Inference, Uncertainty
-from xpfit._inference.whitening import Whitening, whiten
+from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening, whiten
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
-from xpfit._inputs.penalty import Penalty
 from xpfit._model.assembly import assemble
-from xpfit._model.keywords import HostArray, Missing, RowKeywords
-from xpfit._model.sources import open_source
-from xpfit._rows.limits import check_memory
-from xpfit._rows.moments import centre_and_measure, target_rounding
-from xpfit._rows.residuals import Plane, misfit, skip_centring
-from xpfit._solvers.exact import ladder
-from xpfit._solvers.pipeline import in_users_units, surveyed
-from xpfit._solvers.problem import Outcome, Problem, Solution
-from xpfit._solvers.terms import check_terms
+from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
+from xpfit._model.observations import Observations, RowOptions, observe
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers.base import Outcome
+from xpfit._solvers.exact import normal
+from xpfit._solvers.lost_terms import check_terms
+from xpfit._solvers.pipeline import in_users_units
+from xpfit._stats.accuracy import has_cancelled
 from xpfit._types import A, Array
 
 CovarianceType = Literal["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
@@ -43,7 +44,7 @@ class _Keywords(RowKeywords, total=False):
 @overload
 def infer(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Inference[A]: ...  # type: ignore[overload-overlap]
 @overload
-def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[HostArray]: ...
+def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[NumpyResult]: ...
 def infer(
     X: Any,
     y: Any = None,
@@ -92,111 +93,79 @@ def infer(
     >>> infer([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0]).stderr.round(4)
     array([1.1619, 0.4243])
     """
-    covariances.check_kind(cov_type, groups, maxlags)
-    by_rows = check_flag("influence", influence) or cov_type != "nonrobust"
-    caller = f"infer with {'influence' if influence else cov_type}" if by_rows else "infer"
-    with open_source(
-        X, y, sample_weight, features, fit_intercept, missing, progress, caller, by_rows, groups
-    ) as source:
-        backend, xp, design = source.table.backend, source.table.backend.xp, source.design
-        check_memory(source.table, square=True)
-        problem = Problem(*surveyed(source.table, design, True, source.summary), Penalty())
-        check_terms(problem, design)
-        check_size(
-            backend,
-            source.table.y.shape[-1] * source.table.width**2 * by_rows,
-            "A covariance matrix for each target",
-            "Take some targets at a time",
-        )
-        table, found = problem.table, ladder.climb(problem, problem.determined)
-        solution, origin = in_users_units(
-            problem, Solution(found.plane, found.intercept, found.factor.rank)
-        )
-        fit = assemble(
-            table, design, source.flat, Outcome(solution, origin, Penalty()), source.nobs()
-        )
-        whitening = whiten(problem, found.factor)
+    check_kind(cov_type, groups, maxlags)
+    needs_rows = check_flag("influence", influence) or cov_type != "nonrobust"
+    caller = "xpfit.infer" + f" with {'influence' if influence else cov_type}" * needs_rows
+    options = RowOptions(features, fit_intercept, missing, progress)
+    with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
+        problem = _least_squares(observed, needs_rows)
+        found = normal.estimate(problem, problem.determined)
+        params, whitening = found.iterate.params, whiten(problem, found.factorization)
+        outcome = Outcome(*in_users_units(problem, found.solution()), Penalty())
+        fit = assemble(observed, outcome)
 
-        rows, rank = source.count(), int(found.factor.rank[0, 0]) + table.intercept
-        residual = _residual_square(problem, found.plane)
-        variance = residual * (rows / (rows - rank) if rows > rank else math.nan)
-        model = meat.Fitted(table.widened(), found.plane, whitening)
-        classical = Covariance(variance, None, None, rows, rows - rank)
-        covariance = covariances.estimate(model, classical, cov_type, groups, maxlags)
-        null = _null_model(problem, whitening, residual)
-        unit = 1.0 if table.unit is None else backend.upcast(table.unit.y)
-
-        params, stderr = _parameters(problem, whitening, covariance, solution)
-        df_model = rank - null.constants
-        fvalue = _f_value(backend, covariance, null, df_model)
-        log_variance = xp.log(residual) + 2 * xp.log(unit + 0 * residual)
-        likelihood = (source.log_weights() - rows * (log_variance + math.log(2 * math.pi) + 1)) / 2
-        each_row = meat.influence(model, variance, float(rank)) if influence else None
+        n_samples = int(fit.nobs)  # type: ignore[arg-type]
+        rank = int(found.factorization.rank[0, 0]) + observed.sample.intercept
+        residual = _residual_variance(problem, params)
+        variance = residual * (n_samples / (n_samples - rank) if n_samples > rank else math.nan)
+        covariance, each_row = Covariance(variance, None, None, n_samples, n_samples - rank), None
+        if needs_rows:
+            rows = observed.data.upcast().standardized(problem.coordinates)
+            model = meat.Fitted(rows, params, whitening, observed.sample.intercept)
+            if cov_type != "nonrobust":
+                covariance = robust(model, covariance, cov_type, groups, maxlags)
+            each_row = meat.influence(model, variance, float(rank)) if influence else None
 
         def public(array: Array) -> Array:
-            array = backend.cast(array, table.precision)
-            return backend.as_result(array[..., 0]) if source.flat else array
+            array = problem.backend.cast(array, problem.precision.result)
+            return problem.backend.as_result(array[..., 0]) if observed.flat else array
 
-        p, f_p = _p_values(backend, params / stderr, fvalue, df_model, covariance.freedom)
-        adjusted = 1 - (1 - null.r2) * ((rows - null.constants) / (rows - rank or math.nan))
-        overall = {"sigma": xp.sqrt(variance) * unit, "r2": null.r2, "adj_r2": adjusted}
-        overall |= {"fvalue": fvalue, "f_pvalue": f_p, "log_likelihood": likelihood}
-        overall |= {"aic": 2 * rank - 2 * likelihood, "bic": math.log(rows) * rank - 2 * likelihood}
+        estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
+        df_model, overall = overall_statistics(
+            observed, problem, whitening, covariance, residual, rank
+        )
+        x_scale, y_scale, x_shift, y_shift, _ = problem.coordinates
+        scale = None if x_scale is None else (x_scale, y_scale)
+        shift = None if x_shift is None else (x_shift, y_shift)
         return Inference(
             fit=fit,
             cov_type=cov_type,
-            names=["intercept"] * table.intercept + design.names,
-            params=public(params),
+            names=["intercept"] * observed.sample.intercept + fit.feature_names,
+            params=public(estimates),
             stderr=public(stderr),
-            tvalues=public(params / stderr),
-            pvalues=public(p),
-            nobs=rows,
+            tvalues=public(estimates / stderr),
+            pvalues=public(_t_test(problem.backend, estimates / stderr, covariance.freedom)),
+            nobs=n_samples,
             df_model=df_model,
-            df_resid=rows - rank,
+            df_resid=n_samples - rank,
             **{name: public(row[0, :]) for name, row in overall.items()},
-            leverage=None if each_row is None else backend.cast(each_row[:, 0], table.precision),
+            leverage=None
+            if each_row is None
+            else problem.backend.cast(each_row[:, 0], problem.precision.result),
             cooks_distance=None if each_row is None else public(each_row[:, 1:]),
-            _uncertainty=Uncertainty(
-                whitening, covariance, table.unit, table.centre, source.mean_weight()
-            ),
+            _uncertainty=Uncertainty(whitening, covariance, scale, shift, observed.mean_weight()),
         )
 
 
-def _residual_square(problem: Problem, plane: Plane) -> Array:
-    """From the moments, unless so little is left of y that the subtraction would lose it."""
-    backend, table, moments = problem.backend, problem.table, problem.moments
-    square = moments.var_y - backend.sum(plane.coef * moments.xy)
-    terms = moments.var_y + backend.sum(plane.coef**2 * moments.var_x)
-    if backend.all(backend.eps(table.dtype) * terms < 25 * table.tolerance * square):
-        return square
-    return misfit(skip_centring(table.widened(), moments, digits=1), plane).square
+def _least_squares(observed: Observations, needs_rows: bool) -> Problem:
+    """Its covariance is d × d whatever its shape, so it always takes the normal equations."""
+    sample, (_, n_features, n_targets, *_) = observed.sample, observed.sample.dims
+    check_memory(sample.backend, sample.dims, gram=True)
+    if needs_rows:
+        request, remedy = "A covariance matrix for each target", "Take some targets at a time"
+        check_size(sample.backend, n_targets * n_features**2, request, remedy)
+    problem = Problem(sample.precision, sample.statistics(gram=True), Penalty(), sample.data)
+    check_terms(problem, sample.spec)
+    return problem
 
 
-class _Null(NamedTuple):
-    """The model with only a constant, if the features or the intercept hold one."""
-
-    constants: int
-    r2: Array
-    #: The projection on all other directions, and the estimates there.
-    tested: Array
-    estimates: Array
-
-
-def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Null:
-    backend, xp, table, root = problem.backend, problem.backend.xp, problem.table, whitening.root
-    moments, constant, constants = problem.moments, 0 * root[:1, :], int(table.intercept)
-    level = 0.0 if table.centre is None else backend.upcast(table.centre.y)
-    if not table.intercept:
-        centred, about_means, _ = centre_and_measure(table._replace(intercept=True), False)
-        ones = (centred.origin + about_means.mean_x) @ root
-        if backend.all(1 - ones @ ones.mT < backend.eps(table.precision) ** 0.75):
-            moments, constant, constants = about_means, ones, 1
-            level = backend.upcast(centred.centre.y)  # type: ignore[union-attr]
-    kept = backend.upcast(backend.sum(root * root) > 0)
-    tested = backend.eye(table.width, backend.accum_dtype) * kept - constant.mT @ constant
-    rounding = (target_rounding(table) * level) ** 2
-    r2 = xp.where(moments.var_y <= rounding / 16, 1.0, 1 - residual / moments.var_y)
-    return _Null(constants, r2, tested, tested @ (root.mT @ problem.moments.xy))
+def _residual_variance(problem: Problem, params: Params) -> Array:
+    variance = problem.residual_variance(params.coef)
+    if not problem.backend.any(
+        has_cancelled(problem.precision, problem.stats, params.coef, variance)
+    ):
+        return variance
+    return problem.upcast().for_many_passes(digits=1).residual_stats(params).square
 
 
 @kernel
@@ -204,50 +173,27 @@ def _parameters(
     problem: Problem, whitening: Whitening, covariance: Covariance, solution: Solution
 ) -> tuple[Array, Array]:
     """The estimates and their standard errors, in the user's units."""
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    x = backend.eye(table.width, backend.accum_dtype)
-    level, params = 0 * x[:, :1], solution.plane.coef
-    if table.intercept:  # it is the prediction at zero
-        x, level = xp.concat([-table.origin, x]), xp.concat([1 + level[:1, :], level])
-        params = xp.concat([solution.intercept, params])
-    u = whitening.rows(backend, x, level)
-    stderr = xp.sqrt(covariance.of(backend, u))
-    if table.unit is not None:
-        unit_x, unit_y = [backend.upcast(unit) for unit in table.unit]
-        stderr = (
-            stderr
-            * unit_y
-            / (xp.concat([level[:1, :], unit_x.mT]) if table.intercept else unit_x.mT)
+    backend, xp, coordinates = problem.backend, problem.backend.xp, problem.coordinates
+    x, estimates = backend.eye(solution.params.coef.shape[-2]), solution.params.coef
+    ones = 0 * x[:, :1]
+    units = ones + coordinates.x_unit
+    if coordinates.x_shift is not None:  # the intercept is the prediction at zero
+        one = 1 + ones[:1, :]
+        x, ones, units = (
+            xp.concat([-coordinates.x_shift, x]),
+            xp.concat([one, ones]),
+            xp.concat([one, units]),
         )
-    known = whitening.identifies(backend, x, level, u, 16 * level)
-    return xp.where(known, params, xp.nan), xp.where(known, stderr, xp.nan)
+        estimates = xp.concat([solution.intercept, estimates])
+    u = whitening.rows(backend, x, ones)
+    stderr = xp.sqrt(covariance.of(backend, u)) * coordinates.y_unit / units
+    known = whitening.identifies(backend, x, ones, u, NULL_ROUNDINGS * ones)
+    return xp.where(known, estimates, math.nan), xp.where(known, stderr, math.nan)
 
 
-def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: int) -> Array:
-    """Wald's test that the model explains no more than a constant does."""
-    xp, scale = backend.xp, covariance.rows / (df_model or math.nan)
-    if covariance.meat is None:
-        return scale * backend.sum(null.estimates**2) / covariance.variance
-    others = backend.eye(null.tested.shape[0], backend.accum_dtype) - null.tested
-    spread = (
-        null.tested
-        @ covariance.meat[:, :-1, :-1]
-        @ null.tested
-        / covariance.variance.mT[:, :, None]
-    )
-    inverse = backend.linalg.invert_lower(backend.linalg.cholesky(spread + others))
-    wald = xp.sum((inverse @ null.estimates.mT[:, :, None]) ** 2, axis=-2).mT / covariance.variance
-    # With fewer clusters than slopes, say, the test does not exist.
-    regular = xp.sum(inverse * inverse, axis=(-2, -1))[None, :] < backend.accum_eps**-0.75
-    return xp.where(regular & (covariance.unknown is None), scale * wald, xp.nan)
+def _t_test(backend: Backend, t: Array, freedom: int) -> Array:
+    from scipy.special import stdtr  # noqa: PLC0415 (slow to import)
 
-
-def _p_values(
-    backend: Backend, t: Array, f: Array, df_model: int, freedom: int
-) -> tuple[Array, Array]:
-    from scipy.special import fdtrc, stdtr  # noqa: PLC0415 (slow to import)
-
-    t, f = [backend.to_host(array).astype(float) for array in (t, f)]
     return backend.from_host(
-        2 * stdtr(freedom, -np.abs(t)), backend.accum_dtype
-    ), backend.from_host(fdtrc(df_model, freedom, f), backend.accum_dtype)
+        2 * stdtr(freedom, -np.abs(backend.to_host(t).astype(float))), backend.accum_dtype
+    )

@@ -1,52 +1,77 @@
-"""Robust covariances: sums of outer products of the scores, weight × residual × row."""
+"""The meat of sandwich covariances: sums of outer products of the scores, weight × residual × row.
+
+The rows are whitened, so the bread is the identity. The sums are (k, d + 1, d + 1), one per target.
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel
+from xpfit._data.coordinates import Params
+from xpfit._data.dataset import Dataset
+from xpfit._data.source import Block
 from xpfit._inference.whitening import Whitening
-from xpfit._rows.residuals import Plane, fitted
-from xpfit._rows.table import Block, Table
-from xpfit._types import Array, T
+from xpfit._linalg.tolerances import surely_rounding
+from xpfit._matrix import RowRange
+from xpfit._types import Array, HostArray, Index, T
+
+#: Running sums hold a block's scores about this many times over.
+_SCORE_COPIES = 4
 
 
 class Fitted(NamedTuple):
-    """A table with its solution. The sums here are (k, d + 1, d + 1), one matrix per target."""
-
-    table: Table
-    plane: Plane
+    #: In the problem's coordinates, and in the accumulation dtype.
+    rows: Dataset
+    params: Params
     whitening: Whitening
+    intercept: bool
 
     @property
     def backend(self) -> Backend:
-        return self.table.backend
+        return self.rows.backend
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """The whitened rows, the weighted residuals, and the leverages."""
-        backend, table = self.backend, self.table
-        root, mean = [backend.cast(array, table.dtype) for array in self.whitening[:2]]
-        u = Whitening(root, mean).rows(backend, block.x, float(table.intercept))
-        leverage = block.weighted(backend.xp.vecdot(u, u)[:, None]) / backend.cast(
-            table.present + 0 * mean[:, :1], table.dtype
+        u = self.whitening.rows(self.backend, block.x, float(self.intercept))
+        leverage = block.weighted(self.backend.xp.vecdot(u, u)[:, None]) / self.rows.n_samples
+        return u, block.weighted(block.residuals(self.params)), leverage
+
+    def scores(self, start: Index, count: int) -> Array:
+        """(k, count, d + 1)."""
+        u, residual, _ = self.read(self.rows.block(RowRange(start, count)))
+        return residual.mT[:, :, None] * u
+
+    def zeros(self, count: int) -> Array:
+        return self.backend.full(
+            (self.rows.dims.n_targets, count, self.rows.dims.n_features + 1), 0
         )
-        return u, block.weighted(block.y - fitted(table, block, self.plane)), leverage
 
     def is_alone(self, leverage: Array) -> Array:
         """Rows that the fit passes through whatever their target, so their residual tells nothing."""
-        return 1 - leverage < self.backend.eps(self.table.precision) ** 0.75
+        return 1 - leverage < surely_rounding(self.rows.precision.eps)
 
 
 def _outer(backend: Backend, scores: Array) -> Array:
-    return backend.products.mirror(backend.products.upper_gram(scores))
+    return backend.products.mirror(backend.products.upper_gram(scores), scores.shape[-2])
+
+
+def _reduce(rows: Dataset, sums: Callable[[Block], T]) -> T:
+    """These products are large enough for BLAS's threads, so ours stay out of it."""
+    return rows.backend.flow.reduce_blocks(
+        lambda start, count: sums(rows.block(RowRange(start, count))),
+        rows.dims.n_rows,
+        rows.block_rows(gram=True, copies=2),
+    )
 
 
 @kernel
 def heteroskedastic(model: Fitted, power: int) -> tuple[Array, Array]:
-    """With squared residuals over (1 − leverage)^power. Also how many rows that left out."""
+    """White's, with squared residuals over (1 − leverage)^power. Also how many rows that left out."""
     backend, xp = model.backend, model.backend.xp
 
     def sums(block: Block) -> tuple[Array, Array]:
@@ -55,67 +80,40 @@ def heteroskedastic(model: Fitted, power: int) -> tuple[Array, Array]:
         if power:
             residual = residual * xp.where(alone, 0.0, xp.abs(1 - leverage) ** (-power / 2))
         each = [_outer(backend, residual[:, at : at + 1] * u) for at in range(residual.shape[-1])]
-        return xp.stack(each), backend.sum(backend.upcast(alone))
+        return xp.stack(each), backend.count(alone)
 
-    return _in_order(model.table, sums)
+    return _reduce(model.rows, sums)
 
 
 @kernel
 def lone_rows(model: Fitted) -> Array:
     """The projection on the directions that rows of leverage one decide by themselves."""
-    backend = model.backend
 
     def sums(block: Block) -> Array:
         u, _, leverage = model.read(block)
-        u = backend.xp.where(model.is_alone(leverage), u, 0.0)
-        return backend.products.crossprod(block.weighted(u), u)
+        u = model.backend.xp.where(model.is_alone(leverage), u, 0.0)
+        return model.backend.products.crossprod(block.weighted(u), u)
 
-    return _in_order(model.table, sums) / model.table.present
-
-
-def _in_order(table: Table, sums: Callable[[Block], T]) -> T:
-    """These products are large enough for BLAS's threads, so ours stay out of it."""
-    return table.backend.flow.reduce_blocks(
-        lambda start, count: sums(table.block(start, count)), table.rows, table.block_size(True, 2)
-    )
+    return _reduce(model.rows, sums) / model.rows.n_samples
 
 
-def _scores(model: Fitted, start: Any, count: int) -> Array:
-    """(k, rows, d + 1), in the widest float."""
-    u, residual, _ = model.read(model.table.block(start, count))
-    return model.backend.upcast(residual.mT[:, :, None] * u)
-
-
-def _blank(model: Fitted, rows: int) -> Array:
-    return model.backend.full(
-        (model.table.y.shape[-1], rows, model.table.width + 1), 0, model.backend.accum_dtype
-    )
-
-
-def clustered(model: Fitted, codes: Any) -> Array:
-    """With the scores summed in each cluster. `codes` is sorted, like the table's rows."""
-    backend = model.backend
-    ends = np.append(codes[1:] != codes[:-1], True)
+def clustered(model: Fitted, codes: HostArray) -> Array:
+    """With the scores summed in each cluster. `codes` is sorted, like the model's rows."""
+    backend, ends = model.backend, np.append(codes[1:] != codes[:-1], True)
     firsts = np.flatnonzero(np.append(True, ends[:-1]))[codes]
-    return _clustered(
-        model,
-        backend.from_host(firsts[:, None]),
-        backend.from_host(ends[:, None], backend.accum_dtype),
-    )
+    flags = backend.from_host(ends[:, None], backend.accum_dtype)
+    return _clustered(model, backend.from_host(firsts[:, None]), flags)
 
 
 @kernel
 def _clustered(model: Fitted, firsts: Array, ends: Array) -> Array:
-    backend, xp, table = model.backend, model.backend.xp, model.table
+    backend, xp, dims = model.backend, model.backend.xp, model.rows.dims
 
-    def step(state: tuple[Array, Array], start: Any, count: int) -> tuple[Array, Array]:
+    def step(state: tuple[Array, Array], start: Index, count: int) -> tuple[Array, Array]:
         total, unfinished = state
         # With the open cluster's sum in front, each row's cluster sums to a difference of two.
-        running = xp.cumulative_sum(
-            xp.concat([unfinished, _scores(model, start, count)], axis=1),
-            axis=1,
-            include_initial=True,
-        )
+        scores = xp.concat([unfinished, model.scores(start, count)], axis=1)
+        running = xp.cumulative_sum(scores, axis=1, include_initial=True)
         first, end = (
             backend.slice_rows(firsts, start, count)[:, 0] - start,
             backend.slice_rows(ends, start, count),
@@ -123,37 +121,34 @@ def _clustered(model: Fitted, firsts: Array, ends: Array) -> Array:
         sums = running[:, 2:, :] - xp.take(running, xp.where(first < 0, 0, first + 1), axis=1)
         return total + _outer(backend, sums * end), sums[:, -1:, :] * (1 - end[-1:, :])
 
-    start = (_blank(model, table.width + 1), _blank(model, 1))
-    return backend.flow.fold_blocks(
-        step, start, table.rows, table.block_size(True, 4 * table.y.shape[-1])
-    )[0]
+    size = model.rows.block_rows(gram=True, copies=_SCORE_COPIES * dims.n_targets)
+    first = model.zeros(dims.n_features + 1), model.zeros(1)
+    return backend.flow.fold_blocks(step, first, dims.n_rows, size)[0]
 
 
 @kernel
 def autocorrelated(model: Fitted, lags: int) -> Array:
     """Newey and West's. Bartlett's weights are the overlaps of windows of lags + 1 rows."""
-    backend, xp, table = model.backend, model.backend.xp, model.table
+    backend, xp, dims = model.backend, model.backend.xp, model.rows.dims
 
     def absorb(state: tuple[Array, Array], scores: Array) -> tuple[Array, Array]:
         total, recent = state
         joined, count = xp.concat([recent, scores], axis=1), scores.shape[1]
         running = xp.cumulative_sum(joined, axis=1, include_initial=True)
         windows = running[:, lags + 1 :, :] - running[:, :count, :]
-        return total + _outer(backend, windows), xp.concat([joined, joined[:, :1, :]], axis=1)[
-            :, count:-1, :
-        ]
+        return total + _outer(backend, windows), joined[:, count:, :] if lags else recent
 
     state = backend.flow.fold_blocks(
-        lambda state, start, count: absorb(state, _scores(model, start, count)),
-        (_blank(model, table.width + 1), _blank(model, lags)),
-        table.rows,
-        max(lags, table.block_size(True, 4 * table.y.shape[-1])),
+        lambda state, start, count: absorb(state, model.scores(start, count)),
+        (model.zeros(dims.n_features + 1), model.zeros(lags)),
+        dims.n_rows,
+        max(lags, model.rows.block_rows(gram=True, copies=_SCORE_COPIES * dims.n_targets)),
     )
-    return (absorb(state, _blank(model, lags)) if lags else state)[0] / (lags + 1)
+    return (absorb(state, model.zeros(lags)) if lags else state)[0] / (lags + 1)
 
 
 @kernel
-def influence(model: Fitted, variance: Array, parameters: float) -> Array:
+def influence(model: Fitted, variance: Array, n_parameters: float) -> Array:
     """Each row's leverage, then its Cook's distance for each target."""
     backend, xp = model.backend, model.backend.xp
 
@@ -164,11 +159,7 @@ def influence(model: Fitted, variance: Array, parameters: float) -> Array:
             if block.weights is None
             else backend.safe_divide(residual**2, block.weights)
         )
-        cook = (
-            squares
-            * leverage
-            / ((1 - leverage) ** 2 * backend.cast(variance * parameters, leverage.dtype))
-        )
-        return xp.concat([leverage, xp.where(model.is_alone(leverage), xp.nan, cook)], axis=-1)
+        cook = squares * leverage / ((1 - leverage) ** 2 * (variance * n_parameters))
+        return xp.concat([leverage, xp.where(model.is_alone(leverage), math.nan, cook)], axis=-1)
 
-    return model.table.map(compute)
+    return model.rows.map(compute)

@@ -8,25 +8,32 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, adopt, backend_of
+from xpfit._data.coordinates import Coordinates
+from xpfit._data.dataset import Dataset
+from xpfit._data.faults import refuse_stack
+from xpfit._data.read import read_inputs
+from xpfit._data.source import Block
 from xpfit._inference.covariance import Covariance
-from xpfit._inference.whitening import Whitening
+from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.options import check_choice, check_number
+from xpfit._model.report import Report, shown
 from xpfit._model.result import Fit
-from xpfit._model.tables import Report, shown
-from xpfit._rows.read import read_inputs
-from xpfit._rows.table import Block, Pair, Table
 from xpfit._types import A, Array
+
+#: Each target has a table of its own, so only the first few are printed.
+_TARGETS_SHOWN = 4
 
 
 class Uncertainty(NamedTuple):
-    """What intervals for new rows need, in the units and about the centre of the fitted table."""
+    """What intervals for new rows need, in the coordinates of the fitted problem."""
 
     whitening: Whitening
     covariance: Covariance
-    unit: Pair | None
-    centre: Pair | None
+    #: Each is of X and of y.
+    scale: tuple[Any, Any] | None
+    shift: tuple[Any, Any] | None
     #: The average of the fitted weights as they were given.
     mean_weight: float = 1.0
 
@@ -104,10 +111,10 @@ class Inference(Generic[A]):
         array
             The shape of `params`, and a last axis for the low and the high end.
         """
-        stderr: Array = self.stderr
+        params: Any = self.params
+        stderr: Any = self.stderr
         half = _quantile(level, self._uncertainty.covariance.freedom) * stderr
-        ends: A = _ends(backend_of(stderr), self.params, half)
-        return ends
+        return _ends(backend_of(stderr), params, half)  # type: ignore[return-value]
 
     def interval(
         self, X: Any, kind: str = "prediction", level: float = 0.95, sample_weight: Any = None
@@ -138,31 +145,28 @@ class Inference(Generic[A]):
         if values.shape[0] == 0:
             return _ends(backend, values, values)
         with backend.full_precision():
-            table = read_inputs(backend, X, self.fit._design)
-            if table.batch:
-                raise ValueError(
-                    f"interval takes the rows of one problem, but X has shape {table.X.shape}."
-                )
-            whitening, covariance, unit, centre, mean_weight = adopt(
-                backend, self._uncertainty, table.X
+            data = read_inputs(backend, X, self.fit._spec)
+            refuse_stack(data, "interval")
+            whitening, covariance, scale, shift, mean_weight = adopt(
+                backend, self._uncertainty, data.X.any_array
             )
-            table = table._replace(unit=unit, centre=centre).widened()
-            level_ = float(centre is not None)
+            coordinates = Coordinates(*(scale or (None, None)), *(shift or (None, None)))
+            ones = float(shift is not None)
 
             def variance(block: Block) -> Array:
-                u = whitening.rows(backend, block.x, level_)
-                known = whitening.identifies(backend, block.x, level_, u, 16.0)
+                u = whitening.rows(backend, block.x, ones)
+                known = whitening.identifies(backend, block.x, ones, u, NULL_ROUNDINGS)
                 return backend.xp.where(known, covariance.of(backend, u), np.nan)
 
             noise = covariance.variance if kind == "prediction" else 0.0
             if sample_weight is not None:
                 check_indexes(X=X, sample_weight=sample_weight)
-                noise = noise * (mean_weight / _read_new_weights(table, sample_weight))
-            half = quantile * backend.xp.sqrt(table.map(variance) + noise)
-            half = half if unit is None else half * backend.upcast(unit.y)
-            return _ends(
-                backend, values, backend.cast(half[:, 0] if self.fit._flat else half, values.dtype)
+                noise = noise * (mean_weight / _read_new_weights(data, sample_weight))
+            variances = data.upcast().standardized(coordinates).map(variance)
+            half = backend.cast(
+                quantile * backend.xp.sqrt(variances + noise) * coordinates.y_unit, values.dtype
             )
+            return _ends(backend, values, half[:, 0] if self.fit._flat else half)
 
     def __repr__(self) -> str:
         return "\n\n".join(report.text() for report in self._reports())
@@ -189,9 +193,9 @@ class Inference(Generic[A]):
         )
         cells = np.stack([*columns, ends[..., 0], ends[..., 1]], axis=-1)
         formats, reports = (".5g", ".4g", ".2f", ".2g", ".4g", ".4g"), []
-        for target in range(min(cells.shape[1], 4)):
+        for target in range(min(cells.shape[1], _TARGETS_SHOWN)):
             rows = [
-                ["…"] * 7
+                ["…"] * (1 + len(formats))
                 if at is None
                 else [self.names[at], *map(format, cells[at, target], formats)]
                 for at in shown(count)
@@ -206,7 +210,7 @@ class Inference(Generic[A]):
             which = (
                 ""
                 if self.fit._flat
-                else f", {self.fit._design.target_name(target)} ({target + 1} of {cells.shape[1]})"
+                else f", {self.fit._spec.target_name(target)} ({target + 1} of {cells.shape[1]})"
             )
             sizes = f"{self.nobs:,} rows, {self.df_resid:,} residual df"
             title = f"Least squares{which}: {sizes}, {self.cov_type} errors"
@@ -216,13 +220,13 @@ class Inference(Generic[A]):
         return reports
 
 
-def _read_new_weights(table: Table, weights: Any) -> Array:
-    backend = table.backend
-    weights = backend.upcast(read_array(backend, weights, "sample_weight", table.X))
-    if tuple(weights.shape) not in ((), (table.rows,), (table.rows, 1)):
+def _read_new_weights(data: Dataset, weights: Any) -> Array:
+    backend, n_rows = data.backend, data.dims.n_rows
+    weights = backend.upcast(read_array(backend, weights, "sample_weight", data.X.any_array))
+    if tuple(weights.shape) not in ((), (n_rows,), (n_rows, 1)):
         raise ValueError(
             f"sample_weight has shape {tuple(weights.shape)}. Give a number, or one for each of "
-            f"the {table.rows} rows."
+            f"the {n_rows} rows."
         )
     if not backend.all((weights > 0) & (weights < np.inf)):
         raise ValueError("sample_weight must be positive and finite for every new row.")

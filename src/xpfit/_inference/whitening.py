@@ -9,56 +9,63 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
-from xpfit._solvers.exact.factor import Factor, by_svd, directions
-from xpfit._solvers.problem import Problem
-from xpfit._types import Array
+from xpfit._linalg.factorization import Factorization
+from xpfit._objective.problem import Problem
+from xpfit._solvers.exact import factorize
+from xpfit._types import Array, Operand, given
+
+#: A function may lean on a null direction by this many of its roundings, squared, and still be known.
+NULL_ROUNDINGS = 4.0**2
+#: Standard errors are promised a little less than coef. Cholesky serves them within this many
+#: tolerances, and under a condition at which leverages keep their digits.
+_LENIENCY, _MOST_CONDITION = 4, 1e4
 
 
 class Whitening(NamedTuple):
-    """In the table's units, about its centre."""
+    """In the problem's coordinates."""
 
     root: Array
     mean_x: Array
     #: With full rank these are None. If not, the null directions over their rounding, in columns.
-    null: Array = None
+    null: Array | None = None
     #: For each constant feature, one over its rounding.
-    fixed: Array = None
+    fixed: Array | None = None
 
-    def rows(self, backend: Backend, x: Array, level: Array) -> Array:
-        """The function level·θ₀ + x·θ, for rows x, as u. `level` is a column, or one number."""
-        offsets = x - level * self.mean_x
-        return backend.xp.concat([offsets @ self.root, level + 0 * offsets[:, :1]], axis=-1)
+    def rows(self, backend: Backend, x: Array, ones: Operand) -> Array:
+        """The function ones·intercept + x·coef, for rows x, as u. `ones` is a column, or one number."""
+        offsets = x - ones * self.mean_x
+        return backend.xp.concat([offsets @ self.root, ones + 0 * offsets[:, :1]], axis=-1)
 
-    def identifies(self, backend: Backend, x: Array, level: Array, u: Array, slack: Array) -> Array:
-        """Whether all solutions agree on that function, as a column. `slack` excuses rounding in x."""
+    def identifies(
+        self, backend: Backend, x: Array, ones: Operand, u: Array, allowed: Operand
+    ) -> Array:
+        """Whether all solutions agree on that function, as a column. `allowed` excuses rounding in x."""
         if self.null is None:
-            return backend.all_per_problem(backend.xp.isfinite(u[:, None, :]))[:, 0, :]
-        offsets = x - level * self.mean_x
-        along = backend.sum((offsets @ self.null) ** 2, -1)
-        return (along <= 16 * backend.sum(u * u, -1)) & (
-            backend.sum((offsets * self.fixed.mT) ** 2, -1) <= slack
+            return backend.xp.all(backend.xp.isfinite(u), axis=-1, keepdims=True)
+        offsets = x - ones * self.mean_x
+        along_null = backend.sum((offsets @ self.null) ** 2, -1)
+        along_constants = backend.sum((offsets * given(self.fixed).mT) ** 2, -1)
+        return (along_null <= NULL_ROUNDINGS * backend.sum(u * u, -1)) & (
+            along_constants <= allowed
         )
 
 
-def whiten(problem: Problem, factor: Factor) -> Whitening:
-    """`factor` is the solver's, which serves if it is of full rank and accurate by itself."""
-    backend, table = problem.backend, problem.table
-    if backend.all(
-        (factor.slack <= 4 * table.tolerance) & (factor.rank == table.width) & (factor.gain < 1e4)
-    ):
-        return Whitening(factor.root, problem.moments.mean_x)
-    whitening, singular = _by_rotations(problem)
-    return whitening if backend.any(singular) else whitening._replace(null=None, fixed=None)
+def whiten(problem: Problem, factorization: Factorization) -> Whitening:
+    """The solver's `factorization` serves if it is of full rank and accurate by itself."""
+    backend, (root, rank, condition, error, _) = problem.backend, factorization
+    is_accurate = (error <= _LENIENCY * problem.precision.tolerance) & (condition < _MOST_CONDITION)
+    if backend.all(is_accurate & (rank == root.shape[-2])):
+        return Whitening(root, problem.stats.mean_x)
+    whitening, is_singular = _by_qr(problem)
+    return whitening if backend.any(is_singular) else whitening._replace(null=None, fixed=None)
 
 
 @kernel
-def _by_rotations(problem: Problem) -> tuple[Whitening, Array]:
-    backend, xp = problem.backend, problem.backend.xp
-    triangle, mean_x, _ = problem.triangle()
-    found = directions(problem, triangle, problem.determined)
-    factor, _ = by_svd(problem, triangle, found)
-    level = xp.max(xp.where(found.present, 0.0, found.noise), axis=-2, keepdims=True)
-    null = backend.safe_divide(found.scale * xp.where(found.present.mT, 0.0, found.v), level)
-    noise = backend.at_least(xp.sqrt(problem.moments.noise), backend.accum_eps**2)
-    fixed = xp.where(found.scale == 0, 1 / noise, 0.0)
-    return Whitening(factor.root, mean_x, null, fixed), factor.rank < problem.table.width
+def _by_qr(problem: Problem) -> tuple[Whitening, Array]:
+    backend, xp, problem = problem.backend, problem.backend.xp, problem.with_qr()
+    (root, rank, *_), svd = factorize.by_qr(problem, problem.determined)
+    threshold = backend.max(xp.where(svd.significant, 0.0, svd.threshold))
+    null = backend.safe_divide(svd.scale * xp.where(svd.significant.mT, 0.0, svd.v), threshold)
+    noise = backend.at_least(xp.sqrt(problem.stats.noise), backend.accum_eps**2)
+    fixed = xp.where(svd.scale == 0, 1 / noise, 0.0)
+    return Whitening(root, problem.stats.mean_x, null, fixed), rank < root.shape[-2]

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of
-from xpfit._inputs.columns import Schema
-from xpfit._inputs.frames import is_frame, read_frame, read_numbers
-from xpfit._types import Array, DType
+from xpfit._inputs.frames import is_frame, read_numbers
+from xpfit._types import Array, DType, HostArray
+
+_FLOAT32_EPS = float(np.finfo(np.float32).eps)
 
 
-def read_array(backend: Backend, value: Any, name: str, beside: Array = None) -> Array:
+def read_array(backend: Backend, value: Any, name: str, beside: Array | None = None) -> Array:
     """`value` on `backend`. Host data moves there; arrays of other libraries are refused."""
     if type(value) is np.ndarray and value.dtype.kind == "f" and backend is HOST:
-        return value
+        return cast("Array", value)
     source = backend_of(value)
     if source is HOST:
         host = read_host(value, name)
@@ -34,20 +35,10 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array = None) ->
         raise _sparse(name, ".to_dense()")
     if not backend.is_float(value.dtype) and "complex" in str(value.dtype):
         raise _not_real(name, value.dtype)
-    return value
+    return cast("Array", value)
 
 
-def read_matrix(
-    backend: Backend, X: Any, schema: Schema | None = None
-) -> tuple[Array, Schema | None]:
-    """X with an axis for its columns, and their names and levels if it is a frame."""
-    if backend is HOST and is_frame(X):
-        columns = read_frame(X, "X", schema)
-        return columns.simplified(), columns.schema
-    return as_matrix(read_array(backend, X, "X")), None
-
-
-def read_host(value: Any, name: str) -> Array:
+def read_host(value: Any, name: str) -> HostArray:
     """A plain NumPy array of real numbers, with NaN for whatever is missing."""
     if value is None:
         raise TypeError(f"{name} is None. Pass an array of numbers.")
@@ -71,7 +62,7 @@ def read_host(value: Any, name: str) -> Array:
     return array
 
 
-def _as_floats(objects: Array) -> Array:
+def _as_floats(objects: HostArray) -> HostArray:
     try:
         return objects.astype(float)
     except TypeError:
@@ -79,7 +70,7 @@ def _as_floats(objects: Array) -> Array:
         return np.where(gaps.reshape(objects.shape), np.nan, objects).astype(float)
 
 
-def is_missing(values: Array) -> Array:
+def is_missing(values: HostArray) -> HostArray:
     """Whether each of a vector of any type, on the host, is a NaN or a null."""
     if values.dtype != object:
         return values != values
@@ -117,10 +108,10 @@ def refuse_live(backend: Backend, inputs: Any, caller: str) -> None:
         )
 
 
-def result_dtype(backend: Backend, *arrays: Array) -> DType:
+def result_dtype(backend: Backend, *arrays: Any) -> DType:
     """float32 if no array needs more, or else the widest float that the device has."""
     for array in arrays:
-        if not backend.is_float(array.dtype) or backend.eps(array.dtype) < 1e-10:
+        if not backend.is_float(array.dtype) or backend.eps(array.dtype) < _FLOAT32_EPS:
             return backend.accum_dtype
     return backend.xp.float32
 

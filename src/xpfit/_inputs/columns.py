@@ -1,4 +1,4 @@
-"""A data frame's columns as a matrix whose rows are only put together when they are read."""
+"""A data frame's columns: their names, their levels, and their values or codes on the host."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpfit._types import Array
+from xpfit._types import HostArray
 
 
 class Field(NamedTuple):
@@ -51,45 +51,37 @@ _SPELLINGS: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
 
 
 class Columns:
-    """Has as much of an array's interface as reading blocks of rows needs."""
-
-    ndim = 2
-
-    def __init__(self, schema: Schema, arrays: list[Array], rows: int) -> None:
+    def __init__(self, schema: Schema, arrays: list[HostArray], rows: int) -> None:
         """`arrays` holds numbers, or positions among the levels."""
         self.schema, self.arrays = schema, arrays
         self._spans = [1 if field.levels is None else len(field.levels[1:]) for field in schema]
         self._numeric = all(field.levels is None for field in schema)
-        self.shape = (rows, sum(self._spans))
+        self.n_rows, self.n_columns = rows, sum(self._spans)
         narrow = all(array.dtype.kind == "f" and array.itemsize <= 4 for array in arrays)
         self.dtype = np.dtype(np.float32 if narrow else np.float64)
 
     @property
-    def stored_eps(self) -> Array:
+    def stored_eps(self) -> HostArray:
         """The precision that each column was stored in, as a column."""
         each = [
             np.finfo(array.dtype).eps if array.dtype.kind == "f" else 0.0 for array in self.arrays
         ]
         return np.repeat(each, self._spans)[:, None].astype(float)
 
-    def __getitem__(self, key: Any) -> Array:
-        if key[1] is None:  # a new leading axis
-            return self.astype(self.dtype)[key]
-        parts = [array[key[1]] for array in self.arrays]
+    def to_array(self, rows: Any = slice(None)) -> HostArray:
+        """These rows as a matrix, with indicators for the levels."""
+        parts = [array[rows] for array in self.arrays]
         count = len(parts[0])
         if not self._numeric:
             parts = [
                 _indicators(part, field) for part, field in zip(parts, self.schema, strict=True)
             ]
-        return np.concatenate(parts, dtype=self.dtype).reshape(self.shape[1], count).T
+        return np.concatenate(parts, dtype=self.dtype).reshape(self.n_columns, count).T
 
-    def astype(self, dtype: Any, copy: bool = False) -> Array:
-        return self[..., slice(None), :].astype(dtype, copy=False)
-
-    def observed(self, present: Array) -> Columns:
+    def observed(self, present: HostArray) -> Columns:
         """With only the levels that the `present` rows have."""
 
-        def seen(field: Field, codes: Array) -> Field:
+        def seen(field: Field, codes: HostArray) -> Field:
             counts = np.bincount(codes[present & (codes >= 0)])
             return field._replace(levels=tuple(itertools.compress(field.levels or (), counts)))
 
@@ -104,36 +96,27 @@ class Columns:
             array if old.levels is None else recode(array, old.levels, new.levels or ())
             for array, old, new in zip(self.arrays, self.schema, schema, strict=True)
         ]
-        return Columns(schema, arrays, self.shape[0])
-
-    def simplified(self) -> Array:
-        """A plain array, if that is small and hides no column's rounding."""
-        if self.dtype == np.float64 and self.stored_eps.max() > 1e-10:
-            return self
-        return self.astype(self.dtype) if self.shape[0] * self.shape[1] <= 2**16 else self
+        return Columns(schema, arrays, self.n_rows)
 
 
 class Solid(Columns):
     """Numeric columns that are one array already."""
 
-    def __init__(self, schema: Schema, matrix: Array) -> None:
+    def __init__(self, schema: Schema, matrix: HostArray) -> None:
         self.schema, self._matrix = schema, matrix
-        self.shape, self.dtype = matrix.shape, matrix.dtype
+        (self.n_rows, self.n_columns), self.dtype = matrix.shape, matrix.dtype
 
-    def __getitem__(self, key: Any) -> Array:
-        return self._matrix[key]
+    def to_array(self, rows: Any = slice(None)) -> HostArray:
+        return self._matrix[rows]
 
-    def observed(self, present: Array) -> Columns:
+    def observed(self, present: HostArray) -> Columns:
         return self
 
     def recoded(self, schema: Schema) -> Columns:
         return self
 
-    def simplified(self) -> Array:
-        return self._matrix
 
-
-def recode(codes: Array, old: tuple[str, ...], new: tuple[str, ...]) -> Array:
+def recode(codes: HostArray, old: tuple[str, ...], new: tuple[str, ...]) -> HostArray:
     position = {level: code for code, level in enumerate(new)}
     known = [position.get(level, UNSEEN) for level in respelled(old, new)]
     return np.array([*known, UNSEEN, MISSING], np.int16)[codes]
@@ -156,7 +139,7 @@ def _plain_spelling(level: str) -> str:
     return level
 
 
-def _indicators(values: Array, field: Field) -> Array:
+def _indicators(values: HostArray, field: Field) -> HostArray:
     if field.levels is None:
         return values
     matches = values == np.arange(1, len(field.levels))[:, None]

@@ -11,7 +11,7 @@ import numpy as np
 
 from xpfit._inputs.columns import NO_LEVEL, UNSEEN, Columns, Field, Schema, Solid, recode
 from xpfit._inputs.series import read_levels, read_values
-from xpfit._types import Array
+from xpfit._types import HostArray
 
 _UNNAMED = "x0"
 #: How pandas names its row labels in Arrow and Parquet.
@@ -84,11 +84,11 @@ def _row_as_frame(value: Any, schema: Schema | None) -> Any:
     return value.to_frame().T.infer_objects()
 
 
-def read_numbers(value: Any, name: str) -> Array:
+def read_numbers(value: Any, name: str) -> HostArray:
     """A numeric frame as a matrix, or a series as a vector."""
     value = as_frame(value)
     if (solid := _solid(value, None)) is not None:
-        return solid.simplified()
+        return solid.to_array()
     available, _ = _by_name(value, name)
     arrays = [read_values(series, _where(label, name)) for label, series in available.items()]
     for label, array in zip(available, arrays, strict=True):
@@ -179,7 +179,9 @@ def _where(label: str, name: str) -> str:
     return f"Column {label!r} of {name}"
 
 
-def _read_column(series: Any, label: str, name: str, known: Field | None) -> tuple[Field, Array]:
+def _read_column(
+    series: Any, label: str, name: str, known: Field | None
+) -> tuple[Field, HostArray]:
     where = _where(label, name)
     if known is not None and known.levels is not None:
         return known, _codes_among(
@@ -192,7 +194,7 @@ def _read_column(series: Any, label: str, name: str, known: Field | None) -> tup
     return read_levels(series, label, where)
 
 
-def _codes_among(fitted: tuple[str, ...], field: Field, codes: Array, where: str) -> Array:
+def _codes_among(fitted: tuple[str, ...], field: Field, codes: HostArray, where: str) -> HostArray:
     levels = field.levels or ()
     matched = recode(codes, levels, fitted)
     if (unseen := matched == UNSEEN).any():

@@ -7,13 +7,13 @@ import math
 from xpfit._backend import Backend
 
 #: Arrays of its largest size that a solver holds at once.
-_COPIES = 4
+COPIES = 4
 #: Any device holds this many numbers, so smaller requests need not ask it.
 _SURELY_FITS = 2**20
 
 
 def check_size(
-    backend: Backend, elements: int, request: str, remedy: str, copies: int = _COPIES
+    backend: Backend, elements: int, request: str, remedy: str, copies: int = COPIES
 ) -> None:
     if elements > _SURELY_FITS and (need := copies * 8 * elements) > (limit := backend.memory()):
         raise ValueError(

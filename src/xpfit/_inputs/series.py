@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._inputs.columns import MISSING, Field
-from xpfit._types import Array
+from xpfit._types import HostArray
 
 MOST_LEVELS = 1000
 
@@ -31,7 +31,7 @@ def _wrapped(series: Any) -> Any:
     return narwhals.from_native(series, series_only=True)
 
 
-def read_values(series: Any, where: str) -> Array:
+def read_values(series: Any, where: str) -> HostArray:
     """The values, with NaN for nulls, or None if they are text or categories."""
     import narwhals  # noqa: PLC0415
 
@@ -68,7 +68,7 @@ def _is_beyond_numpy(kind: Any) -> bool:
     return bool(kind.is_decimal() or kind in (narwhals.Int128, narwhals.UInt128))
 
 
-def _read_objects(series: Any, where: str) -> Array:
+def _read_objects(series: Any, where: str) -> HostArray:
     """A pandas column of Python objects, which may be of any mix of types."""
     kinds = set(map(type, series.dropna().tolist()))
     if any(issubclass(kind, str) for kind in kinds):
@@ -96,7 +96,7 @@ def _unusable(where: str, kind: Any, error: Exception) -> TypeError:
 
 def read_levels(
     series: Any, label: str, where: str, fitted: tuple[str, ...] = ()
-) -> tuple[Field, Array]:
+) -> tuple[Field, HostArray]:
     """The levels that occur, sorted or in their declared order, and each row's position in them.
 
     Numbers take the names of equal `fitted` levels. Without any, numbers that a reader has left as
@@ -124,7 +124,7 @@ def read_levels(
     return Field(label, levels, order), recoded[codes]
 
 
-def factorise(series: Any) -> tuple[list[Any], Array, list[Any] | None]:
+def factorise(series: Any) -> tuple[list[Any], HostArray, list[Any] | None]:
     """Of a narwhals series: its distinct values, each row's position in them or −1, and any order."""
     import narwhals  # noqa: PLC0415
 

@@ -4,57 +4,65 @@ from __future__ import annotations
 
 from typing import Any
 
-from xpfit._backend import Backend, is_array, kernel
-from xpfit._features.design import Design
+from xpfit._backend import is_array, kernel
+from xpfit._linalg.tolerances import Precision
+from xpfit._model.observations import Observations
 from xpfit._model.result import Extras, Fit
-from xpfit._rows.table import Table
-from xpfit._solvers.problem import Outcome
-from xpfit._types import Array
+from xpfit._objective.problem import Solution
+from xpfit._solvers.base import Outcome
+from xpfit._types import Array, DType, Operand
 
 
 def assemble(
-    table: Table, design: Design, flat: bool, outcome: Outcome, nobs: Any, gaps: bool = False
+    observed: Observations, outcome: Outcome, nobs: Array | None = None, has_gaps: bool = False
 ) -> Fit[Any]:
-    """`nobs` is a number, or (..., 1, 1). `gaps` says that some members are meant to be NaN."""
-    backend, solution, penalty = table.backend, outcome.solution, outcome.penalty
-    coef, intercept, rank, history, steps, converged, nobs, *matrices = _public_arrays(
-        backend, solution, nobs, table.precision, flat
-    )
-    doubtful = not gaps and not backend.traced and solution.converged is not None
-    if doubtful and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
+    """`nobs`, (..., 1, 1), is for fits of parts of the rows. With `has_gaps`, some may be NaN."""
+    (solution, origin, penalty), sample, backend = outcome, observed.sample, observed.sample.backend
+    counts = observed.n_samples() if nobs is None else nobs
+    arrays = _public_arrays(sample.precision, solution, counts, observed.flat)
+    coef, intercept, rank, history, n_iter, converged, nobs, *matrices = arrays
+    is_doubtful = not has_gaps and not backend.traced and solution.converged is not None
+    if is_doubtful and not backend.all(converged) and not backend.all(backend.xp.isfinite(coef)):
         raise ValueError(
-            f"The coefficients are beyond the range of {table.precision_name}. Rescale X or y."
+            f"The coefficients are beyond the range of {sample.precision.name}. Rescale X or y."
         )
-    origin, level = outcome.origin, solution.plane.level
-    extras = Extras(origin, level, matrices[0], matrices[1], penalty.l1, penalty.l2)
-    return Fit(coef, intercept, rank, history, steps, converged, extras, design, flat, nobs)
+    method = solution.method
+    name, codes = (method, None) if isinstance(method, str) else (None, method)
+    centred = solution.params.centred_intercept
+    extras = Extras(origin, centred, matrices[0], matrices[1], penalty.l1, penalty.l2, codes)
+    public = coef, intercept, rank, history, n_iter, converged
+    return Fit(*public, extras, sample.spec, observed.flat, nobs, False, name)
 
 
 @kernel
 def _public_arrays(
-    backend: Backend, solution: Any, nobs: Any, precision: Any, flat: bool
-) -> tuple[Array, ...]:
-    xp, coef = backend.xp, backend.cast(solution.plane.coef, precision)
+    precision: Precision, solution: Solution, nobs: Operand, flat: bool
+) -> tuple[Any, ...]:
+    """Those of a `Fit` in their order, and then coef and the intercept with all their axes."""
+    backend, xp, dtype = precision.backend, precision.backend.xp, precision.result
+    coef, intercept = (
+        backend.cast(solution.params.coef, dtype),
+        backend.cast(solution.intercept, dtype),
+    )
     batch = tuple(coef.shape[:-2])
 
-    def per_member(value: Array, default: Any, dtype: Any) -> Array:
+    def per_problem(value: Any, default: int, dtype: DType) -> Array:
         if value is None or not is_array(value):
             return backend.full_result(batch, default if value is None else int(value), dtype)
-        value = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
-        return xp.broadcast_to(value, batch) if batch else backend.as_result(value)
+        array = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
+        return xp.broadcast_to(array, batch) if batch else backend.as_result(array)
 
-    history = backend.full((*batch, 0), 0, precision)
-    if solution.history is not None:
-        history = backend.cast(solution.history[..., 0, :], precision)
-    intercept = backend.cast(solution.intercept, precision)
+    history = solution.history
     return (
         coef[..., 0] if flat else coef,
         backend.as_result(intercept[..., 0, 0]) if flat else intercept[..., 0, :],
-        None if solution.rank is None else per_member(solution.rank, 0, backend.index_dtype),
-        history,
-        per_member(solution.steps, 0, backend.index_dtype),
-        per_member(solution.converged, True, xp.bool),
-        per_member(nobs, 0, backend.index_dtype),
+        None if solution.rank is None else per_problem(solution.rank, 0, backend.index_dtype),
+        backend.full((*batch, 0), 0, dtype)
+        if history is None
+        else backend.cast(history[..., 0, :], dtype),
+        per_problem(solution.n_iter, 0, backend.index_dtype),
+        per_problem(solution.converged, True, xp.bool),
+        per_problem(nobs, 0, backend.index_dtype),
         coef,
         intercept,
     )

@@ -4,34 +4,23 @@ from __future__ import annotations
 
 from typing import Any, Unpack, overload
 
-from xpfit._backend import Backend, backend_of
-from xpfit._features.design import Design, Features
+from xpfit._backend import backend_of
+from xpfit._data.coordinates import Params
+from xpfit._data.limits import check_memory
+from xpfit._data.live import joined_if_live
+from xpfit._data.spec import Features, ModelSpec
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import read_array
 from xpfit._inputs.options import check_flag
-from xpfit._inputs.penalty import Layout, Penalty, read_penalty
 from xpfit._model.assembly import assemble
-from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
+from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
+from xpfit._model.observations import Observations, RowOptions, is_in_memory, read_rows, read_stream
 from xpfit._model.result import Fit
-from xpfit._model.sources import (
-    Source,
-    is_in_memory,
-    moments,
-    read_shared_penalty,
-    refuse_weights,
-    source_of,
-)
-from xpfit._rows.limits import check_memory
-from xpfit._rows.read import read_data
-from xpfit._rows.residuals import Plane
-from xpfit._solvers import SOLVERS, SolverName, choose_solver
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.read import CoefLayout, read_penalty, read_start
+from xpfit._solvers.base import Solver
 from xpfit._solvers.pipeline import minimise
-from xpfit._solvers.problem import Solver
-from xpfit._streams.dask import Blocks, is_dask
-from xpfit._streams.live import joined_if_live
-from xpfit._streams.moments import Moments
-from xpfit._streams.pieces import check_reiterable, table_of_chunks
-from xpfit._types import A, Array
+from xpfit._solvers.select import Route, SolverName, read_solver, select
+from xpfit._types import A
 
 Start = Fit[Any] | tuple[Any, Any]
 
@@ -45,7 +34,7 @@ class _Keywords(PenaltyKeywords, total=False):
 @overload
 def fit(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]: ...  # type: ignore[overload-overlap]
 @overload
-def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[HostArray]: ...
+def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[NumpyResult]: ...
 def fit(
     X: Any,
     y: Any = None,
@@ -122,140 +111,57 @@ def fit(
     >>> print(line.coef, round(line.intercept, 6))
     [2.] 1.0
     """
-    method = choose_solver(solver)
+    chosen, options = read_solver(solver), RowOptions(features, fit_intercept, missing, progress)
     if progress is not None:
         check_flag("progress", progress)
-    named = None
-    if isinstance(init, Fit):
-        named = init._design if init._design.schema else None
-        init = (init.coef, init.intercept)
-
-    streamed = None
     if not is_in_memory(X, y):
         X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
-        if not is_in_memory(X, y):
-            streamed = _read_stream(
-                X, y, method, features, sample_weight, fit_intercept, missing, progress
-            )
+    # A stream is read once, before `run`, which a compiler may start again.
+    streamed = None if is_in_memory(X, y) else read_stream(X, y, sample_weight, options, chosen)
+    pair = (init.coef, init.intercept) if isinstance(init, Fit) else init
 
     def run() -> Fit[Any]:
-        backend = backend_of(
-            streamed.table.X if streamed else X, y, sample_weight, l1, l2, init, method.inputs
-        )
+        first = streamed.sample.any_array if streamed else X
+        backend = backend_of(first, y, sample_weight, l1, l2, pair, chosen.inputs)
         with backend.full_precision():
-            source = streamed or Source(
-                *read_data(backend, X, y, sample_weight, features, fit_intercept, missing)
-            )
-            table, design = source.table, source.design
-            layout = Layout(table.batch, table.width, table.y.shape[-1], source.flat)
-            penalty = read_penalty(backend, table.X, layout, l1, l2, positive, standardize)
-            instead = method.traceable_alternative(penalty)
-            if instead and not backend.can_stop:
-                method.check(penalty)
+            observed = streamed or read_rows(backend, X, y, sample_weight, options)
+            sample, layout = observed.sample, CoefLayout.of(backend, observed.sample, observed.flat)
+            penalty = read_penalty(layout, l1, l2, positive, standardize)
+            route = select(sample, penalty, chosen)
+            if not backend.can_stop and (instead := route.solver.traceable_alternative):
                 return backend.flow.untraced(run, instead)
-            if named and design.schema and named.labels != design.labels:
-                raise ValueError(f"init was fitted on {named.labels}, but X has {design.labels}.")
-            start = (
-                None
-                if init is None
-                else _read_start(backend, table.X, layout, init, table.intercept)
-            )
-            return fit_source(source, penalty, method, start, progress)
+            if isinstance(init, Fit):
+                _check_names(init._spec, sample.spec)
+            start = None if pair is None else read_start(layout, pair, sample.intercept)
+            return fit_observed(observed, penalty, route, start, progress)
 
     return run()
 
 
-def fit_source(
-    source: Source,
+def fit_observed(
+    observed: Observations,
     penalty: Penalty,
-    solver: Solver,
-    start: Plane | None = None,
+    route: Route,
+    start: Params | None = None,
     progress: bool | None = None,
 ) -> Fit[Any]:
     """`fit`, once its arguments are read."""
-    table, design, backend = source.table, source.design, source.table.backend
-    check_memory(table, solver.needs_square(table, Penalty()), *penalty[:2])
-    solver.check(penalty)
-    arguments = (table, design, penalty, solver, start)
-    if backend.traced and _can_be_cached(design, solver):
+    sample, backend = observed.sample, observed.sample.backend
+    check_memory(backend, sample.dims, route.may_hold_gram, penalty.l1, penalty.l2)
+    if backend.traced and _can_be_cached(sample.spec, route.solver):
         # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
-        outcome = backend.flow.call(minimise, *arguments, False, source.summary)
+        outcome = backend.flow.call(minimise, sample, penalty, route, start, False)
     else:
-        outcome = minimise(*arguments, progress, source.summary)
-    return assemble(table, design, source.flat, outcome, source.nobs())
+        outcome = minimise(sample, penalty, route, start, progress)
+    return assemble(observed, outcome)
 
 
-def fit_summarised(
-    X: Any,
-    y: Any,
-    weights: Any,
-    total: Moments,
-    fit_intercept: bool,
-    positive: bool,
-    l1: Any = 0,
-    l2: Any = 0,
-) -> Fit[Any]:
-    """The exact fit of rows whose moments are at hand. They are read only to refine it."""
-    backend = backend_of(X)
-    total = total if check_flag("fit_intercept", fit_intercept) else total._without_intercept()
-    with backend.full_precision():
-        source = Source(*read_data(backend, X, y, weights, total._design, fit_intercept), total)
-        return fit_source(
-            source, read_shared_penalty(source, l1, l2, positive, False), SOLVERS["normal"]
-        )
-
-
-def _can_be_cached(design: Design, solver: Solver) -> bool:
+def _can_be_cached(spec: ModelSpec, solver: Solver) -> bool:
     """Whether the settings hold no function, which may give something else the next time."""
-    plain = all(one is None or isinstance(one, float) for one in solver.inputs)
-    return plain and not any(isinstance(term, Function) for term in design.terms)
+    is_plain = all(one is None or isinstance(one, float) for one in solver.inputs)
+    return is_plain and not any(isinstance(term, Function) for term in spec.terms)
 
 
-def _read_stream(
-    X: Any,
-    y: Any,
-    method: Solver,
-    features: Any,
-    weights: Any,
-    intercept: bool,
-    missing: Missing,
-    progress: bool | None,
-) -> Source:
-    """Moments serve every solver but the stochastic ones, which need the rows."""
-    if method.is_descent:
-        check_reiterable(X)
-    if method.rows_per_step is None:
-        total = moments(
-            X, y, features=features, sample_weight=weights, missing=missing, progress=progress
-        )
-        return source_of(total, intercept, None if method.is_descent else X, missing)
-    if isinstance(X, Moments):
-        raise TypeError(
-            'A stochastic solver needs the rows. Moments take solver="normal" or "batch".'
-        )
-    if is_dask(X):
-        X, weights = Blocks(X, y, weights), None
-    refuse_weights(weights)
-    intercept = check_flag("fit_intercept", intercept)
-    return Source(*table_of_chunks(X, features, intercept, missing, method.rows_per_step))
-
-
-def _read_start(backend: Backend, X: Array, layout: Layout, init: Any, intercept: bool) -> Plane:
-    if not isinstance(init, (tuple, list)) or len(init) != 2:
-        raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
-    xp = backend.xp
-    coef, level = [backend.upcast(read_array(backend, part, "init", X)) for part in init]
-    shape = layout.describe()
-    expected = (shape, (*layout.batch, *shape[len(layout.batch) + 1 :]))
-    for name, part, full in zip(("coef", "intercept"), (coef, level), expected, strict=True):
-        given = tuple(part.shape)
-        fits = all(size in (1, want) for size, want in zip(given[::-1], full[::-1], strict=False))
-        if name == "coef" and given:  # one number fills it, but a short array is a mistake
-            fits = fits and given[-2 + layout.flat :] == shape[len(layout.batch) :]
-        if not fits or len(given) > len(full):
-            raise ValueError(f"The {name} in init has shape {given}, but the fit's has {full}.")
-        if not backend.traced and backend.any(~xp.isfinite(part)):
-            raise ValueError(f"The {name} in init has a NaN or an infinity. It must be finite.")
-    coef = xp.reshape(xp.broadcast_to(coef, shape), (*layout.batch, layout.width, layout.targets))
-    level = xp.reshape(xp.broadcast_to(level, expected[1]), (*layout.batch, 1, layout.targets))
-    return Plane(coef, level if intercept else 0 * level)
+def _check_names(fitted: ModelSpec, spec: ModelSpec) -> None:
+    if fitted.schema and spec.schema and fitted.labels != spec.labels:
+        raise ValueError(f"init was fitted on {fitted.labels}, but X has {spec.labels}.")

@@ -10,9 +10,9 @@ from typing import Any, Literal, TypeAlias, TypedDict
 import numpy as np
 from numpy.typing import NDArray
 
-from xpfit._features.design import Features
+from xpfit._data.spec import Features
 
-HostArray: TypeAlias = NDArray[np.floating]
+NumpyResult: TypeAlias = NDArray[np.floating]
 Missing = Literal["raise", "drop"]
 
 

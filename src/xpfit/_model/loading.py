@@ -7,7 +7,7 @@ from typing import Any
 
 from xpfit import _storage
 from xpfit._model.result import restore_fit
-from xpfit._streams.moments import restore_moments
+from xpfit._stats.moments import restore_moments
 
 
 def load(path: str | os.PathLike[str]) -> Any:

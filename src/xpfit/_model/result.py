@@ -13,14 +13,19 @@ from xpfit import _storage
 from xpfit._backend import HOST, Backend, adopt, backend_of, is_array
 from xpfit._backend.batches import broadcast_batch
 from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
-from xpfit._features.design import Design
+from xpfit._data.dask import is_dask, map_rows
+from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import result_dtype
-from xpfit._inputs.penalty import Penalty
-from xpfit._model import scoring
-from xpfit._model.scoring import Anchor, Model
-from xpfit._model.tables import Report, shown
-from xpfit._streams.dask import is_dask, map_rows
+from xpfit._model import prediction, scoring
+from xpfit._model.prediction import Anchor, Model
+from xpfit._model.report import Report, shown
+from xpfit._objective.penalty import Penalty
+from xpfit._pickles import renamed
+from xpfit._solvers.base import METHODS
 from xpfit._types import A, Array, B
+
+#: A fit prints within one screen.
+_TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
 
 
 class Extras(NamedTuple):
@@ -28,13 +33,15 @@ class Extras(NamedTuple):
 
     #: A point near the middle of the training rows, and the prediction there. Measured from it,
     #: predictions keep their digits even where the intercept is huge.
-    origin: Array
-    level: Array
-    #: The coefficients and intercept that `level` belongs to, in case the public ones are replaced.
+    origin: Array | None
+    centred_intercept: Array
+    #: The coefficients and intercept that it belongs to, in case the public ones are replaced.
     coef: Array
     intercept: Array
-    l1: Array
-    l2: Array
+    l1: Array | None
+    l2: Array | None
+    #: For an exact fit, the code of each problem's method among `METHODS`.
+    method: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -77,12 +84,14 @@ class Fit(Generic[A]):
     n_iter: A
     converged: A
     _extras: Extras
-    _design: Design
+    _spec: ModelSpec
     #: Whether y came without an axis for its targets.
     _flat: bool
     nobs: A | None = None
     #: Whether `to` has rounded it to float32.
     _narrowed: bool = False
+    #: The name of its method, unless the extras have codes.
+    _method: str | None = None
 
     def __post_init__(self) -> None:
         # The other libraries' backends do this when they load, and so outside of any trace.
@@ -90,13 +99,25 @@ class Fit(Generic[A]):
             register_with_imported()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
+        self.__dict__.update(renamed(state))
         register_with_imported()
 
     @property
     def feature_names(self) -> list[str]:
         """One name per coefficient."""
-        return self._design.names
+        return self._spec.names
+
+    @property
+    def method(self) -> str | None:
+        """A short name of the route that ran, such as "cholesky" or "qr + refinement".
+
+        A batched fit lists those of its problems. None if the fit was loaded from a file that does
+        not say, and for an exact fit while it is being traced, since values decide its route.
+        """
+        codes = self._extras.method
+        if codes is None or backend_of(codes).traced:
+            return self._method
+        return ", ".join(METHODS[int(code)] for code in np.unique(backend_of(codes).to_host(codes)))
 
     def predict(self, X: Any) -> Any:
         """The model's value at each row.
@@ -118,7 +139,7 @@ class Fit(Generic[A]):
         """
         if is_dask(X):
             return self._predict_lazily(X)
-        values = scoring.predict(self._model(), X)
+        values = prediction.predict(self._model(), X)
         return values[..., 0] if self._flat else values
 
     def cost(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
@@ -152,7 +173,7 @@ class Fit(Generic[A]):
         return scoring.score(self._model(), X, y, sample_weight, missing)
 
     def __getitem__(self, index: Any) -> Fit[A]:
-        """Members of a batched fit, by an index into its first axis."""
+        """Problems of a batched fit, by an index into its first axis."""
         batch = tuple(self.converged.shape)
         if not batch:
             raise TypeError("This Fit is of one problem, so it has no members to index.")
@@ -208,8 +229,8 @@ class Fit(Generic[A]):
             If a feature is a plain function, which a file cannot hold.
         """
         arrays = dict(zip(_ARRAYS, _arrays(self), strict=True))
-        facts = {"flat": self._flat, "narrowed": self._narrowed}
-        _storage.write(path, "fit", self._design, facts, arrays)
+        facts = {"flat": self._flat, "narrowed": self._narrowed, "method": self._method}
+        _storage.write(path, "fit", self._spec, facts, arrays)
 
     def __repr__(self) -> str:
         backend, coef = backend_of(self.coef, self._model()), self._model().coef
@@ -217,13 +238,13 @@ class Fit(Generic[A]):
         if backend.traced or coef.ndim > 2:
             return f"Fit(coef of shape {tuple(self.coef.shape)}, {kind})"
         values = np.vstack([backend.to_host(self.intercept).reshape(1, -1), backend.to_host(coef)])
-        names, targets = ["intercept", *self.feature_names], shown(values.shape[1], 6)
+        names, targets = ["intercept", *self.feature_names], shown(values.shape[1], _TARGETS_SHOWN)
         rows = [
             [
                 "…" if at is None else names[at],
                 *["…" if at is None or k is None else f"{values[at, k]:.6g}" for k in targets],
             ]
-            for at in shown(len(names), 16)
+            for at in shown(len(names), _ROWS_SHOWN)
         ]
         how = f"{int(self.n_iter)} epochs" if self.rank is None else f"rank {int(self.rank)}"  # type: ignore[call-overload]
         how += "" if self.converged else ", not converged"
@@ -233,7 +254,7 @@ class Fit(Generic[A]):
             *(
                 ["coef"]
                 if self._flat
-                else ["…" if k is None else self._design.target_name(k) for k in targets]
+                else ["…" if k is None else self._spec.target_name(k) for k in targets]
             ),
         ]
         return Report(title, header, rows).text()
@@ -251,14 +272,14 @@ class Fit(Generic[A]):
         )
 
     def _model(self) -> Model:
-        coef: Array = self.coef
-        intercept: Array = self.intercept
+        coef: Any = self.coef
+        intercept: Any = self.intercept
         if self._flat:
             coef, intercept = coef[..., None], intercept[..., None]
-        origin, level, *fitted, l1, l2 = self._extras
-        anchor = None if origin is None else Anchor(origin, level, *fitted)
+        origin, centred, fitted_coef, fitted_intercept, l1, l2, _ = self._extras
+        anchor = None if origin is None else Anchor(origin, centred, fitted_coef, fitted_intercept)
         penalty = Penalty(l1, l2)
-        return Model(coef, intercept[..., None, :], anchor, penalty, self._design, self._narrowed)
+        return Model(coef, intercept[..., None, :], anchor, penalty, self._spec, self._narrowed)
 
 
 def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
@@ -276,13 +297,13 @@ def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
     types = dict.fromkeys(("coef", "intercept", "cost_history"), dtype)
     types |= dict.fromkeys(("rank", "n_iter", "nobs"), backend.index_dtype)
     types["converged"] = backend.xp.bool
-    public = {
+    public: dict[str, Any] = {
         name: backend.as_result(backend.cast(array, kind))
         for name, kind in types.items()
         if (array := getattr(fit, name)) is not None
     }
     extras = fit._extras
-    if narrows:  # their type tells how far the anchor's level may differ from them
+    if narrows:  # their type tells how far the anchor's value may differ from them
         extras = extras._replace(
             coef=backend.cast(extras.coef, dtype), intercept=backend.cast(extras.intercept, dtype)
         )
@@ -303,12 +324,12 @@ _ARRAYS = (
     "cost_history",
     "n_iter",
     "converged",
-    *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2"),
+    *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2", "method"),
     "nobs",
 )
 
 
-def _arrays(fit: Fit[Any]) -> list[Array]:
+def _arrays(fit: Fit[Any]) -> list[Any]:
     return [
         fit.coef,
         fit.intercept,
@@ -321,18 +342,17 @@ def _arrays(fit: Fit[Any]) -> list[Array]:
     ]
 
 
-def restore_fit(facts: dict[str, Any], design: Design, arrays: dict[str, Array]) -> Fit[Any]:
-    fit = _unflatten(
-        ([name in arrays for name in _ARRAYS], design, facts["flat"], facts.get("narrowed", False)),
-        [HOST.as_result(arrays[name]) for name in _ARRAYS if name in arrays],
-    )
+def restore_fit(facts: dict[str, Any], spec: ModelSpec, arrays: dict[str, Array]) -> Fit[Any]:
+    static = spec, facts["flat"], facts.get("narrowed", False), facts.get("method")
+    present = [HOST.as_result(arrays[name]) for name in _ARRAYS if name in arrays]
+    fit = _unflatten(([name in arrays for name in _ARRAYS], *static), present)
     model = fit._model()
     if (
-        model.coef.shape[-2] != design.width
+        model.coef.shape[-2] != spec.n_features
         or model.intercept.shape[-1] != model.coef.shape[-1]
         or not all(name in arrays for name in _ARRAYS[3:6])
     ):
-        raise ValueError("The arrays do not match the design.")
+        raise ValueError("The arrays do not match the columns.")
     return fit
 
 
@@ -340,17 +360,16 @@ def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
     arrays = _arrays(fit)
     # PyTorch would take None for an array.
     present = tuple([array is not None for array in arrays])
-    rest = (present, fit._design, fit._flat, fit._narrowed)
+    rest = (present, fit._spec, fit._flat, fit._narrowed, fit._method)
     return [array for array in arrays if array is not None], rest
 
 
 def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
-    (present, design, flat, narrowed), remaining = rest, iter(arrays)
-    coef, intercept, rank, history, steps, converged, *extras, nobs = [
-        next(remaining) if one else None for one in present
-    ]
+    (present, spec, flat, *others), remaining = rest, iter(arrays)
+    filled: list[Any] = [next(remaining) if one else None for one in present]
+    coef, intercept, rank, history, steps, converged, *extras, nobs = filled
     public = (coef, intercept, rank, history, steps, converged)
-    return Fit(*public, Extras(*extras), design, flat, nobs, narrowed)
+    return Fit(*public, Extras(*extras), spec, flat, nobs, *others)
 
 
 register_pytree(Pytree(Fit, _flatten, _unflatten))

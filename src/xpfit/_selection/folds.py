@@ -1,4 +1,4 @@
-"""Splitting a table into training and test rows."""
+"""Splitting the rows into training and test sets."""
 
 from __future__ import annotations
 
@@ -10,101 +10,97 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of, map_arrays
-from xpfit._features.design import Design
+from xpfit._backend.batches import problems_at_once
+from xpfit._data.dataset import Dataset
 from xpfit._inputs.labels import read_labels
-from xpfit._rows.summary import Summary, merge_all, stand_in, summarise
-from xpfit._rows.table import Table
-from xpfit._solvers.terms import check_stand_in, counts_in
+from xpfit._solvers.lost_terms import check_summarised_terms, counts_in
+from xpfit._solvers.select import repays_summary, summary_is_smaller
+from xpfit._stats.row_operator import in_memory
+from xpfit._stats.sample import Sample
+from xpfit._stats.summarise import summarise
+from xpfit._stats.summary import Summary, merge_all
+from xpfit._types import HostArray, given
+
+#: So many folds are merged directly, or solved as one batch. More would only repeat work or wait.
+_FEW_FOLDS = 8
 
 
 class Folds:
-    """A tall table's parts are stand-ins. If the test sets tile it, one pass makes them all."""
+    """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all."""
 
-    def __init__(self, table: Table, design: Design, folds: Any, groups: Any) -> None:
-        self._table, self._design = table, design
-        self._present = table.present_rows()
-        self._tests, self._trains = _split(table, folds, groups, self._present)
+    def __init__(self, sample: Sample, folds: Any, groups: Any) -> None:
+        self._sample, self._data = sample, in_memory(given(sample.data))
+        self._present = self._data.present_rows()
+        self._tests, self._trains = _split(self._data, folds, groups, self._present)
         self._parts: list[Summary] = []
-        if self._trains is None and table.width < table.rows / 2:
-            self._parts = [summarise(self._rows(test), design) for test in self._tests]
+        if self._trains is None and summary_is_smaller(*sample.dims[:2]):
+            self._parts = [summarise(self._data.part(test), sample.spec) for test in self._tests]
 
     def __len__(self) -> int:
         return len(self._tests)
 
-    def __iter__(self) -> Iterator[tuple[Table, Table]]:
-        """The training and the test table of each fold."""
+    def __iter__(self) -> Iterator[tuple[Sample, Sample]]:
+        """The training and the test sample of each fold."""
         for number, (train, test) in enumerate(self._pairs()):
-            if self._design.terms:
-                check_stand_in(train, self._design, counts_in(self._table, self._train(number)))
-            yield train, test
+            if self._sample.spec.terms:
+                check_summarised_terms(train, counts_in(self._data, self._train(number)))
+            yield train._replace(precision=train.precision._replace(goal="score")), test
 
-    def _pairs(self) -> Iterator[tuple[Table, Table]]:
+    def stacked(self) -> Iterator[tuple[Sample, Sample]]:
+        """The same with a few folds along a leading axis, where they are alike. That saves calls."""
+        backend, dims, pairs = self._data.backend, self._data.dims, iter(self)
+        if len({part.factor.r.shape[0] for part in self._parts}) != 1 or dims.n_targets > 1:
+            yield from pairs
+            return
+        at_once = min(_FEW_FOLDS, problems_at_once(backend, dims.n_features**2))
+        while group := list(itertools.islice(pairs, at_once)):
+            yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
+
+    def whole(self) -> Sample:
+        """All rows, with their summary if they are tall."""
+        if self._parts:
+            return self._sample.with_summary(merge_all(self._data.backend, self._parts))
+        return with_summary_if_repaid(self._sample)
+
+    def _pairs(self) -> Iterator[tuple[Sample, Sample]]:
+        sample, backend = self._sample, self._data.backend
         if self._parts:
             for part, others in zip(self._parts, self._others(self._parts, []), strict=True):
-                yield self._stand_in(others), self._stand_in([part])
+                yield sample.summarised_as(merge_all(backend, others)), sample.summarised_as(part)
             return
         for number, test in enumerate(self._tests):
-            yield _condensed(self._rows(self._train(number)), self._design), self._rows(test)
+            train = with_summary_if_repaid(
+                sample._replace(data=self._data.part(self._train(number)))
+            )
+            train = train if train.summary is None else train.summarised_as(train.summary)
+            yield train, sample._replace(data=self._data.part(test))
 
-    def _train(self, number: int) -> Any:
+    def _train(self, number: int) -> HostArray:
         if self._trains:
             return self._trains[number]
         others = self._present.copy()
         others[self._tests[number]] = False
         return np.flatnonzero(others)
 
-    def stacked(self) -> Iterator[tuple[Table, Table]]:
-        """The same with a few folds along a leading axis, where they are alike. That saves calls."""
-        backend, pairs = self._table.backend, iter(self)
-        heights = {part.triangle.r.shape[0] for part in self._parts}
-        if len(heights) != 1 or self._table.y.shape[-1] > 1:
-            yield from pairs
-            return
-        while group := list(itertools.islice(pairs, max(1, min(8, 2**19 // self._table.width**2)))):
-            yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
-
-    def summary(self) -> Summary | None:
-        """Of the whole table, if it is tall."""
-        if self._parts and self._table.is_tall:
-            return merge_all(self._table.backend, self._parts)
-        return summary_if_tall(self._table, self._design)
-
     def _others(self, parts: list[Summary], outside: list[Summary]) -> Iterator[list[Summary]]:
         """For each part, summaries of all other rows. Halving keeps the merges to k·log k."""
-        if len(parts) <= 8:
+        if len(parts) <= _FEW_FOLDS:
             yield from (outside + parts[:at] + parts[at + 1 :] for at in range(len(parts)))
             return
         halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         for own, other in (halves, halves[::-1]):
-            yield from self._others(own, [merge_all(self._table.backend, outside + other)])
-
-    def _rows(self, index: Any) -> Table:
-        return self._table.part(index)
-
-    def _stand_in(self, parts: list[Summary]) -> Table:
-        table = self._table
-        return stand_in(
-            table.backend, merge_all(table.backend, parts), table.precision, table.intercept
-        )
+            yield from self._others(own, [merge_all(self._data.backend, outside + other)])
 
 
-def summary_if_tall(table: Table, design: Design) -> Summary | None:
-    """None too for a small table, which is read again more quickly than it is summarised."""
-    return summarise(table, design) if table.is_tall and not table.is_small else None
-
-
-def _condensed(table: Table, design: Design) -> Table:
-    """A stand-in for the table, if that is smaller."""
-    summary = summary_if_tall(table, design)
-    return (
-        table
-        if summary is None
-        else stand_in(table.backend, summary, table.precision, table.intercept)
-    )
+def with_summary_if_repaid(sample: Sample) -> Sample:
+    """For many fits of the same rows."""
+    if sample.summary is not None or not repays_summary(sample.dims):
+        return sample
+    return sample.with_summary(summarise(in_memory(given(sample.data)), sample.spec))
 
 
 def _split(
-    table: Table, folds: Any, groups: Any, present: Any
+    data: Dataset, folds: Any, groups: Any, present: Any
 ) -> tuple[list[Any], list[Any] | None]:
     """The present rows of each test set, and of each training set unless it is all the others."""
     rows, trains = np.flatnonzero(present), None
@@ -121,12 +117,14 @@ def _split(
     elif hasattr(folds, "split") or is_list_of_splits(folds):
         pairs = folds
         if hasattr(folds, "split"):
-            y = table.backend.to_host(table.backend.upcast(table.y))
+            y = data.backend.to_host(data.backend.upcast(given(data.y).to_dense(data.backend)))
             labels = () if groups is None else (backend_of(groups).to_host(groups),)
             pairs = list(
-                folds.split(np.empty((table.rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels)
+                folds.split(
+                    np.empty((data.dims.n_rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels
+                )
             )
-        every = np.arange(table.rows)
+        every = np.arange(data.dims.n_rows)
         trains, tests = [
             [every[pair[side]][present[pair[side]]] for pair in pairs] for side in (0, 1)
         ]
@@ -137,7 +135,7 @@ def _split(
         ):
             trains = None
     else:
-        _, codes = read_labels(folds, "folds", table.rows, present)
+        _, codes = read_labels(folds, "folds", data.dims.n_rows, present)
         tests = np.split(
             rows[np.argsort(codes[rows], kind="stable")], np.cumsum(np.bincount(codes[rows]))[:-1]
         )

@@ -1,4 +1,8 @@
-"""Leave-one-out errors of ridge, without refitting: each is the residual over 1 − leverage."""
+"""Leave-one-out errors of ridge, without refitting.
+
+With hᵢ the leverage of row i and rᵢ its residual in the fit on all rows, the error of the fit
+without it is rᵢ / (1 − hᵢ). One set of factorisations gives the leverages at every penalty.
+"""
 
 from __future__ import annotations
 
@@ -6,30 +10,34 @@ import functools
 import math
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import take_problems
-from xpfit._features.design import Design
+from xpfit._data.dataset import Dataset
 from xpfit._inputs.limits import check_size
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.summary import Summary, merge_all, stand_in, stored_eps, summarise
-from xpfit._rows.table import Block, Table
-from xpfit._selection.folds import summary_if_tall
-from xpfit._selection.grid import Grid, unit_penalty
-from xpfit._solvers import SOLVERS
-from xpfit._solvers.exact import family, wide
-from xpfit._solvers.exact.dual import Dual
-from xpfit._solvers.exact.factor import Factor
-from xpfit._solvers.pipeline import in_users_units, minimise, pose, surveyed
-from xpfit._solvers.problem import Outcome, Problem
-from xpfit._solvers.terms import check_stand_in, check_terms, counts_in
-from xpfit._types import Array
+from xpfit._linalg.factorization import Factorization
+from xpfit._linalg.tolerances import surely_rounding
+from xpfit._matrix import RowRange, Rows
+from xpfit._objective.penalty import Grid
+from xpfit._objective.problem import Problem
+from xpfit._solvers.base import Outcome
+from xpfit._solvers.exact import ridge_path
+from xpfit._solvers.exact.dual_system import DualSystem
+from xpfit._solvers.exact.ridge_forms import DualForm
+from xpfit._solvers.lost_terms import check_summarised_terms, check_terms, counts_in
+from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
+from xpfit._solvers.select import leverages_need_dual, repays_summary
+from xpfit._stats.row_operator import in_memory
+from xpfit._stats.sample import Sample
+from xpfit._stats.summarise import summarise
+from xpfit._stats.summary import merge_all
+from xpfit._types import Array, HostArray, given
 
 #: Fewer rows at a time would make slow products, unless the columns are fewer still.
-_LEAST_ROWS = 64
+_FEWEST_ROWS = 64
 
 
 class Errors(NamedTuple):
@@ -43,203 +51,200 @@ class Errors(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """Some rows, by their numbers on the host. A row may be in two parts, and zero in one."""
+    """Some rows, by their numbers. A row may be in two parts, and zero in one."""
 
-    rows: Any
+    rows: HostArray
     #: (rows, points, k): the prediction without that row, less its target.
     errors: Array
     #: The rows' shares of the weight.
     shares: Array
 
 
-def precise_summary(table: Table, design: Design) -> Summary | None:
+def for_leverages(sample: Sample) -> Sample:
     """Leverages near one need all the digits that the device has."""
-    precise = table.widened()._replace(
-        precision=table.backend.accum_dtype, stored_eps=stored_eps(table)
+    data = in_memory(given(sample.data)).upcast()
+    sample = Sample.of(data, sample.spec, sample.intercept)
+    if not repays_summary(sample.dims):
+        return sample
+    return sample.with_summary(
+        summarise(data.with_precision(data.precision._replace(goal="full")), sample.spec)
     )
-    return summary_if_tall(precise, design)
 
 
 class LeaveOneOut:
-    """A table that is decomposed once, for a grid of l2. `summary` is its `precise_summary`."""
+    """A sample from `for_leverages` that is factored once, for a grid of l2."""
 
-    def __init__(self, table: Table, design: Design, summary: Summary | None, grid: Grid) -> None:
-        table = table.widened()
-        self._table, self._design = table, design
-        # With as many parameters as rows, all leverages are near one. The dual form does not mind.
-        self._saturated = table.rows <= table.width + table.intercept
-        self._family, self._penalty = _pose(table, design, summary, grid, self._saturated)
+    def __init__(self, sample: Sample, grid: Grid) -> None:
+        backend, is_dual = sample.backend, leverages_need_dual(sample)
+        data = in_memory(given(sample.data))
+        self._data: Dataset = data.materialised() if is_dual else data
+        self._sample = sample = sample._replace(data=self._data)
+        pattern = grid.pattern._replace(l1=None)
+        problem, users_pattern = scale_problem(sample, sample.statistics(gram=not is_dual), pattern)
+        check_terms(problem, sample.spec)
+        self._penalty = grid._replace(pattern=users_pattern).stacked(backend, 0)
+        problems = problem._replace(
+            penalty=grid._replace(pattern=problem.penalty).stacked(backend, 0)
+        )
+        self._family = ridge_path.Family(problems, grid.l2, given(problem.penalty.l2), is_dual)
 
-        # No refinement mends a leverage, so the factors must be accurate by themselves.
-        most_slack = table.backend.accum_eps ** (2 / 3)
-        self._bands = list(family.bands(self._family, most_slack))
-        in_band_order = np.concatenate([band.members for band in self._bands])
-        self._places = table.backend.from_host(np.argsort(in_band_order))
+        # No refinement mends a leverage, so each factorisation must have two thirds of the digits.
+        self._bands = list(ridge_path.bands(self._family, backend.accum_eps ** (2 / 3)))
+        in_band_order = np.concatenate([band.positions for band in self._bands])
+        self._places = backend.from_host(np.argsort(in_band_order))
         self._unrefined = None
-        if not self._saturated:
+        if not is_dual:
             points = np.arange(len(grid.l2))
-            self._unrefined = family.solve_bands(self._family, self._bands, points, refine=False)
+            self._unrefined = ridge_path.solve_bands(
+                self._family, self._bands, points, refine=False
+            )
 
-    def outcome(self, points: Any) -> Outcome:
+    def outcome(self, points: HostArray) -> Outcome:
         """The fits on all rows at these points, which are in rising order."""
-        problem, backend = self._family.problem, self._table.backend
+        problem, backend = self._family.problem, self._data.backend
         penalty, solution = take_problems(
             backend, (self._penalty, self._unrefined), problem.batch, backend.from_host(points)
         )
-        if solution is None or not backend.all(solution.converged):
-            solution = family.solve_bands(self._family, self._bands, points)
+        if solution is None or not backend.all(given(solution.converged)):
+            solution = ridge_path.solve_bands(self._family, self._bands, points)
         return Outcome(*in_users_units(problem._replace(penalty=penalty), solution), penalty)
 
     def mean_errors(self, per_target: bool) -> Errors:
-        each = (_average(self._table.backend, *part[1:], per_target) for part in self._parts())
+        each = (_average(self._data.backend, *part[1:], per_target) for part in self._parts())
         return functools.reduce(functools.partial(map_arrays, operator.add), each)
 
-    def errors(self) -> Any:
-        """On the host, the errors of all rows: (n, points, k)."""
-        table = self._table
-        shape = (table.rows, len(self._family.strengths), table.y.shape[-1])
+    def errors(self) -> HostArray:
+        """Of all rows: (n, points, k)."""
+        backend, dims = self._data.backend, self._data.dims
+        shape = (dims.n_rows, len(self._family.strengths), dims.n_targets)
         request = "An error for each row, penalty and target"
-        check_size(table.backend, math.prod(shape), request, "Use fewer penalties")
+        check_size(backend, math.prod(shape), request, "Use fewer penalties")
         errors = np.zeros(shape)
         for part in self._parts():
-            errors[part.rows] += table.backend.to_host(part.errors)
+            errors[part.rows] += backend.to_host(part.errors)
         return errors
 
     def _parts(self) -> Iterator[_Part]:
-        problem, backend, table = self._family.problem, self._table.backend, self._table
-        factors = tuple(band.factor for band in self._bands)
-        if self._saturated:
-            yield _Part(np.arange(table.rows), *_from_duals(problem, factors, self._places))
-            return
-        assert self._unrefined is not None
-        coef, level = _side_by_side(backend, *self._unrefined.plane)
-        size = backend.sizes.block_bytes // (8 * (coef.shape[-1] + table.width))
-        size = max(size, min(_LEAST_ROWS, table.width))
-        flags_of_blocks = []
-        for start in range(0, table.rows, size):
-            rows = np.arange(start, min(start + size, table.rows))
-            block = (
-                problem.table.block(start, len(rows))
-                if backend.sizes.has_views
-                else backend.from_host(rows)
-            )
-            errors, shares, unsure = _ratios(problem, block, factors, self._places, coef, level)
-            flags_of_blocks.append(unsure)
-            yield _Part(rows, errors, shares)
-        steep = np.flatnonzero(
-            np.concatenate([backend.to_host(flags) for flags in flags_of_blocks])
+        problem, backend, (n_rows, n_features, *_) = (
+            self._family.problem,
+            self._data.backend,
+            self._data.dims,
         )
-        if len(steep):
+        if self._unrefined is None:
+            systems = tuple(form.system for _, form in self._bands if isinstance(form, DualForm))
+            yield _Part(np.arange(n_rows), *_from_duals(problem, systems, self._places))
+            return
+        factorizations = tuple(form.factorization for _, form in self._bands)
+        coef, centred = _side_by_side(backend, *self._unrefined.params)
+        size = backend.sizes.block_bytes // (8 * (coef.shape[-1] + n_features))
+        size, flags = max(size, min(_FEWEST_ROWS, n_features)), []
+        for start in range(0, n_rows, size):
+            numbers = np.arange(start, min(start + size, n_rows))
+            rows = (
+                RowRange(start, len(numbers))
+                if backend.sizes.has_views
+                else backend.from_host(numbers)
+            )
+            errors, shares, is_steep = _ratios(
+                problem, rows, factorizations, self._places, coef, centred
+            )
+            flags.append(is_steep)
+            yield _Part(numbers, errors, shares)
+        if len(steep := np.flatnonzero(np.concatenate([backend.to_host(one) for one in flags]))):
             yield from self._refitted(steep)
 
-    def _refitted(self, steep: Any) -> Iterator[_Part]:
+    def _refitted(self, steep: HostArray) -> Iterator[_Part]:
         """Near leverage one, both parts of the ratio are rounding. At most d + 1 rows can be there."""
-        table, design, backend = self._table, self._design, self._table.backend
-        bulk = np.setdiff1d(np.flatnonzero(table.present_rows()), steep)
-        common = [summarise(table.part(bulk), design)] if len(bulk) else []
+        data, spec, backend = self._data, self._sample.spec, self._data.backend
+        bulk = np.setdiff1d(np.flatnonzero(data.present_rows()), steep)
+        common = [summarise(data.part(bulk), spec)] if len(bulk) else []
         for row in steep:
             rest = steep[steep != row]
-            parts = [*common, summarise(table.part(rest), design)] if len(rest) else common
-            others = stand_in(backend, merge_all(backend, parts), table.precision, table.intercept)
-            check_stand_in(others, design, counts_in(table, np.union1d(bulk, rest)))
-            x, y, weight = table.take(backend.from_host(np.array([row])))
-            share = (1.0 if weight is None else float(weight[0, 0])) / table.count
-            penalty = self._penalty._replace(l2=self._penalty.l2 / (1 - share))
-            solution, origin, _ = minimise(others, design, penalty, SOLVERS["normal"])
-            coef, level = solution.plane
-            errors = (x if origin is None else x - origin) @ coef + (level - y)
-            yield _Part(
-                [row],
-                backend.moveaxis(errors, 0, 1),
-                backend.full((1, 1), share, backend.accum_dtype),
-            )
-
-
-def _pose(
-    table: Table, design: Design, summary: Summary | None, grid: Grid, saturated: bool
-) -> tuple[family.Family, Penalty]:
-    """The problem at every point of the grid, and its penalties in the user's units."""
-    backend, rows = table.backend, table.materialised() if saturated else table
-    ones = unit_penalty(table, grid.base)._replace(l1=None)
-    problem, users = pose(*surveyed(rows, design, not saturated, summary), ones, None)
-    check_terms(problem, design)
-    strengths, pattern = (
-        backend.from_host(grid.l2[:, None, None], backend.accum_dtype),
-        problem.penalty.l2,
-    )
-    problem = problem._replace(penalty=problem.penalty._replace(l2=strengths * pattern))
-    return family.Family(problem, grid.l2, pattern), users._replace(l2=strengths * users.l2)
+            parts = [*common, summarise(data.part(rest), spec)] if len(rest) else common
+            others = self._sample.summarised_as(merge_all(backend, parts))
+            check_summarised_terms(others, counts_in(data, np.union1d(bulk, rest)))
+            block = data.block(backend.from_host(np.array([row])))
+            share = (1.0 if block.weights is None else float(block.weights[0, 0])) / data.count()
+            penalty = self._penalty._replace(l2=given(self._penalty.l2) / (1 - share))
+            ((coef, centred), *_), origin, _ = minimise(others, penalty)
+            errors = (block.x if origin is None else block.x - origin) @ coef + (centred - block.y)
+            yield _Part([row], backend.moveaxis(errors, 0, 1), backend.full((1, 1), share))
 
 
 @kernel
-def _side_by_side(backend: Backend, coef: Array, level: Array) -> tuple[Array, Array]:
-    """The points' coefficients as the columns of one matrix, and their levels as (points, k)."""
-    return backend.xp.reshape(backend.moveaxis(coef, 0, 1), (coef.shape[1], -1)), level[:, 0, :]
+def _side_by_side(backend: Backend, coef: Array, centred: Array) -> tuple[Array, Array]:
+    """The points' coefficients as the columns of one matrix, and their intercepts as (points, k)."""
+    return backend.xp.reshape(backend.moveaxis(coef, 0, 1), (coef.shape[1], -1)), centred[:, 0, :]
 
 
 @kernel
 def _ratios(
     problem: Problem,
-    rows: Any,
-    factors: tuple[Factor, ...],
+    rows: Rows,
+    factorizations: tuple[Factorization, ...],
     places: Array,
     coef: Array,
-    level: Array,
+    centred: Array,
 ) -> tuple[Array, Array, Array]:
-    """The errors and shares of a block, or of the rows at an index; and which are too steep to tell."""
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    block = rows if isinstance(rows, Block) else table.take(rows)
+    """The errors and the shares of some rows, and which are too near leverage one to tell."""
+    backend, xp, data = problem.backend, problem.backend.xp, in_memory(given(problem.data))
+    block = data.standardized(problem.coordinates).block(rows)
 
-    def distances(factor: Factor) -> Array:
-        along = block.x @ factor.root
-        along -= problem.moments.mean_x @ factor.root
+    def distances(factorization: Factorization) -> Array:
+        along = block.X.matvec(backend, factorization.root)
+        along -= problem.stats.mean_x @ factorization.root
         along *= along
-        return along @ _scales(xp, factor)
+        return along @ _spectra(backend, factorization)
 
-    each = [distances(factor) for factor in factors]
+    each = [distances(one) for one in factorizations]
     room = each[0] if len(each) == 1 else xp.take(xp.concat(each, axis=-1), places, axis=-1)
-    shares = block.weighted(xp.ones_like(room[:, :1])) / table.present
+    shares = block.weighted(xp.ones_like(room[:, :1])) / data.n_samples
     # The squared distances become 1 − leverage, in place, since there is one for every point.
-    room += float(table.intercept)
+    room += float(problem.stats.intercept)
     room *= -shares
     room += 1
     # There the rounding of a leverage would cost more than half of its digits.
-    limit = xp.sqrt(functools.reduce(xp.maximum, [xp.max(factor.slack) for factor in factors]))
-    steep = xp.min(room, axis=-1) < limit
-    errors = xp.reshape(block.x @ coef, (*room.shape, -1))
-    errors += level
+    limit = xp.sqrt(functools.reduce(xp.maximum, [xp.max(one.error) for one in factorizations]))
+    is_steep = xp.min(room, axis=-1) < limit
+    errors = xp.reshape(block.X.matvec(backend, coef), (*room.shape, -1))
+    errors += centred
     errors -= block.y[:, None, :]
-    errors *= (backend.upcast(~steep)[:, None] / xp.where(steep[:, None], 1.0, room))[:, :, None]
-    return _in_users_units(table, errors), shares, steep
+    errors *= (backend.upcast(~is_steep)[:, None] / xp.where(is_steep[:, None], 1.0, room))[
+        :, :, None
+    ]
+    return _in_users_units(problem, errors), shares, is_steep
 
 
-def _scales(xp: Any, factor: Factor | Dual) -> Array:
+def _spectra(backend: Backend, factorization: Factorization) -> Array:
     """With a row for each column of the root, and a column for each point."""
-    scales = factor.scales[:, :, 0].mT
-    shape = (factor.root.shape[-1], scales.shape[-1])
-    return scales if scales.shape[0] > 1 else xp.broadcast_to(scales, shape)
+    spectra = given(factorization.spectrum)[:, :, 0].mT
+    shape = (factorization.root.shape[-1], spectra.shape[-1])
+    return spectra if spectra.shape[0] > 1 else backend.xp.broadcast_to(spectra, shape)
 
 
 @kernel
-def _from_duals(problem: Problem, duals: tuple[Dual, ...], places: Array) -> tuple[Array, Array]:
+def _from_duals(
+    problem: Problem, systems: tuple[DualSystem, ...], places: Array
+) -> tuple[Array, Array]:
     """The residual is λ·α, and 1 − leverage is λ times the diagonal of the system's inverse."""
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    y, share = wide.weighted_targets(problem, duals[0]), duals[0].share
-    centring = share * float(table.intercept)  # the direction that the intercept takes
+    backend, xp = problem.backend, problem.backend.xp
+    z, roots = problem.operator.targets(), problem.operator.root_weights
+    centring = roots * float(problem.stats.intercept)  # the direction that the intercept takes
 
-    def of_band(dual: Dual) -> Array:
-        root = dual.root - centring @ (centring.mT @ dual.root)
-        top = backend.products.matmul(root, dual.scales * (root.mT @ y))
-        bottom = ((root * root) @ _scales(xp, dual)).mT[:, :, None]
-        if dual.span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
-            outside = 1 - backend.sum(dual.span * dual.span, -1) - centring * centring
-            matters = outside > backend.accum_eps**0.75  # or it is only rounding
-            top = xp.where(matters, dual.ridge * top + (y - dual.span @ (dual.span.mT @ y)), top)
-            bottom = xp.where(matters, dual.ridge * bottom + outside, bottom)
-        return -backend.safe_divide(top, share * bottom)
+    def of_band(system: DualSystem) -> Array:
+        root, span = system.factorization.root, system.span
+        factorization = system.factorization._replace(root=root - centring @ (centring.mT @ root))
+        top = factorization.solve(backend, z)
+        bottom = (factorization.root**2 @ _spectra(backend, factorization)).mT[:, :, None]
+        if span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
+            outside = 1 - backend.sum(span * span, -1) - centring * centring
+            matters = outside > surely_rounding(backend.accum_eps)
+            top = xp.where(matters, system.ridge * top + (z - span @ (span.mT @ z)), top)
+            bottom = xp.where(matters, system.ridge * bottom + outside, bottom)
+        return -backend.safe_divide(top, roots * bottom)
 
-    errors = xp.take(xp.concat([of_band(dual) for dual in duals]), places, axis=0)
-    return _in_users_units(table, backend.moveaxis(errors, 0, 1)), share * share
+    errors = xp.take(xp.concat([of_band(system) for system in systems]), places, axis=0)
+    return _in_users_units(problem, backend.moveaxis(errors, 0, 1)), roots * roots
 
 
 @kernel
@@ -253,5 +258,6 @@ def _average(backend: Backend, errors: Array, shares: Array, per_target: bool) -
     )
 
 
-def _in_users_units(table: Table, errors: Array) -> Array:
-    return errors if table.unit is None else errors * table.backend.cast(table.unit.y, errors.dtype)
+def _in_users_units(problem: Problem, errors: Array) -> Array:
+    scale = problem.coordinates.y_scale
+    return errors if scale is None else errors * scale

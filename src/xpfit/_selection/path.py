@@ -6,22 +6,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Unpack, overload
 
-import numpy as np
-
-from xpfit._features.design import Features
-from xpfit._inputs.arrays import read_array
+from xpfit._data.live import joined_if_live
+from xpfit._data.spec import Features
 from xpfit._model.assembly import assemble
-from xpfit._model.fitting import fit_source
-from xpfit._model.keywords import GridKeywords, HostArray, Missing
+from xpfit._model.fitting import fit_observed
+from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
+from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
-from xpfit._model.sources import open_source, read_shared_penalty
-from xpfit._rows.table import Table
-from xpfit._selection.folds import summary_if_tall
-from xpfit._selection.grid import Grid, read_grid
-from xpfit._selection.sweep import sweep
-from xpfit._solvers import SOLVERS
-from xpfit._streams.live import joined_if_live
-from xpfit._types import A, Array
+from xpfit._selection.folds import with_summary_if_repaid
+from xpfit._selection.grid import grid_arrays, read_grid
+from xpfit._solvers.path import solve_path
+from xpfit._solvers.select import select
+from xpfit._types import A
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -68,13 +64,13 @@ class Path(Generic[A]):
         return (self[point] for point in range(len(self)))
 
     def __repr__(self) -> str:
-        return f"Path({len(self)} fits of {self.fits._design.width} features)"
+        return f"Path({len(self)} fits of {self.fits._spec.n_features} features)"
 
 
 @overload
 def path(X: A, y: Any = None, **options: Unpack[GridKeywords]) -> Path[A]: ...  # type: ignore[overload-overlap]
 @overload
-def path(X: object, y: Any = None, **options: Unpack[GridKeywords]) -> Path[HostArray]: ...
+def path(X: object, y: Any = None, **options: Unpack[GridKeywords]) -> Path[NumpyResult]: ...
 def path(
     X: Any,
     y: Any = None,
@@ -122,34 +118,24 @@ def path(
            [1., 0.]])
     """
     X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
-    data = (X, y, sample_weight, features, fit_intercept, missing, progress)
-    with open_source(*data, "path", live=(l1, l2, l1_grid, l2_grid)) as source:
-        table, design, backend = source.table, source.design, source.table.backend
+    options, live = (
+        RowOptions(features, fit_intercept, missing, progress),
+        (l1, l2, l1_grid, l2_grid),
+    )
+    with observe("xpfit.path", X, y, sample_weight, options, live=live) as observed:
+        sample, backend = observed.sample, observed.sample.backend
         if not backend.can_stop:
             raise TypeError(
                 "xpfit.path cannot be traced by PyTorch's vmap or compile. Give xpfit.fit a stack "
                 "of penalties, as in l2=values.reshape(-1, 1, 1)."
             )
-        base = read_shared_penalty(source, l1, l2, positive, standardize)
-        live = backend.traced or backend.may_differentiate(table)
-        summary = None if live or source.moments else summary_if_tall(table, design)
-        summary = summary or source.summary
-        grid = read_grid(table, design, summary, base, l1_grid, l2_grid)
-        if live or backend.may_differentiate(grid):
-            fits = fit_source(source, grid.penalty(table), SOLVERS["normal"])  # as one stack
+        fixed = observed.read_penalty(l1, l2, positive, standardize)
+        is_live = backend.traced or backend.may_differentiate(sample)
+        sample = sample if is_live else with_summary_if_repaid(sample)
+        grid = read_grid(sample, fixed, l1_grid, l2_grid)
+        if is_live or backend.may_differentiate(grid):  # as one batch, which has derivatives
+            penalty = grid.stacked(backend, 0)
+            fits = fit_observed(observed, penalty, select(observed.sample, penalty))
         else:
-            outcome = sweep(table, design, summary, grid, progress)
-            fits = assemble(table, design, source.flat, outcome, source.nobs())
-        return Path(*grid_arrays(table, grid, l1, l2), fits, base.standardize)
-
-
-def grid_arrays(table: Table, grid: Grid, l1: Any, l2: Any) -> tuple[Array, Array]:
-    """The penalties of each point. One that is fixed, and given per feature, keeps that axis."""
-    backend, arrays = table.backend, []
-    for values, fixed, given in zip(grid[:2], grid.base[:2], (l1, l2), strict=True):
-        values = backend.upcast(read_array(backend, values, "the grid"))
-        if fixed is not None:
-            per_feature = len(given.shape if hasattr(given, "shape") else np.shape(given))
-            values = values[:, None] + fixed.mT if per_feature else values + fixed[0, 0]
-        arrays.append(backend.cast(values, table.precision))
-    return arrays[0], arrays[1]
+            fits = assemble(observed, solve_path(sample, grid, progress))
+        return Path(*grid_arrays(sample, grid, fixed, l1, l2), fits, fixed.standardize)

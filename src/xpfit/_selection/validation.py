@@ -8,30 +8,30 @@ from typing import Any, Generic, NamedTuple, Unpack, overload
 
 import numpy as np
 
-from xpfit._backend import map_arrays
+from xpfit._backend import Backend, map_arrays
 from xpfit._backend.batches import broadcast_batch
+from xpfit._data.spec import Features
 from xpfit._errors import warn
-from xpfit._features.design import Features
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_flag
 from xpfit._model.assembly import assemble
-from xpfit._model.keywords import GridKeywords, HostArray, Missing
+from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
+from xpfit._model.observations import Observations, RowOptions, observe
+from xpfit._model.prediction import model_of
 from xpfit._model.result import Fit
-from xpfit._model.scoring import mean_squares, model_of
-from xpfit._model.sources import Source, open_source, read_shared_penalty
+from xpfit._model.scoring import mean_squares
+from xpfit._objective.penalty import Grid
 from xpfit._progress import track
-from xpfit._rows.summary import Summary
-from xpfit._rows.table import Table
 from xpfit._selection.folds import Folds, is_list_of_splits
-from xpfit._selection.grid import Grid, read_grid
-from xpfit._selection.loo import LeaveOneOut, precise_summary
-from xpfit._selection.path import grid_arrays
-from xpfit._selection.sweep import sweep
-from xpfit._solvers.problem import Outcome
-from xpfit._types import A, Array
+from xpfit._selection.grid import grid_arrays, read_grid
+from xpfit._selection.loo import LeaveOneOut, for_leverages
+from xpfit._solvers.base import Outcome, across_targets
+from xpfit._solvers.path import solve_path
+from xpfit._stats.sample import Sample
+from xpfit._types import A, Array, HostArray, given
 
 #: An automatic grid depends on the data, whose summary saves it a pass.
-MakeGrid = Callable[[Summary | None], Grid]
+MakeGrid = Callable[[Sample], Grid]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -89,7 +89,7 @@ def cross_validate(X: A, y: Any = None, **options: Unpack[_Keywords]) -> CrossVa
 @overload
 def cross_validate(
     X: object, y: Any = None, **options: Unpack[_Keywords]
-) -> CrossValidation[HostArray]: ...
+) -> CrossValidation[NumpyResult]: ...
 def cross_validate(
     X: Any,
     y: Any = None,
@@ -151,121 +151,104 @@ def cross_validate(
     """
     folds = list(folds) if isinstance(folds, Iterator) else folds
     labels = folds if groups is None and not is_list_of_splits(folds) else groups
-    data = (X, y, sample_weight, features, fit_intercept, missing, progress)
-    with open_source(*data, "cross_validate", rows=True, labels=labels) as source:
-        base = read_shared_penalty(source, l1, l2, positive, standardize)
+    options = RowOptions(features, fit_intercept, missing, progress)
+    with observe("xpfit.cross_validate", X, y, sample_weight, options, True, labels) as observed:
+        fixed = observed.read_penalty(l1, l2, positive, standardize)
 
-        def make_grid(summary: Summary | None) -> Grid:
-            grid = read_grid(source.table, source.design, summary, base, l1_grid, l2_grid)
-            refuse_live(source.table.backend, grid, "xpfit.cross_validate")
+        def make_grid(sample: Sample) -> Grid:
+            grid = read_grid(sample, fixed, l1_grid, l2_grid)
+            refuse_live(sample.backend, grid, "xpfit.cross_validate")
             return grid
 
-        result = validate(
-            source, make_grid, folds, groups, check_flag("per_target", per_target), progress, l1, l2
+        per_target = check_flag("per_target", per_target)
+        trials = try_grid(observed.sample, make_grid, folds, groups, per_target, progress)
+        result = choose(
+            observed, trials, per_target, grid_arrays(observed.sample, trials.grid, fixed, l1, l2)
         )
     if result.at_edge:
         warn("The best penalty lies at the edge of the grid. A wider grid may hold a better one.")
     return result
 
 
-def validate(
-    source: Source,
-    make_grid: MakeGrid,
-    folds: Any,
-    groups: Any,
-    per_target: bool,
-    progress: bool | None,
-    l1: Any = 0,
-    l2: Any = 0,
-) -> CrossValidation[Any]:
-    table, flat, backend = source.table, source.flat, source.table.backend
-    if isinstance(folds, str) and folds == "loo":
-        trials = _leave_one_out(source, make_grid, per_target)
-    else:
-        splits = Folds(table, source.design, folds, groups)
-        trials = _by_folds(source, make_grid, splits, per_target, progress)
-    grid, errors, each = trials.grid, trials.errors, trials.each
-    stderr = backend.xp.sqrt(backend.at_least(trials.variance, 0.0) / max(1, trials.folds - 1))
-    best, simplest = _choose(grid, backend.to_host(errors), backend.to_host(stderr))
-    best_fit, simplest_fit = _refit(source, trials, best, simplest)
-
-    def public(array: Array) -> Array:
-        return backend.cast(array if per_target and not flat else array[..., 0], table.precision)
-
-    def index(chosen: Any) -> Any:
-        return chosen if per_target and not flat else int(chosen[0])
-
-    return CrossValidation(
-        *grid_arrays(table, grid, l1, l2),
-        public(errors),
-        public(stderr),
-        None if each is None else public(each),
-        best_fit,
-        index(best),
-        simplest_fit,
-        index(simplest),
-        any(_is_at_edge(values, best) for values in (grid.l1, grid.l2)),
-    )
-
-
-class _Trials(NamedTuple):
+class Trials(NamedTuple):
     grid: Grid
-    folds: int
+    n_folds: int
     #: The mean and the variance over the folds, (points, k), and the error of each if it is kept.
     errors: Array
     variance: Array
-    each: Array
+    each: Array | None
     #: The fits on all rows at some points, which are in rising order.
-    refit: Callable[[Any], Outcome]
+    refit: Callable[[HostArray], Outcome]
 
 
-def _leave_one_out(source: Source, make_grid: MakeGrid, per_target: bool) -> _Trials:
-    table, design = source.table, source.design
-    summary = precise_summary(table, design)
-    grid = make_grid(summary)
-    if not grid.is_plain_ridge:
-        raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
-    if table.count < 2:
-        raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
-    left_out = LeaveOneOut(table, design, summary, grid)
-    mean, square = left_out.mean_errors(per_target)
-    return _Trials(grid, table.count, mean, square - mean * mean, None, left_out.outcome)
-
-
-def _by_folds(
-    source: Source, make_grid: MakeGrid, splits: Folds, per_target: bool, progress: bool | None
-) -> _Trials:
-    table, design = source.table, source.design
-    backend, xp = table.backend, table.backend.xp
-    summary, count = splits.summary(), len(splits)
-    grid = make_grid(summary)
-    # The many small steps of a lasso path are shared among the folds, as a stack.
-    pairs = track(splits, count, "fold", backend, progress) if grid.is_smooth else splits.stacked()
-    parts = []
+def try_grid(
+    sample: Sample,
+    make_grid: MakeGrid,
+    folds: Any,
+    groups: Any = None,
+    per_target: bool = False,
+    progress: bool | None = False,
+) -> Trials:
+    if isinstance(folds, str) and folds == "loo":
+        return _leave_one_out(for_leverages(sample), make_grid, per_target)
+    backend, xp, splits = sample.backend, sample.backend.xp, Folds(sample, folds, groups)
+    whole, parts = splits.whole(), []
+    grid = make_grid(whole)
+    # The many small steps of a lasso path are shared among the folds, as a batch.
+    pairs = (
+        track(splits, len(splits), "fold", backend, progress)
+        if grid.is_smooth
+        else splits.stacked()
+    )
     for train, test in pairs:
-        outcome = sweep(train._replace(only_scored=True), design, None, grid, progress)
-        squares = mean_squares(test, model_of(outcome, design))
+        squares = mean_squares(test, model_of(solve_path(train, grid, progress), sample.spec))
         parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
     each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
     each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
+    moments = xp.mean(each, axis=0), xp.var(each, axis=0)
+    return Trials(
+        grid, len(splits), *moments, each, lambda points: solve_path(whole, grid.take(points))
+    )
 
-    def refit(points: Any) -> Outcome:
-        return sweep(table, design, summary, grid.select(points))
 
-    return _Trials(grid, count, xp.mean(each, axis=0), xp.var(each, axis=0), each, refit)
+def _leave_one_out(sample: Sample, make_grid: MakeGrid, per_target: bool) -> Trials:
+    grid, count = make_grid(sample), given(sample.data).meta.count()
+    if not grid.is_smooth or not sample.backend.all(given(grid.pattern.l2) == 1):
+        raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
+    if count < 2:
+        raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
+    left_out = LeaveOneOut(sample, grid)
+    mean, square = left_out.mean_errors(per_target)
+    return Trials(grid, count, mean, square - mean * mean, None, left_out.outcome)
 
 
-def _refit(source: Source, trials: _Trials, best: Any, simplest: Any) -> tuple[Fit[Any], Fit[Any]]:
-    """The fits on all rows for two choices of points. Each point is solved once."""
+def choose(
+    observed: Observations, trials: Trials, per_target: bool, penalties: tuple[Any, Any]
+) -> CrossValidation[Any]:
+    """`penalties` are the l1 and the l2 to report."""
+    backend, is_apart = observed.sample.backend, per_target and not observed.flat
+    stderr = backend.xp.sqrt(backend.at_least(trials.variance, 0.0) / max(1, trials.n_folds - 1))
+    best, simplest = _choose(trials.grid, backend.to_host(trials.errors), backend.to_host(stderr))
     points = np.flatnonzero(np.bincount(np.concatenate([best, simplest])))
-    outcome = trials.refit(points)
+    outcome = trials.refit(points)  # each point is solved once
 
-    def fit_at(chosen: Any) -> Fit[Any]:
-        picked = _pick(source.table, outcome, np.searchsorted(points, chosen))
-        return assemble(source.table, source.design, source.flat, picked, source.nobs())
+    def public(array: Array) -> Array:
+        return backend.cast(array if is_apart else array[..., 0], observed.sample.precision.result)
+
+    def fit_at(chosen: HostArray) -> tuple[Fit[Any], Any]:
+        fit = assemble(observed, _pick(backend, outcome, np.searchsorted(points, chosen)))
+        return fit, chosen if is_apart else int(chosen[0])
 
     first = fit_at(best)
-    return first, first if np.array_equal(best, simplest) else fit_at(simplest)
+    return CrossValidation(
+        *penalties,
+        public(trials.errors),
+        public(stderr),
+        None if trials.each is None else public(trials.each),
+        *first,
+        *(first if np.array_equal(best, simplest) else fit_at(simplest)),
+        any(_is_at_edge(values, best) for values in trials.grid[:2]),
+    )
 
 
 def _choose(grid: Grid, errors: Any, stderr: Any) -> tuple[Any, Any]:
@@ -283,20 +266,12 @@ def _is_at_edge(values: Any, best: Any) -> bool:
     return bool(values.min() < values.max() and any((values[best] == end).any() for end in ends))
 
 
-def _pick(table: Table, outcome: Outcome, slots: Any) -> Outcome:
+def _pick(backend: Backend, outcome: Outcome, slots: HostArray) -> Outcome:
     """For each target, the grid point in its slot."""
-    backend, xp, (solution, origin, penalty) = table.backend, table.backend.xp, outcome
-    index = backend.from_host(slots[None, None, :])
+    (solution, origin, penalty), index = outcome, backend.from_host(slots[None, None, :])
 
     def pick(stack: Array) -> Array:
         return backend.gather(stack, index, 0)[0, ...]
 
-    solution = map_arrays(pick, broadcast_batch(backend, solution, solution.plane.coef.shape[:1]))
-    flags = solution._replace(
-        rank=xp.min(solution.rank, axis=-1, keepdims=True),
-        steps=None if solution.steps is None else xp.max(solution.steps, axis=-1, keepdims=True),
-        converged=None
-        if solution.converged is None
-        else backend.all_per_problem(solution.converged),
-    )
-    return Outcome(flags, origin, map_arrays(pick, penalty))
+    solution = map_arrays(pick, broadcast_batch(backend, solution, solution.params.coef.shape[:1]))
+    return Outcome(across_targets(backend, solution, -1, True), origin, map_arrays(pick, penalty))

@@ -1,154 +1,158 @@
-"""From a table and a penalty in the user's units to a solution in them, by any solver."""
+"""From a sample and a penalty in the user's units to a solution in them, by any solver."""
 
 from __future__ import annotations
 
 import math
-from typing import Any
+from dataclasses import replace
 
-from xpfit._backend import Backend, kernel, map_arrays
-from xpfit._features.design import Design
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.moments import Covariances, centre_and_measure, deviation, measure, survey
-from xpfit._rows.residuals import Plane
-from xpfit._rows.summary import Summary, survey_from
-from xpfit._rows.table import Table
+from xpfit._backend import batch_shape, kernel, map_arrays
+from xpfit._data.coordinates import Params
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers import targets
+from xpfit._solvers.base import Outcome, Solver
 from xpfit._solvers.derivative import follow_minimum
-from xpfit._solvers.problem import Outcome, Problem, Solution, Solver, intercept_of
-from xpfit._solvers.targets import (
-    apart,
-    columns_apart,
-    columns_together,
-    differ_by_target,
-    solve_targets,
-)
-from xpfit._solvers.terms import check_terms
+from xpfit._solvers.lost_terms import check_terms
+from xpfit._solvers.select import Route, select
+from xpfit._stats.sample import Sample
+from xpfit._stats.statistics import Statistics
 from xpfit._types import Array
 
 
 def minimise(
-    table: Table,
-    design: Design,
+    sample: Sample,
     penalty: Penalty,
-    solver: Solver,
-    start: Plane | None = None,
+    route: Route | None = None,
+    start: Params | None = None,
     progress: bool | None = None,
-    summary: Summary | None = None,
 ) -> Outcome:
-    """`start` refers to the origin: its level is the intercept. A `summary` saves the first pass."""
-    backend, square = table.backend, solver.needs_square(table, penalty)
-    differentiable = backend.may_differentiate((table, penalty, start, solver.inputs))
-    implicit = differentiable and not solver.is_unrolled
-    given = (
-        backend.detach((table, penalty, start))
-        if implicit
-        else (table._replace(whole=differentiable), penalty, start)
-    )
-    problem, users = pose(*surveyed(given[0], design, square, summary), *given[1:])
-    # A given recurrence is right as it is, whatever its terms.
-    doubts = None if solver.is_unrolled else check_terms(problem, design, solver.is_descent)
-    solution = solve_targets(solver, problem, progress)
-    if implicit:
-        table = table._replace(unit=problem.table.unit, centre=problem.table.centre, whole=True)
-        live, users = pose(table, problem.moments, penalty, None)
-        intercept = (
-            intercept_of(table, solution.plane)
-            if solution.intercept is None
-            else solution.intercept
+    """By the exact route, unless another is given. The centred intercept of `start` is its intercept."""
+    backend, (solver, gram, _) = sample.backend, route or select(sample, penalty)
+    live, live_penalty = sample, penalty
+    is_differentiable = backend.may_differentiate((sample, penalty, start, solver.inputs))
+    is_implicit = is_differentiable and not solver.is_unrolled
+    if is_differentiable and sample.data is not None:
+        live = sample._replace(
+            data=sample.data.apply(lambda part: replace(part, in_one_block=True))
         )
-        plane, intercept = backend.flow.with_derivative((solution.plane, intercept), _follow, live)
-        solution = solution._replace(plane=plane, intercept=intercept)
+    # A solver that finds the minimum works on detached arrays, and derivatives are attached after it.
+    sample, penalty, start = (
+        backend.detach((sample, penalty, start)) if is_implicit else (live, penalty, start)
+    )
+
+    problem, users_penalty = scale_problem(sample, sample.statistics(gram), penalty, start)
+    # A given recurrence is right as it is, whatever its terms.
+    doubts = None if solver.is_unrolled else check_terms(problem, sample.spec, solver.is_descent)
+    solution = _solve(solver, problem, progress)
+    if solution.method is None:
+        solution = solution._replace(method=type(solver).__name__)
+    if is_implicit:
+        twin, users_penalty = scale_problem(live, problem.stats, live_penalty)
+        fixed = solution.params, solution.intercept
+        params, intercept = backend.flow.with_derivative(fixed, _follow, twin)
+        solution = solution._replace(params=params, intercept=intercept)
     if doubts is not None:
         solution = doubts.applied_to(backend, solution)
-    return Outcome(*in_users_units(problem, solution), users)
+    return Outcome(*in_users_units(problem, solution), users_penalty)
 
 
-def surveyed(
-    table: Table, design: Design, square: bool, summary: Summary | None
-) -> tuple[Table, Covariances]:
-    return survey(table, design, square) if summary is None else survey_from(summary, table)
+def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
+    if targets.have_own_hessians(problem):
+        solution = solver.solve_batch(targets.apart(problem), progress)
+        return targets.together(problem.backend, solution)
+    if batch_shape(problem.penalty.l1, problem.penalty.l2) and not problem.dims.batch:
+        return solver.solve_batch(problem, progress)
+    return solver.solve(problem, progress)
 
 
-def _follow(live: Problem, value: tuple[Plane, Array]) -> tuple[Plane, Array]:
-    if differ_by_target(live):
-        return columns_together(_follow(apart(live), columns_apart(value)))
-    fixed = live.backend.detach(live)
-    plane = follow_minimum(fixed._replace(table=fixed.table._replace(whole=False)), live, value[0])
-    return plane, intercept_of(live.table, plane)
+def _follow(live: Problem, minimum: tuple[Params, Array]) -> tuple[Params, Array]:
+    if targets.have_own_hessians(live):
+        return targets.columns_together(
+            _follow(targets.apart(live), targets.columns_apart(minimum))
+        )
+    fixed = live.backend.detach(live).with_data(lambda part: replace(part, in_one_block=False))
+    params = follow_minimum(fixed, live, minimum[0])
+    return params, live.coordinates.intercept(params)
 
 
-def pose(
-    table: Table, moments: Covariances, penalty: Penalty, start: Plane | None
+def scale_problem(
+    sample: Sample, stats: Statistics, penalty: Penalty, start: Params | None = None
 ) -> tuple[Problem, Penalty]:
-    """The problem in the table's units, and its penalty on coef in the user's."""
-    backend = table.backend
-    unit_x, unit_y = (1.0, 1.0) if table.unit is None else _wide_units(table)
-    inner = penalty
+    """The problem in the coordinates of `stats`, and its penalty on coef in the user's units."""
+    backend, coordinates = sample.backend, stats.coordinates
+    x_unit, y_unit, is_scaled = (
+        coordinates.x_unit,
+        coordinates.y_unit,
+        coordinates.x_scale is not None,
+    )
+    scaled = penalty
     if penalty.standardize:
-        spread = _deviations(table, moments)
-        inner = penalty.times(spread)._replace(standardize=False)
-        penalty = inner.times(unit_x)
-    elif table.unit is not None:
-        inner = penalty.times(1 / unit_x)
-    if table.unit is not None:
-        inner = inner._replace(l1=None if inner.l1 is None else inner.l1 / unit_y)
+        deviations = _deviations(Problem(sample.precision, stats, penalty, sample.data))
+        scaled = penalty.times(deviations)._replace(standardize=False)
+        penalty = scaled.times(x_unit)
+    elif is_scaled:
+        scaled = penalty.times(1 / x_unit)
+    if is_scaled:
+        scaled = scaled._replace(l1=None if scaled.l1 is None else scaled.l1 / y_unit)
         # Past this, a coefficient is zero to all digits either way.
         limit = float(backend.xp.finfo(backend.accum_dtype).max) ** 0.5
-        inner = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), inner)
+        scaled = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), scaled)
     if start is not None:
-        coef, level = start.coef * unit_x / unit_y, start.level / unit_y
-        start = Plane(coef, level - intercept_of(table, Plane(coef, 0 * level)))
-    return Problem(table, moments, inner, start), penalty
+        coef, intercept = start.coef * x_unit / y_unit, start.centred_intercept / y_unit
+        start = Params(coef, intercept - coordinates.intercept(Params(coef, 0 * intercept)))
+    return Problem(sample.precision, stats, scaled, sample.data, start), penalty
 
 
-def _wide_units(table: Table) -> tuple[Array, Array]:
-    assert table.unit is not None
-    x, y = [table.backend.upcast(unit) for unit in table.unit]
-    return x.mT, y
-
-
-def _deviations(table: Table, moments: Covariances) -> Array:
-    if not table.intercept:
-        moments = centre_and_measure(table._replace(intercept=True), False)[1]
-    elif table.whole:  # `moments` may be detached
-        moments = measure(table, False)
-    return deviation(table, moments)
+def _deviations(problem: Problem) -> Array:
+    """About the means, and from the rows themselves where derivatives are taken in them."""
+    is_live = problem.data is not None and problem.data.meta.in_one_block
+    at_hand = problem.stats.intercept and not is_live
+    stats = problem.stats if at_hand else problem.operator.centred_statistics()
+    return stats.deviations(problem.backend)
 
 
 @kernel
-def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Array]:
-    backend, xp, table = problem.backend, problem.backend.xp, problem.table
-    (coef, level), intercept, origin = solution.plane, solution.intercept, None
-    if intercept is None:
-        intercept = intercept_of(table, solution.plane)
-    if table.centre is not None:
-        origin, level = table.centre.x, level + backend.upcast(table.centre.y)
-    converged = solution.converged
-    if table.unit is not None or table.dtype != table.precision:
-        squares = coef * coef * problem.moments.var_x
-        matters = squares > backend.eps(table.precision) ** 2 * backend.sum(squares)
-        if table.unit is not None:
-            unit_x, unit_y = _wide_units(table)
-            coef, level, intercept = coef * unit_y / unit_x, level * unit_y, intercept * unit_y
-            origin = None if origin is None else origin * table.unit.x
-        # Under a trace nothing was raised on bad values, and a result may be out of range.
-        results = [backend.cast(part, table.precision) for part in (coef, intercept)]
-        sound = _is_finite(
-            backend, problem.moments.var_x, problem.moments.var_y, *problem.penalty[:2], *results
-        )
-        vanished = matters & (xp.abs(results[0]) < xp.finfo(table.precision).smallest_normal)
-        sound = sound & backend.all_per_problem(~vanished)
-        coef, level, intercept = [
-            xp.where(sound, part, math.nan) for part in (coef, level, intercept)
-        ]
-        converged = sound if converged is None else converged & sound
+def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Array | None]:
+    """The solution, and the point that its centred intercept refers to."""
+    coordinates, precision = problem.coordinates, problem.precision
+    (coef, centred), intercept = solution.params, solution.intercept
+    origin = coordinates.x_shift
+    centred = centred if coordinates.y_shift is None else centred + coordinates.y_shift
+    if coordinates.x_scale is None and precision.working == precision.result:
+        return Solution(Params(coef, centred), *solution[1:]), origin
+
+    y_unit = coordinates.y_unit
+    parts = coef * y_unit / coordinates.x_unit, centred * y_unit, intercept * y_unit
+    if origin is not None and coordinates.x_scale is not None:
+        origin = origin * coordinates.x_scale
+    sound = _is_representable(problem, coef, parts[0], parts[2])
+    coef, centred, intercept = [problem.backend.xp.where(sound, part, math.nan) for part in parts]
+    converged = sound if solution.converged is None else solution.converged & sound
     return solution._replace(
-        plane=Plane(coef, level), intercept=intercept, converged=converged
+        params=Params(coef, centred), intercept=intercept, converged=converged
     ), origin
 
 
-def _is_finite(backend: Backend, *arrays: Array) -> Array:
-    finite: Any = True
-    for array in arrays:
-        if array is not None:
-            finite = backend.all_per_problem(backend.xp.isfinite(array)) & finite
-    return finite
+def _is_representable(problem: Problem, scaled_coef: Array, coef: Array, intercept: Array) -> Array:
+    """Under a trace nothing was raised on bad values, and a result may be beyond its type's range."""
+    backend, xp, precision, stats = (
+        problem.backend,
+        problem.backend.xp,
+        problem.precision,
+        problem.stats,
+    )
+    coef, intercept = [backend.cast(part, precision.result) for part in (coef, intercept)]
+    squares = scaled_coef * scaled_coef * stats.var_x
+    matters = squares > precision.eps**2 * backend.sum(squares)
+    vanished = matters & (xp.abs(coef) < xp.finfo(precision.result).smallest_normal)
+    sound = backend.all_per_problem(~vanished)
+    for array in (
+        stats.var_x,
+        stats.var_y,
+        problem.penalty.l1,
+        problem.penalty.l2,
+        coef,
+        intercept,
+    ):
+        sound = sound if array is None else sound & backend.all_per_problem(xp.isfinite(array))
+    return sound

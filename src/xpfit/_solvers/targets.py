@@ -1,68 +1,57 @@
-"""Targets as members that share X, for when each has a Hessian of its own."""
+"""Targets as a batch of problems that share X, for when each has a Hessian of its own."""
 
 from __future__ import annotations
 
-from typing import Any
+from dataclasses import replace
 
-from xpfit._backend import Backend, batch_shape, map_arrays
-from xpfit._solvers.problem import Problem, Solution, Solver
-from xpfit._types import Array, T
-
-
-def solve_targets(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
-    """The minimum for all targets, whether or not one Hessian serves them."""
-    if differ_by_target(problem):
-        return together(problem.backend, solver.solve_members(apart(problem), progress))
-    if problem.table.X.ndim == 2 and batch_shape(*problem.penalty[:2]):  # a stack of penalties
-        return solver.solve_members(problem, progress)
-    return solver.solve(problem, progress)
+from xpfit._backend import Backend, map_arrays
+from xpfit._data.pieces import Chunks
+from xpfit._data.source import Source
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers.base import across_targets
+from xpfit._types import T
 
 
-def differ_by_target(problem: Problem) -> bool:
-    return problem.table.y.shape[-1] > 1 and not problem.penalty.is_shared
+def have_own_hessians(problem: Problem) -> bool:
+    return problem.stats.xy.shape[-1] > 1 and not problem.penalty.is_shared
 
 
 def apart(problem: Problem) -> Problem:
     """With the targets along a new last leading axis."""
-    table, moments, penalty, start = problem
-    shared_table, shared = map_arrays(
-        lambda array: array[..., None, :, :] if array.ndim >= 2 else array, (table, moments)
+    stats, shared = problem.stats, _with_axis(problem.stats)
+    mean_y, var_y, xy = columns_apart((stats.mean_y, stats.var_y, stats.xy))
+    y_scale, y_shift = columns_apart((stats.coordinates.y_scale, stats.coordinates.y_shift))
+    coordinates = shared.coordinates._replace(y_scale=y_scale, y_shift=y_shift)
+    factor = stats.factor and columns_apart(stats.factor)._replace(r=_with_axis(stats.factor.r))
+    stats = shared._replace(
+        coordinates=coordinates, mean_y=mean_y, var_y=var_y, xy=xy, factor=factor
     )
-    pairs = {
-        name: getattr(shared_table, name)._replace(y=columns_apart(pair.y))
-        for name in ("unit", "centre", "offset")
-        if (pair := getattr(table, name)) is not None
-    }
-    if table.pieces is not None:
-        pairs["targets"] = table.backend.arange(table.y.shape[-1])[:, None, None]
-    mean_y, var_y, xy = columns_apart((moments.mean_y, moments.var_y, moments.xy))
-    triangle = moments.triangle and columns_apart(moments.triangle)._replace(r=moments.triangle.r)
-    return Problem(
-        shared_table._replace(y=columns_apart(table.y), **pairs),
-        shared._replace(mean_y=mean_y, var_y=var_y, xy=xy, triangle=triangle),
-        *columns_apart((penalty, start)),
-    )
+    penalty, start = columns_apart((problem.penalty, problem.start))
+    return Problem(problem.precision, stats, penalty, problem.data and _apart(problem.data), start)
+
+
+def _apart(data: Source) -> Source:
+    meta = replace(_with_axis(data.meta), y=columns_apart(data.meta.y))
+    if not isinstance(data, Chunks):
+        return meta
+    index = data.backend.arange(data.dims.n_targets)[:, None, None]
+    return replace(data, template=meta, target_index=index)
+
+
+def together(backend: Backend, solution: Solution) -> Solution:
+    params, intercept = columns_together((solution.params, solution.intercept))
+    return across_targets(backend, solution, -3, False)._replace(params=params, intercept=intercept)
+
+
+def _with_axis(tree: T) -> T:
+    """Arrays without leading axes broadcast as they are."""
+    return map_arrays(lambda array: array[..., None, :, :] if array.ndim > 2 else array, tree)
 
 
 def columns_apart(tree: T) -> T:
-    """Each (..., m, k) as (..., k, m, 1)."""
-    return map_arrays(lambda array: array.mT[..., None], tree)
+    """Each (..., m, k) as (..., k, m, 1). A vector is an index of rows, and stays."""
+    return map_arrays(lambda array: array.mT[..., None] if array.ndim > 1 else array, tree)
 
 
 def columns_together(tree: T) -> T:
     return map_arrays(lambda array: array[..., 0].mT, tree)
-
-
-def together(backend: Backend, solution: Solution) -> Solution:
-    xp = backend.xp
-
-    def over_targets(reduce: Any, array: Array) -> Array:
-        return array if array is None or array.ndim < 3 else reduce(array, axis=-3)
-
-    return Solution(
-        *columns_together((solution.plane, solution.intercept)),
-        over_targets(xp.min, solution.rank),
-        over_targets(xp.sum, solution.history),
-        over_targets(xp.max, solution.steps),
-        over_targets(xp.all, solution.converged),
-    )

@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
-from xpfit._backend import map_arrays
-from xpfit._backend.batches import broadcast_batch
-from xpfit._features.design import Features
+from xpfit._backend.batches import broadcast_batch, in_order, problems_at_once
+from xpfit._data.dataset import Dataset
+from xpfit._data.limits import check_results
+from xpfit._data.spec import Features
+from xpfit._data.weights import checked_weights
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.labels import missing_labels, read_labels
-from xpfit._inputs.penalty import Penalty
+from xpfit._matrix import Dense, DesignMatrix
+from xpfit._matrix.terms import WithTerms
 from xpfit._model.assembly import assemble
-from xpfit._model.keywords import HostArray, Missing, PenaltyKeywords
+from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
+from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
-from xpfit._model.sources import Source, open_source, read_shared_penalty
-from xpfit._rows.limits import check_results
-from xpfit._rows.moments import survey
-from xpfit._rows.table import Table
-from xpfit._rows.weights import with_weights
-from xpfit._solvers import SOLVERS
+from xpfit._solvers.base import completed
 from xpfit._solvers.pipeline import minimise
-from xpfit._solvers.problem import Outcome
-from xpfit._types import A, Array
+from xpfit._types import A, HostArray, given
 
 #: The ratio between the heights of stacks: few stacks, and about an eighth of the rows is filling.
 _HEIGHT_STEP = 1.3
@@ -38,7 +37,7 @@ def grouped(
 @overload
 def grouped(
     X: object, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
-) -> tuple[NDArray[Any], Fit[HostArray]]: ...
+) -> tuple[NDArray[Any], Fit[NumpyResult]]: ...
 def grouped(
     X: Any,
     y: Any,
@@ -77,37 +76,45 @@ def grouped(
     >>> labels.tolist(), fits.coef.round(6).tolist()
     (['a', 'b'], [[1.0], [3.0]])
     """
-    data = (X, y, sample_weight, features, fit_intercept, missing, None)
-    with open_source(*data, "grouped", rows=True, labels=groups, live=(l1, l2)) as source:
-        table, design, backend = source.table, source.design, source.table.backend
+    options = RowOptions(features, fit_intercept, missing)
+    with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, (l1, l2)) as observed:
+        sample, data, backend = observed.sample, observed.data, observed.sample.backend
         refuse_live(backend, (), "xpfit.grouped")  # under a trace
-        penalty = read_shared_penalty(source, l1, l2, positive, standardize)
-        present = table.present_rows()
-        labels, codes = read_labels(groups, "groups", table.rows, present)
+        penalty, present = observed.read_penalty(l1, l2, positive, standardize), data.present_rows()
+        labels, codes = read_labels(groups, "groups", data.dims.n_rows, present)
         nobs = backend.from_host(np.bincount(codes[present])[:, None, None])
-        if table.masked and backend.may_differentiate(table.weights):
+        if _keeps_absent_rows(data):
             codes, present = _with_absent_rows(groups, codes, present)
-        check_results(table, len(labels), f"Fits of {len(labels):,} groups", "Fit fewer at a time")
-        # So that an error gives the row's number in X.
-        survey(backend.detach(table), design, square=False)
+        request = f"Fits of {len(labels):,} groups"
+        check_results(backend, data.dims, len(labels), request, "Fit fewer at a time")
+        backend.detach(sample).statistics(
+            gram=False
+        )  # so that an error gives the row's number in X
 
-        sizes = np.bincount(codes[present])
-        rows = np.flatnonzero(present)[_stable_order(codes[present])]
-        starts = np.cumsum(sizes) - sizes
-        stacks = list(_stacks(table, sizes))
-        outcomes = [
-            _fit_stack(source, penalty, rows, starts[members], sizes[members], height)
-            for members, height in stacks
-        ]
-        place = backend.from_host(np.argsort(np.concatenate([members for members, _ in stacks])))
-        joined = map_arrays(
-            lambda *parts: backend.xp.take(backend.xp.concat(parts), place, axis=0), *outcomes
+        sizes, rows = (
+            np.bincount(codes[present]),
+            np.flatnonzero(present)[_stable_order(codes[present])],
         )
-        return labels, assemble(table, design, source.flat, joined, nobs)
+        starts, stacks, outcomes = np.cumsum(sizes) - sizes, list(_stacks(data, sizes)), []
+        for chosen, height in stacks:
+            stack = _stack(data, rows, starts[chosen], sizes[chosen], height)
+            outcome = minimise(sample._replace(data=stack), penalty)
+            outcome = outcome._replace(
+                solution=completed(backend, outcome.solution, (len(chosen),))
+            )
+            outcomes.append(broadcast_batch(backend, outcome, (len(chosen),)))
+        return labels, assemble(
+            observed, in_order(backend, outcomes, [chosen for chosen, _ in stacks]), nobs
+        )
+
+
+def _keeps_absent_rows(data: Dataset) -> bool:
+    """A zero weight has a derivative."""
+    return data.has_absent_rows and data.backend.may_differentiate(data.weights)
 
 
 def _with_absent_rows(groups: Any, codes: Any, present: Any) -> tuple[Any, Any]:
-    """The codes of all rows that have a group, and which those are. A zero weight has a derivative."""
+    """The codes of all rows that have a group, and which those are."""
     labelled = ~missing_labels(groups)
     _, among_all = read_labels(groups, "groups", len(codes), labelled)
     code_of = np.full(among_all.max() + 1, -1)
@@ -115,54 +122,49 @@ def _with_absent_rows(groups: Any, codes: Any, present: Any) -> tuple[Any, Any]:
     return code_of[among_all], labelled & (code_of[among_all] >= 0)
 
 
-def _stacks(table: Table, sizes: Any) -> Iterator[tuple[Any, int]]:
+def _stacks(data: Dataset, sizes: HostArray) -> Iterator[tuple[HostArray, int]]:
     """Groups of about one size, as many as fill a block, and the height they are filled up to."""
-    heights = sizes
+    heights, (_, n_features, n_targets, *_) = sizes, data.dims
     if sizes.min() < sizes.max():
-        steps = np.ceil(np.log(sizes) / np.log(_HEIGHT_STEP) + 1e-9)  # never rounded down
-        heights = np.ceil(_HEIGHT_STEP**steps).astype(int)
+        steps = np.ceil(np.log(sizes) / np.log(_HEIGHT_STEP))
+        heights = np.maximum(sizes, np.ceil(_HEIGHT_STEP**steps).astype(int))
     for height in np.unique(heights):
         alike = np.flatnonzero(heights == height)
-        bytes_each = 8 * max(height, table.width) * (table.width + table.y.shape[-1])
-        count = max(1, table.backend.sizes.block_bytes // bytes_each)
+        count = problems_at_once(data.backend, max(height, n_features) * (n_features + n_targets))
         for at in range(0, len(alike), count):
             yield alike[at : at + count], height
 
 
 def _stable_order(codes: Any) -> Any:
     """NumPy sorts 16-bit numbers in linear time."""
-    return np.argsort(codes.astype(np.uint16) if codes.max() < 2**16 else codes, kind="stable")
+    return np.argsort(
+        codes.astype(np.uint16) if codes.max() <= np.iinfo(np.uint16).max else codes, kind="stable"
+    )
 
 
-def _fit_stack(
-    source: Source, penalty: Penalty, rows: Any, starts: Any, sizes: Any, height: int
-) -> Outcome:
-    table, backend, xp = source.table, source.table.backend, source.table.backend.xp
-    within = np.arange(height)
+def _stack(
+    data: Dataset, rows: HostArray, starts: HostArray, sizes: HostArray, height: int
+) -> Dataset:
+    """A batch of groups. Each is filled up with repeats of its last row, which have no weight."""
+    backend, within = data.backend, np.arange(height)
     index = backend.from_host(
         rows[starts[:, None] + np.minimum(within, sizes[:, None] - 1)].ravel()
     )
 
-    def stack(array: Array) -> Array:
-        return xp.reshape(backend.take_rows(array, index), (len(sizes), height, -1))
-
-    members = table._replace(
-        X=stack(table.X), y=stack(table.y), weights=None, masked=False, present=float(height)
-    )
-    if table.weights is not None or sizes.min() < height:
-        weights = backend.from_host((within < sizes[:, None])[..., None], backend.accum_dtype)
-        weights = (
-            weights if table.weights is None else weights * backend.upcast(stack(table.weights))
+    def stacked(matrix: DesignMatrix) -> DesignMatrix:
+        if isinstance(matrix, WithTerms):
+            return replace(matrix, inputs=stacked(matrix.inputs))
+        values = matrix.row_block(backend, index, backend.accum_dtype).to_dense(backend)
+        return Dense(
+            backend.xp.reshape(values, (len(sizes), height, -1)), matrix.input_eps(data.precision)
         )
-        # The filling repeats a row of the group, so only absent rows need masking.
-        masked = table.masked and backend.may_differentiate(table.weights)
-        members = with_weights(members, weights)._replace(masked=masked)
-    return _complete(members, minimise(members, source.design, penalty, SOLVERS["normal"]))
 
-
-def _complete(table: Table, outcome: Outcome) -> Outcome:
-    """With every array given for every member, so that outcomes can be joined."""
-    backend, members = table.backend, table.X.shape[0]
-    origin = map_arrays(backend.upcast, outcome.origin)
-    completed = Outcome(outcome.solution.completed(table), origin, outcome.penalty)
-    return broadcast_batch(backend, completed, (members,))
+    stack = Dataset(data.precision, stacked(data.X), stacked(given(data.y)))
+    if data.weights is None and sizes.min() == height:
+        return stack
+    values = backend.from_host((within < sizes[:, None])[..., None], backend.accum_dtype)
+    if data.weights is not None:
+        values = values * backend.upcast(stacked(Dense(data.weights.values)).to_dense(backend))
+    return replace(
+        stack, weights=checked_weights(backend, values)._replace(has_zeros=_keeps_absent_rows(data))
+    )

@@ -1,129 +1,96 @@
-"""The moments of every prefix of some rows, and of two disjoint parts together.
+"""The summary of every prefix of some rows.
 
-Nothing is ever subtracted again, so a row has no effect on a part that does not hold it.
+Nothing is ever subtracted again, so a row has no effect on a prefix that does not hold it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 from xpfit._backend import Backend, map_arrays
+from xpfit._linalg.qr import QRFactor
+from xpfit._stats.summary import Scatter, Summary, merge
 from xpfit._types import Array, T
 
 
-class Part(NamedTuple):
-    """Of rows z = [x y]. The weight is (..., 1, 1); `centre` is one of the rows, if there are any."""
+def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Array) -> Summary:
+    """For rows [x y], (blocks, m, p), the summaries that end at each: (blocks, m, ...).
 
-    weight: Array
-    centre: Array
-    mean: Array
-    #: The centred sums of products of x with z, (..., d, d + k), and of y with itself, (..., 1, k).
-    #: In the rooted form they are r and c of a triangle, side by side, and its rest.
-    spread: Array
-    rest: Array
-    #: In the rooted form, a distance that each feature is known to cover, (..., 1, d).
-    peak: Array = None
-    #: Of a window in the plain form: how far its running sums were taken from their means.
-    lever: Array = None
-
-    def squared(self, backend: Backend) -> Part:
-        """The plain form of a rooted part."""
-        r, c = self.spread[..., : self.spread.shape[-2]], self.spread[..., self.spread.shape[-2] :]
-        return Part(*self[:3], r.mT @ self.spread, backend.sum(c * c) + self.rest**2)
-
-
-def rooted_part(
-    backend: Backend, moments: tuple[Array, ...], rows: Array, rests: list[Array], peak: Array
-) -> Part:
-    """From the weight, centre and mean, and rows whose products are the centred sums."""
-    width = peak.shape[-1]
-    joint = backend.linalg.qr_r(rows)
-    rest = backend.norm(backend.concat([joint[..., width:, width:], *rests], -2))
-    return Part(*moments[:3], joint[..., :width, :], rest, peak)  # type: ignore[call-arg]
-
-
-def join(backend: Backend, first: Part, second: Part) -> Part:
-    xp, weight, width = backend.xp, first.weight + second.weight, first.spread.shape[-2]
-    share = backend.safe_divide(second.weight, weight)
-    gap = (second.centre - first.centre) + (second.mean - first.mean)
-    gap = xp.where((first.weight > 0) & (second.weight > 0), gap, 0.0)
-    between, heavier = xp.sqrt(first.weight * share) * gap, first.weight >= second.weight
-    # The mean stays nearer to the heavier part's centre, and so rounds less about that one.
-    centre = xp.where(heavier, first.centre, second.centre)
-    pull = xp.where(heavier, share, -backend.safe_divide(first.weight, weight))
-    mean = xp.where(heavier, first.mean, second.mean) + pull * gap
-    if first.peak is None:
-        spread = first.spread + second.spread + between[..., :width].mT * between
-        return Part(
-            weight, centre, mean, spread, first.rest + second.rest + between[..., width:] ** 2
-        )
-    peak = xp.maximum(xp.maximum(first.peak, second.peak), xp.abs(gap[..., :width]))
-    rows = backend.concat([first.spread, second.spread, between], -2)
-    return rooted_part(backend, (weight, centre, mean), rows, [first.rest, second.rest], peak)
-
-
-def prefixes(backend: Backend, rows: Array, weights: Array, width: int, rooted: bool) -> Part:
-    """For rows (blocks, m, p) with `width` features, the parts that end at each: (blocks, m, ...)."""
-    xp = backend.xp
-    if rooted:
-        rows = rows[..., None, :]
-        blank = backend.full((*rows.shape[:2], width, rows.shape[-1]), 0, rows.dtype)
-        zero = xp.zeros_like(rows)
-        singles = Part(weights[..., None], rows, zero, blank, zero[..., width:], zero[..., :width])
-        return _scan(backend, singles)
-    # Welford's recurrence, as running sums.
-    centre = first_present(backend, rows, weights)
-    rows, weight = rows - centre, xp.cumulative_sum(weights, axis=1)
+    This is `merge` with one row at a time, which is Welford's recurrence, written as running sums.
+    """
+    xp, shift = backend.xp, first_present(backend, rows, weights)
+    rows, weight = rows - shift, xp.cumulative_sum(weights, axis=1)
     means = xp.cumulative_sum(weights * rows, axis=1) * backend.safe_divide(1.0, weight)
-    earlier = shifted(backend, (weight, means))
-    surprise = (rows - earlier[1]) * xp.sqrt(backend.safe_divide(weights * earlier[0], weight))
-    return Part(
-        weight[..., None],
-        xp.broadcast_to(centre, rows.shape)[..., None, :],
-        means[..., None, :],
-        xp.cumulative_sum(surprise[..., :width, None] * surprise[..., None, :], axis=1),
-        xp.cumulative_sum(surprise[..., None, width:] ** 2, axis=1),
+    earlier_weight, earlier_means = delayed(backend, (weight, means))
+    gaps = (rows - earlier_means) * xp.sqrt(backend.safe_divide(weights * earlier_weight, weight))
+    scatter = Scatter(
+        xp.cumulative_sum(gaps[..., :n_features, None] * gaps[..., None, :], axis=1),
+        xp.cumulative_sum(gaps[..., None, n_features:] ** 2, axis=1),
+    )
+    shift = xp.broadcast_to(shift, rows.shape)
+    return Summary(weight[..., None], shift[..., None, :], means[..., None, :], scatter)
+
+
+def qr_prefixes(backend: Backend, n_features: int, rows: Array, weights: Array) -> Summary:
+    """The same with QR factors, which have no running sum and so are merged in a parallel scan."""
+    zero = backend.xp.zeros_like(rows[..., None, :])
+    blank = backend.full((*rows.shape[:2], n_features, rows.shape[-1]), 0)
+    factor = QRFactor(blank[..., :n_features], blank[..., n_features:], zero[..., n_features:])
+    singles = Summary(weights[..., None], rows[..., None, :], zero, factor, zero[..., :n_features])
+    return _scan(backend, singles)
+
+
+def merged(backend: Backend, first: Summary, second: Summary) -> Summary:
+    """`merge`, with a result that has the shapes of its parts."""
+    both = merge(backend, first, second)
+    return (
+        both._replace(spread=both.spread.reduced(backend))
+        if isinstance(both.spread, QRFactor)
+        else both
     )
 
 
-def first_present(backend: Backend, rows: Array, weights: Array) -> Array:
-    """The first row of each block that has a weight, (blocks, 1, p)."""
-    present = backend.cast(weights > 0, rows.dtype)
-    return backend.gather(rows, backend.xp.argmax(present, axis=1, keepdims=True), 1)
-
-
-def ends_of_blocks(backend: Backend, of_prefixes: Callable[..., T], *blocks: Array) -> T:
-    """For each row of the block that follows, what `of_prefixes` gives for its window's older rows."""
-    xp = backend.xp
-    backward = of_prefixes(*[xp.flip(array, axis=1) for array in blocks])
-    return map_arrays(lambda array: xp.flip(array, axis=1), shifted(backend, backward))
-
-
-def _scan(backend: Backend, parts: Part) -> Part:
-    """Join neighbours, find the prefixes of the pairs, and fill in those between: 2m joins."""
+def _scan(backend: Backend, parts: Summary) -> Summary:
+    """Merge neighbours, find the prefixes of the pairs, and fill in those between: 2m merges."""
     xp, count = backend.xp, parts.weight.shape[1]
     if count == 1:
         return parts
+
+    def interleave(even: Array, odd: Array) -> Array:
+        pairs = xp.stack([even, odd], axis=2)
+        return xp.reshape(pairs, (even.shape[0], -1, *even.shape[2:]))[:, :count, ...]
+
     padded = map_arrays(
         lambda array: xp.concat([array, 0 * array[:, : count % 2, ...]], axis=1), parts
     )
     even, odd = [map_arrays(lambda array, at=at: array[:, at::2, ...], padded) for at in (0, 1)]
-    odd = _scan(backend, join(backend, even, odd))
-    even = join(backend, shifted(backend, odd), even)
-    return map_arrays(
-        lambda a, b: xp.reshape(xp.stack([a, b], axis=2), (a.shape[0], -1, *a.shape[2:]))[
-            :, :count, ...
-        ],
-        even,
-        odd,
+    odd = _scan(backend, merged(backend, even, odd))
+    return map_arrays(interleave, merged(backend, delayed(backend, odd), even), odd)
+
+
+def first_present(backend: Backend, rows: Array, weights: Array) -> Array:
+    """The first row of each block that has a weight, (blocks, 1, p)."""
+    return backend.gather(
+        rows, backend.xp.argmax(backend.upcast(weights > 0), axis=1, keepdims=True), 1
     )
 
 
-def shifted(backend: Backend, parts: T) -> T:
-    """The parts that end just before each row."""
+def suffixes(backend: Backend, prefixes: Callable[..., T], *blocks: Array) -> T:
+    """For each row of the block that follows, what `prefixes` gives for its window's older rows."""
+    xp = backend.xp
+    backward = prefixes(*[xp.flip(array, axis=1) for array in blocks])
+    return map_arrays(lambda array: xp.flip(array, axis=1), delayed(backend, backward))
+
+
+def delayed(backend: Backend, prefixes: T) -> T:
+    """The prefixes that end just before each row."""
     xp = backend.xp
     return map_arrays(
         lambda array: xp.concat([xp.zeros_like(array[:, :1, ...]), array[:, :-1, ...]], axis=1),
-        parts,
+        prefixes,
     )
+
+
+def flattened(backend: Backend, tree: T) -> T:
+    """From (blocks, m, ...) to one leading axis."""
+    return map_arrays(lambda array: backend.xp.reshape(array, (-1, *array.shape[2:])), tree)

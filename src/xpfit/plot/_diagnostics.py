@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from xpfit._backend import backend_of
+from xpfit._data.read import read_data
 from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
-from xpfit._rows.read import read_data
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
 
@@ -156,13 +157,11 @@ def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tupl
     """Fitted values and residuals of the complete rows, each times the root of its weight."""
     fit, backend = getattr(fit, "fit", fit), backend_of(X)
     with backend.full_precision():
-        table = read_data(backend, X, y, weights, fit._design, missing="drop").table
-        table = table.subset(backend.from_host(np.flatnonzero(table.present_rows())))._replace(
-            terms=()
+        data = read_data(backend, X, y, weights, fit._spec, missing="drop").data
+        _, inputs, targets, weights = (
+            replace(data, X=data.X.without_terms()).without_absent_rows().block()
         )
-        inputs, targets, weights = table.block(0, table.rows)
-    values = on_host(fit.predict(inputs[:, : fit._design.inputs]), "X").reshape(table.rows, -1)[
-        :, target
-    ]
+    values = on_host(fit.predict(inputs.to_dense(backend)[:, : fit._spec.inputs]), "X")
+    values = values.reshape(len(values), -1)[:, target]
     scale = 1 if weights is None else np.sqrt(on_host(weights, "sample_weight")[:, 0])
     return values, scale * (on_host(targets, "y")[:, target] - values)

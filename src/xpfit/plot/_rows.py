@@ -8,11 +8,11 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from xpfit._backend import backend_of
-from xpfit._features.design import Design
+from xpfit._data.spec import ModelSpec
 from xpfit._features.term import locate_integer
-from xpfit._inputs.arrays import read_matrix
+from xpfit._inputs.arrays import as_matrix, read_array
 from xpfit._inputs.columns import Schema
-from xpfit._inputs.frames import check_indexes
+from xpfit._inputs.frames import check_indexes, is_frame, read_frame
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
@@ -106,8 +106,8 @@ def line(
     """
     check_indexes(X=X, y=y)
     fit = getattr(fit, "fit", fit)  # an Inference serves too
-    ax, (rows, schema) = axes_or_new(ax), _inputs(X, fit._design.schema)
-    column, name = _column(rows, schema or fit._design.schema, column)
+    ax, (rows, schema) = axes_or_new(ax), _inputs(X, fit._spec.schema)
+    column, name = _column(rows, schema or fit._spec.schema, column)
     values = rows[:, column]
     if y is not None:
         scatter(ax, values, on_host(y, "y"), "data")
@@ -123,13 +123,15 @@ def line(
 
 
 def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
+    if is_frame(X):
+        columns = read_frame(X, "X", schema)
+        return columns.to_array().astype(float), columns.schema
     backend = backend_of(X)
-    rows, schema = read_matrix(backend, X, schema)
-    return backend.to_host(backend.upcast(rows)), schema
+    return backend.to_host(backend.upcast(as_matrix(read_array(backend, X, "X")))), None
 
 
 def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, str]:
-    labels = Design(rows.shape[-1], (), schema).labels
+    labels = ModelSpec(rows.shape[-1], (), schema).labels
     at = labels.index(column) if column in labels else column
     if not isinstance(column, str) and str(column) in labels:
         at = locate_integer(column, labels, len(labels), "The plot takes")

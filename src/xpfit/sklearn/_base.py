@@ -11,12 +11,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from xpfit._backend import HOST, adopt, backend_of
+from xpfit._backend import HOST, backend_of
+from xpfit._data.dask import is_dask
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.frames import as_frame, check_indexes, is_frame
 from xpfit._model.result import Fit
-from xpfit._streams.dask import is_dask
-from xpfit._types import Array
 
 
 class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -64,7 +63,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             hasattr(self, "feature_names_in_") and isinstance(X.columns[0], str)
         ):
             # For scikit-learn, only text is a name. Other columns are matched by position.
-            schema = None if reset or not hasattr(self, "fit_") else self.fit_._design.schema
+            schema = None if reset or not hasattr(self, "fit_") else self.fit_._spec.schema
             names = [field.name for field in schema or ()] or [f"x{at}" for at in range(X.shape[1])]
             X = X.set_axis(names, axis=1)
         return X
@@ -148,5 +147,5 @@ def total_weight(X: Any, weights: Any) -> float:
     return total if 0 < total < np.inf else 1.0  # the fit will say what is wrong with them
 
 
-def on_host(array: Array) -> Any:
-    return adopt(HOST, array, np.empty(0))
+def on_host(array: Any) -> Any:
+    return backend_of(array).to_host(array)

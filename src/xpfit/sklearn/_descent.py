@@ -6,15 +6,17 @@ import numbers
 from dataclasses import fields
 from typing import Any, Self
 
+import numpy as np
 from sklearn.utils import check_random_state
 
 import xpfit
 from xpfit._backend import backend_of
+from xpfit._data.dask import is_dask
 from xpfit._inputs.options import check_choice
-from xpfit._model.online import Seen, observe, one_more_epoch, steps_per_epoch
-from xpfit._solvers import SOLVERS
+from xpfit._model.observations import RowOptions
+from xpfit._model.online import Seen, one_more_epoch, steps_per_epoch, take_in
 from xpfit._solvers.descent.driver import Descent
-from xpfit._streams.dask import is_dask
+from xpfit._solvers.select import SOLVERS
 from xpfit.sklearn._base import Estimator, has_no_rows
 
 
@@ -79,8 +81,8 @@ class GDRegressor(Estimator):
         fit = xpfit.fit(X, y, solver=solver, **self._options(weights))
         seen = None
         if not is_dask(X):
-            data, seen = observe(X, y, weights, (), self.fit_intercept, None)
-            seen = seen._replace(steps=int(fit.n_iter) * steps_per_epoch(data, solver))
+            observed, seen = take_in(X, y, weights, RowOptions((), self.fit_intercept), None)
+            seen = seen._replace(steps=int(fit.n_iter) * steps_per_epoch(observed, solver))
         return self._record(fit, fit.cost_history, seen)
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
@@ -114,7 +116,7 @@ class GDRegressor(Estimator):
         kind: Any = type(SOLVERS[check_choice("solver", self.solver, descents)])
         seed = self.random_state
         if not isinstance(seed, numbers.Integral):
-            seed = check_random_state(seed).randint(2**31)
+            seed = check_random_state(seed).randint(np.iinfo(np.int32).max + 1)
         settings = self.get_params() | {"seed": int(seed) + epochs_before}
         return kind(**{field.name: settings[field.name] for field in fields(kind) if field.init})
 

@@ -9,12 +9,14 @@ import numpy as np
 
 import xpfit
 from xpfit._backend import backend_of
+from xpfit._data.dask import is_dask
+from xpfit._data.source import Dims
 from xpfit._inputs.arrays import is_live, read_array, refuse_live
 from xpfit._inputs.options import check_number
-from xpfit._model.fitting import fit_summarised
-from xpfit._rows.read import read_data
-from xpfit._streams.dask import is_dask
-from xpfit._streams.moments import Moments
+from xpfit._model.fitting import fit_observed
+from xpfit._model.observations import RowOptions, read_rows
+from xpfit._solvers.select import repays_summary, select
+from xpfit._stats.moments import Moments
 from xpfit.sklearn._base import Estimator, has_no_rows, on_host, total_weight
 from xpfit.sklearn._spectrum import singular_values
 
@@ -27,7 +29,7 @@ class _Exact(Estimator):
         (rows, width), options = X.shape, self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         kept: Any = None
-        large = rows * width > 2**16 and rows > 2 * width
+        large = repays_summary(Dims(rows, width, 0))
         if rows > width and not large and type(X) is np.ndarray:
             # Cheaper than moments that may never be used.
             kept = tuple(
@@ -40,7 +42,7 @@ class _Exact(Estimator):
             fixed = [backend_of(one).detach(one) for one in (X, y, weights)]
             kept = xpfit.moments(*fixed[:2], sample_weight=fixed[2])
         fit = (
-            fit_summarised(X, y, weights, kept, **options)
+            _fit_summarised(X, y, weights, kept, **options)
             if large and kept.count and not any(map(is_live, (X, y, weights)))
             else xpfit.fit(X, y, sample_weight=weights, **options)
         )
@@ -81,6 +83,26 @@ class _Exact(Estimator):
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         self.n_iter_ = max(1, int(fit.n_iter))
         return self._adopt(fit)
+
+
+def _fit_summarised(
+    X: Any,
+    y: Any,
+    weights: Any,
+    total: Moments,
+    fit_intercept: bool,
+    positive: bool,
+    l1: Any = 0,
+    l2: Any = 0,
+) -> xpfit.Fit[Any]:
+    """The exact fit of rows whose moments are at hand. They are read only to refine it."""
+    backend = backend_of(X)
+    total = total if fit_intercept else total._in_columns(total._spec.without_intercept())
+    with backend.full_precision():
+        observed = read_rows(backend, X, y, weights, RowOptions(total._spec, fit_intercept))
+        observed = observed._replace(sample=observed.sample.with_summary(total._summary))
+        penalty = observed.read_penalty(l1, l2, positive)
+        return fit_observed(observed, penalty, select(observed.sample, penalty))
 
 
 class LinearRegression(_Exact):
@@ -130,14 +152,16 @@ class LinearRegression(_Exact):
         """The singular values of the centred and weighted X."""
         if self._moments is None:
             return self._singular
-        return singular_values(self._moments._stand_in(self.fit_intercept), self._moments.weight)
+        return singular_values(self._moments._sample(self.fit_intercept), self._moments.weight)
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         self.rank_ = int(fit.rank)  # type: ignore[arg-type]
         if self._kept is None:
             X, y, weights = data
-            table = read_data(backend_of(X), X, y, weights, intercept=self.fit_intercept).table
-            self._singular = singular_values(table, total_weight(X, weights))
+            sample = read_rows(
+                backend_of(X), X, y, weights, RowOptions((), self.fit_intercept)
+            ).sample
+            self._singular = singular_values(sample, total_weight(X, weights))
         return self._adopt(fit)
 
 

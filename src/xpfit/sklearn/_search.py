@@ -14,12 +14,13 @@ from sklearn.model_selection import GridSearchCV, check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
 from xpfit._inputs.options import check_count, check_number
-from xpfit._inputs.penalty import Penalty
-from xpfit._model.sources import Source, open_source
-from xpfit._rows.summary import Summary
-from xpfit._selection.grid import Grid, check_points, read_values, zeroing_l1
-from xpfit._selection.loo import LeaveOneOut, precise_summary
-from xpfit._selection.validation import CrossValidation, validate
+from xpfit._model.observations import Observations, RowOptions, observe
+from xpfit._objective.penalty import Grid, Penalty
+from xpfit._selection.grid import check_points, l1_max, pattern_of, read_values
+from xpfit._selection.loo import LeaveOneOut, for_leverages
+from xpfit._selection.validation import choose, try_grid
+from xpfit._stats.sample import Sample
+from xpfit._types import given
 from xpfit.sklearn._base import Estimator, on_host, total_weight
 from xpfit.sklearn._exact import Ridge, check_ratio
 
@@ -57,9 +58,8 @@ class _Search(Estimator):
         return None
 
     def _open(self, X: Any, y: Any, weights: Any) -> Any:
-        return open_source(
-            X, y, weights, (), self.fit_intercept, "raise", False, "sklearn", rows=True
-        )
+        options = RowOptions((), self.fit_intercept, "raise", False)
+        return observe(type(self).__name__, X, y, weights, options, needs_rows=True)
 
 
 class RidgeCV(_Search):
@@ -125,12 +125,13 @@ class RidgeCV(_Search):
             return self._fit_by_folds(X, y, _with_weights(params, weights), alphas)
         weight = total_weight(X, weights)
         apart = self.alpha_per_target and len(y.shape) == 2 and y.shape[1] > 1
-        grid = Grid(0 * alphas, alphas / weight, Penalty())
-        with self._open(X, y, weights) as source:
+        with self._open(X, y, weights) as observed:
+            grid = Grid(0 * alphas, alphas / weight, pattern_of(observed.sample, Penalty()))
             if self.scoring is not None or self.store_cv_results:
-                scores = self._score_each_row(source, grid, apart, routed)
+                scores = self._score_each_row(observed, grid, apart, routed)
             if self.scoring is None:
-                found = validate(source, lambda _: grid, "loo", None, apart, False)
+                trials = try_grid(observed.sample, lambda _: grid, "loo", per_target=apart)
+                found = choose(observed, trials, apart, grid[:2])
                 scores = -on_host(found.errors) * (weight / X.shape[0])
         self.alpha_, self.best_score_ = alphas[scores.argmax(axis=0)], scores.max(axis=0)
         if self.scoring is None:
@@ -139,12 +140,10 @@ class RidgeCV(_Search):
             Ridge(self.alpha_, fit_intercept=self.fit_intercept).fit(X, y, weights).fit_
         )
 
-    def _score_each_row(self, source: Source, grid: Grid, apart: bool, routed: Any) -> Any:
-        table = source.table
-        summary = precise_summary(table, source.design)
-        errors = LeaveOneOut(table, source.design, summary, grid).errors()
-        y = on_host(table.backend.upcast(table.y))
-        weights = None if table.weights is None else on_host(table.weights)[:, 0]
+    def _score_each_row(self, observed: Observations, grid: Grid, apart: bool, routed: Any) -> Any:
+        data, errors = observed.data, LeaveOneOut(for_leverages(observed.sample), grid).errors()
+        y = on_host(data.backend.upcast(given(data.y).to_dense(data.backend)))
+        weights = None if data.weights is None else on_host(data.weights.values)[:, 0]
         predictions = y[:, None, :] + errors
         if self.store_cv_results:
             kept = (
@@ -152,7 +151,7 @@ class RidgeCV(_Search):
                 if self.scoring
                 else errors**2 * (1 if weights is None else weights[:, None, None])
             )
-            self.cv_results_ = kept[..., 0] if source.flat else kept.mT
+            self.cv_results_ = kept[..., 0] if observed.flat else kept.mT
         if self.scoring is None:
             return None
         scorer = check_scoring(self, self.scoring)
@@ -267,21 +266,24 @@ class ElasticNetCV(_Search):
                 folds.split(np.empty((X.shape[0], 0)), on_host(y), **routed.splitter.split)
             )
         ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
-        base, tried = Penalty(positive=self.positive), []
-        automatic = isinstance(self.alphas, numbers.Integral)
-        with self._open(X, y, weights) as source:
-            count = self.alphas if automatic else np.size(self.alphas)
-            check_points(source.table, len(ratios) * int(count))
+        automatic, tried = isinstance(self.alphas, numbers.Integral), []
 
-            def make_grid(summary: Summary | None) -> Grid:
-                def largest() -> Any:
-                    return zeroing_l1(source.table, source.design, summary, base).max()
+        def make_grid(sample: Sample) -> Grid:
+            fixed = Penalty(positive=self.positive)
+            tried.append(alphas := self._alphas(ratios, lambda: l1_max(sample, fixed).max()))
+            return Grid(
+                (alphas * ratios).ravel(),
+                (alphas * (1 - ratios)).ravel(),
+                pattern_of(sample, fixed),
+            )
 
-                alphas = self._alphas(ratios, largest)
-                tried.append(alphas)
-                return Grid((alphas * ratios).ravel(), (alphas * (1 - ratios)).ravel(), base)
-
-            found: CrossValidation[Any] = validate(source, make_grid, folds, None, False, False)
+        with self._open(X, y, weights) as observed:
+            check_points(
+                observed.sample,
+                len(ratios) * int(self.alphas if automatic else np.size(self.alphas)),
+            )
+            trials = try_grid(observed.sample, make_grid, folds)
+            found = choose(observed, trials, False, trials.grid[:2])
         row, column = np.unravel_index(found.best_index, tried[0].shape)
         self.alpha_, self.l1_ratio_ = tried[0][row, column], ratios[row, 0]
         self.alphas_ = tried[0] if len(ratios) > 1 and automatic else tried[0][0]

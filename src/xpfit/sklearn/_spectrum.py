@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import math
 
-from xpfit._rows.table import Table
-from xpfit._rows.triangle import balanced_rows
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Problem
+from xpfit._stats.sample import Sample
 from xpfit._types import Array
 
 
-def singular_values(table: Table, weight: float) -> Array:
+def singular_values(sample: Sample, weight: float) -> Array:
     """Of the centred rows, each times the root of its weight, if the weights sum to `weight`."""
-    backend, xp = table.backend, table.backend.xp
+    backend, xp = sample.backend, sample.backend.xp
     with backend.full_precision():
-        x = balanced_rows(backend.detach(table))[0]
-        size = backend.power_of_two(xp.max(xp.abs(x), keepdims=True))
-        x = x / size
-        # For a wide table the Gram matrix is far cheaper, and only the small values suffer.
-        values = (
-            backend.linalg.svd(x)[1]
-            if x.shape[0] > x.shape[1]
-            else xp.flip(xp.sqrt(xp.abs(backend.linalg.eigh(x @ x.mT)[0])))
-        )
-        return backend.cast(values * size * math.sqrt(weight), table.precision)[:, 0]
+        sample = backend.detach(sample)
+        stats = sample.statistics(gram=False)
+        root = Problem(sample.precision, stats, Penalty(), sample.data).operator.root()
+        root = (root.mT * stats.coordinates.x_unit).mT
+        size = backend.power_of_two(xp.max(xp.abs(root), keepdims=True))
+        x = root / size
+        if sample.dims.is_wide:  # the Gram matrix is far cheaper, and only the small values suffer
+            values = xp.flip(xp.sqrt(xp.abs(backend.linalg.eigh(x @ x.mT)[0])))
+        else:
+            values = backend.linalg.svd(x)[1]
+        return backend.cast(values * size * math.sqrt(weight), sample.precision.result)[:, 0]

@@ -1,1 +1,1 @@
-"""Gradient descent. θ is the coefficients with the level below them: (..., d + 1, k)."""
+"""Gradient descent. θ is the coefficients with the centred intercept below them: (..., d + 1, k)."""

@@ -8,14 +8,17 @@ from typing import Any, ClassVar, NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._inputs.options import check_number
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.table import Table
 from xpfit._solvers.descent.conjugate import Directions, minimise_along, no_directions
 from xpfit._solvers.descent.driver import Descent
-from xpfit._solvers.descent.objective import Objective, Point, top_curvature
+from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue
 from xpfit._solvers.descent.schedule import Rate
 from xpfit._solvers.descent.state import Method
-from xpfit._types import Array
+from xpfit._types import Array, given
+
+#: Steps that run between two looks at the cost, and the values that their iterates may fill: 2 MB.
+_MOST_AT_ONCE, _ITERATE_VALUES = 1024, 2**18
+#: Power iteration is from below, so a rate stays this far under one over its eigenvalue.
+_POWER_STEPS, _RATE_MARGIN = 20, 0.9
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class BatchGD(Descent):
     momentum: float | None = None
     precondition: bool = True
 
+    needs = "products"
+    takes_l1 = True
     default_tol: ClassVar[float] = 1e-6
     is_gradual: ClassVar[bool] = True
 
@@ -59,19 +64,10 @@ class BatchGD(Descent):
         if self.momentum is not None:
             check_number("momentum", self.momentum, below=1)
 
-    def check(self, penalty: Penalty) -> None:
-        """It takes every penalty."""
-
-    def needs_square(self, table: Table, penalty: Penalty) -> bool:
-        """The covariances give the same steps at O(d²) each, if there are enough to repay them."""
-        steps = self.epoch_limit if self.is_unrolled else min(self.epoch_limit, 40)
-        light = table.width <= 512 or table.width <= table.rows / 80
-        return light and table.width <= table.rows and steps >= 3 + table.width / 30
-
     def method(self, objective: Objective) -> Method:
         if self.is_unrolled or self.momentum is not None:
             return _Steps(float(self.momentum) if self.momentum else None, self.is_unrolled)
-        return _Conjugate() if objective.problem.penalty.is_smooth else _Nesterov()
+        return _ConjugateGradients() if objective.problem.penalty.is_smooth else _Fista()
 
     def steps_per_epoch(self, objective: Objective) -> int:
         return 1
@@ -81,13 +77,15 @@ class BatchGD(Descent):
             return 1
         if objective.backend.traced:
             return self.epoch_limit
-        return int(max(1, min(1024, 2**18 // math.prod(objective.anchor.theta.shape))))
+        return max(
+            1, min(_MOST_AT_ONCE, _ITERATE_VALUES // math.prod(objective.anchor.theta.shape))
+        )
 
     def stable_rate(self, objective: Objective) -> Array:
         return _safe_rate(objective)
 
     @property
-    def overshoot(self) -> float:
+    def stability_limit(self) -> float:
         return 2 * (1 + (self.momentum or 0.0))
 
 
@@ -97,86 +95,90 @@ class _Steps(NamedTuple):
     momentum: float | None
     rate_is_given: bool
 
-    def begin(self, objective: Objective, point: Point) -> tuple[Array, Array]:
+    name: str = "gradient descent"
+
+    def begin(self, objective: Objective, point: Point) -> tuple[Array | None, Array | None]:
         velocity = None if self.momentum is None else 0 * point.gradient
         return velocity, None if self.rate_is_given else _safe_rate(objective)
 
     def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
-    ) -> tuple[Point, Any, Array]:
-        backend, (velocity, rate) = objective.backend, memory
-        smooth = objective.problem.penalty.is_smooth
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
+    ) -> tuple[Point, Any, Array | None]:
+        backend, preconditioner, (velocity, rate) = (
+            objective.backend,
+            objective.preconditioner,
+            memory,
+        )
+        is_smooth, momentum = objective.problem.penalty.is_smooth, self.momentum
 
         def move(
-            theta: Array, velocity: Array, gradient: Array, stride: Array
-        ) -> tuple[Array, Array]:
-            if velocity is not None:
-                gradient = velocity = self.momentum * velocity + gradient
-            theta = theta - stride * gradient
-            return theta if smooth else _shrink(objective, theta, stride), velocity
+            theta: Array, velocity: Any, gradient: Array, step_size: Array
+        ) -> tuple[Array, Any]:
+            if momentum is not None:
+                gradient = velocity = momentum * velocity + gradient
+            theta = theta - step_size * gradient
+            return theta if is_smooth else _prox(objective, theta, step_size), velocity
 
         if rates is None or rates.shape[0] == 1:
-            stride = (rate if rates is None else rates) * objective.metric
-            theta, velocity = move(point.theta, velocity, point.gradient, stride)
+            step_size = (rate if rates is None else rates) * preconditioner
+            theta, velocity = move(point.theta, velocity, point.gradient, step_size)
             return objective.at(theta), (velocity, rate), None
 
-        hessian, anchor = objective.hessian, objective.anchor
-        add_product = backend.products.add_product(point.theta)
-        origin = anchor.gradient - hessian @ anchor.theta
+        hessian, add_product = given(objective.hessian), backend.products.add_product(point.theta)
+        at_zero = objective.anchor.gradient - hessian @ objective.anchor.theta
 
-        def step(state: tuple[Array, Array], stride: Array) -> tuple[tuple[Array, Array], Array]:
-            state = move(*state, add_product(origin, hessian, state[0], 1), stride)
+        def step(state: tuple[Array, Any], step_size: Array) -> tuple[tuple[Array, Any], Array]:
+            state = move(*state, add_product(at_zero, hessian, state[0], 1), step_size)
             return state, state[0]
 
-        strides = backend.xp.reshape(rates, (-1,) + (1,) * objective.metric.ndim) * objective.metric
-        (theta, velocity), trail = backend.flow.scan(step, (point.theta, velocity), strides)
-        return objective.at(theta), (velocity, rate), trail
+        step_sizes = backend.xp.reshape(rates, (-1,) + (1,) * preconditioner.ndim) * preconditioner
+        (theta, velocity), iterates = backend.flow.scan(step, (point.theta, velocity), step_sizes)
+        return objective.at(theta), (velocity, rate), iterates
 
 
-class _Conjugate(NamedTuple):
+class _ConjugateGradients(NamedTuple):
+    name: str = "conjugate gradients"
+
     def begin(self, objective: Objective, point: Point) -> Directions:
         return no_directions(objective, point.theta)
 
     def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
-    ) -> tuple[Point, Any, Array]:
-        _, lowest, memory = minimise_along(
-            objective, point.theta, objective.metric * point.gradient, memory
-        )
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
+    ) -> tuple[Point, Any, None]:
+        direction = objective.preconditioner * point.gradient
+        _, lowest, memory = minimise_along(objective, point.theta, direction, memory)
         return lowest, memory, None
 
 
-class _Nesterov(NamedTuple):
-    """Proximal steps with momentum (FISTA), which restarts whenever it points uphill."""
+class _Fista(NamedTuple):
+    """Proximal steps with Nesterov's momentum t / (t + 3), which restarts whenever it points uphill."""
+
+    name: str = "fista"
 
     def begin(self, objective: Objective, point: Point) -> tuple[Point, Array, Array]:
         return point, 0 * point.cost, _safe_rate(objective)
 
     def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
-    ) -> tuple[Point, Any, Array]:
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
+    ) -> tuple[Point, Any, None]:
         backend, (previous, age, rate) = objective.backend, memory
-        momentum = age / (age + 3)
+        momentum, step_size = age / (age + 3), rate * objective.preconditioner
         ahead = point.theta + momentum * (point.theta - previous.theta)
         gradient = point.gradient + momentum * (point.gradient - previous.gradient)
-        theta = _shrink(
-            objective, ahead - rate * objective.metric * gradient, rate * objective.metric
+        theta = _prox(objective, ahead - step_size * gradient, step_size)
+        slopes = backend.safe_divide(
+            (ahead - theta) * (theta - point.theta), objective.preconditioner
         )
-        uphill = (
-            backend.sum(
-                backend.safe_divide((ahead - theta) * (theta - point.theta), objective.metric)
-            )
-            > 0
-        )
-        return objective.at(theta), (point, backend.xp.where(uphill, 0.0, age + 1), rate), None
+        age = backend.xp.where(backend.sum(slopes) > 0, 0.0, age + 1)
+        return objective.at(theta), (point, age, rate), None
 
 
-def _shrink(objective: Objective, theta: Array, stride: Array) -> Array:
+def _prox(objective: Objective, theta: Array, step_size: Array) -> Array:
     backend = objective.backend
-    coef = objective.problem.penalty.shrink(backend, theta[..., :-1, :], stride[..., :-1, :])
+    coef = objective.problem.penalty.prox(backend, theta[..., :-1, :], step_size[..., :-1, :])
     return backend.concat([coef, theta[..., -1:, :]], -2)
 
 
 @kernel
 def _safe_rate(objective: Objective) -> Array:
-    return objective.backend.safe_divide(0.9, top_curvature(objective, 20))
+    return objective.backend.safe_divide(_RATE_MARGIN, top_eigenvalue(objective, _POWER_STEPS))

@@ -11,17 +11,20 @@ import numpy as np
 from xpfit._backend import is_array
 from xpfit._errors import DivergenceError, warn_unconverged
 from xpfit._inputs.options import check_count, check_flag, check_number
-from xpfit._inputs.penalty import Penalty
+from xpfit._objective.problem import Problem, Solution
 from xpfit._progress import track
-from xpfit._rows.moments import Scaling
-from xpfit._rows.residuals import skip_centring
-from xpfit._solvers.descent.coordinates import finish, set_out
+from xpfit._solvers.base import Solver
 from xpfit._solvers.descent.objective import Objective
+from xpfit._solvers.descent.preconditioner import Scaling, preconditioned, restored
 from xpfit._solvers.descent.schedule import Rate, rates
 from xpfit._solvers.descent.state import Method, State, advance, begin
 from xpfit._solvers.descent.stopping import Rule, add_unstable, check, judge
-from xpfit._solvers.problem import Problem, Solution, Solver
 from xpfit._types import Array
+
+#: The documented defaults: epochs at a given rate, and the most for a descent that tunes itself.
+_GIVEN_EPOCHS, _MOST_EPOCHS = 500, 2000
+#: Stands for a rate of zero, at which no curvature is unstable.
+_TINY_RATE = 1e-30
 
 
 class Descent(Solver):
@@ -32,9 +35,9 @@ class Descent(Solver):
     tol: float | None
     precondition: bool
 
-    is_descent: ClassVar[bool] = True
+    is_descent = True
     default_tol: ClassVar[float]
-    #: Whether an epoch's gain hints at the gap that is left, as it does for small steps.
+    #: Whether an epoch's decrease hints at the gap that is left, as it does for small steps.
     is_gradual: ClassVar[bool] = False
 
     @abstractmethod
@@ -50,7 +53,7 @@ class Descent(Solver):
         return 1
 
     @property
-    def overshoot(self) -> float:
+    def stability_limit(self) -> float:
         """Steps diverge once rate times curvature is above this."""
         return 2.0
 
@@ -85,51 +88,62 @@ class Descent(Solver):
 
     @property
     def epoch_limit(self) -> int:
-        return int(self.epochs or (500 if self.is_unrolled else 2000))
+        return int(self.epochs or (_GIVEN_EPOCHS if self.is_unrolled else _MOST_EPOCHS))
 
-    def traceable_alternative(self, penalty: Penalty) -> str | None:
+    @property
+    def traceable_alternative(self) -> str | None:
         return "a learning_rate and epochs, and no tol" if self.stops_itself else None
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        backend, given = problem.backend, problem.table.centre
-        objective = set_out(self.prepared(problem), self.precondition, self.is_unrolled)
-        posed = objective.problem
-        objective = objective._replace(
-            problem=posed._replace(table=skip_centring(posed.table, posed.moments))
-        )
-        method = self.method(objective)
+        objective = preconditioned(self.prepared(problem), self.precondition, self.is_unrolled)
+        objective = objective._replace(problem=objective.problem.for_many_passes())
+        method, tol = self.method(objective), float(self.tol or self.default_tol)
         start = begin(objective, method, self.is_unrolled)
-        tol = float(self.tol or self.default_tol)
         rule = Rule(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
+        end, history = self._run(objective, method, start, rule, progress)
 
-        def step(carry: tuple[State, Array], leg: Array) -> tuple[tuple[State, Array], Array]:
-            state, epoch, costs = advance(objective, method, *carry, leg)
-            state = state if rule is None else check(objective, carry[0], state, rule)
-            return (state, epoch), costs
-
-        at_once = 1 if rule else self.epochs_at_once(objective)
-        steps = self.steps_per_epoch(objective)
-        legs = rates(backend, self.learning_rate, self.epoch_limit, steps, at_once)
-        unit = "epoch" if at_once == 1 else f" × {at_once} epochs"
-        (state, _), history = backend.flow.scan_while(
-            step,
-            (start, backend.from_host([0], backend.index_dtype)),
-            track(legs, -(-self.epoch_limit // at_once), unit, backend, progress),
-            lambda carry: carry[0].going,
-        )
-
-        failed, converged = judge(objective, start, state, tol, rule is not None)
+        failed, converged = judge(objective, start, end, tol, rule is not None)
         if self.is_unrolled and history.shape[-1] > 1:
             rate: Any = self.learning_rate
             if callable(rate):
-                rate = rate(history.shape[-1] * steps - 1) + 1e-30
-            failed = add_unstable(
-                objective, state.point, history, (failed, converged), self.overshoot / rate
-            )
-        if not backend.traced:
+                rate = rate(history.shape[-1] * self.steps_per_epoch(objective) - 1) + _TINY_RATE
+            limit = self.stability_limit / rate
+            failed = add_unstable(objective, end.point, history, (failed, converged), limit)
+        if not problem.backend.traced:
             self._report(objective, failed, converged)
-        plane = finish(objective, state.point.theta, failed, given)
-        return Solution(plane, history=history, steps=state.steps, converged=converged)
+        params, intercept = restored(objective, end.point.theta, failed, problem.coordinates)
+        return Solution(params, intercept, None, history, end.n_epochs, converged, method.name)
+
+    def _run(
+        self,
+        objective: Objective,
+        method: Method,
+        start: State,
+        rule: Rule | None,
+        progress: bool | None,
+    ) -> tuple[State, Array]:
+        """The last state, and the cost after each epoch."""
+        backend, at_once = objective.backend, 1 if rule else self.epochs_at_once(objective)
+
+        def step(
+            carry: tuple[State, Array], rates: Array | None
+        ) -> tuple[tuple[State, Array], Array]:
+            state, epoch, costs = advance(objective, method, *carry, rates)
+            return (
+                state if rule is None else check(objective, carry[0], state, rule),
+                epoch,
+            ), costs
+
+        n_steps = self.steps_per_epoch(objective)
+        each = rates(backend, self.learning_rate, self.epoch_limit, n_steps, at_once)
+        unit = "epoch" if at_once == 1 else f" × {at_once} epochs"
+        (end, _), history = backend.flow.scan_while(
+            step,
+            (start, backend.from_host([0], backend.index_dtype)),
+            track(each, -(-self.epoch_limit // at_once), unit, backend, progress),
+            lambda carry: carry[0].going,
+        )
+        return end, history
 
     def _report(self, objective: Objective, failed: Array, converged: Array) -> None:
         backend = objective.backend

@@ -1,120 +1,139 @@
-"""One stochastic pass over the rows."""
+"""One stochastic pass over the rows, a block of runs at a time."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from xpfit._backend import Backend
-from xpfit._rows.table import Table
-from xpfit._solvers.descent.objective import Objective, with_level
+from xpfit._data.dataset import Dataset
+from xpfit._solvers.descent.objective import Objective, with_intercept
 from xpfit._solvers.descent.order import shuffled
 from xpfit._solvers.descent.runs import Steps, take_steps
-from xpfit._types import Array
+from xpfit._types import Array, Index, given
+
+#: A block is held three times, in float64: as it is read, with its ones, and scaled.
+_BYTES_PER_VALUE = 3 * 8
 
 
-class Sweep(NamedTuple):
+class Batching(NamedTuple):
     """How the rows are grouped into steps."""
 
     batch_size: int
     #: Steps in one triangular solve.
     run: int
     #: An array of the seed's digits, or None to keep the rows in order.
-    seed: Array
+    seed: Array | None
 
-    def steps(self, rows: int) -> int:
-        return -(-rows // self.batch_size)
+    def n_steps(self, n_rows: int) -> int:
+        return -(-n_rows // self.batch_size)
+
+
+class Schedule(NamedTuple):
+    """Functions of the step numbers within an epoch, as a column."""
+
+    rate: Callable[[Array], Array]
+    #: The weight of each step's result in the average, or None for no average.
+    emphasis: Callable[[Array], Array] | None
+
+
+class Progress(NamedTuple):
+    theta: Array
+    #: The emphasised sum of the values of θ on the way, and the sum of the emphasis.
+    total: Array
+    weight: Array
 
 
 def run_epoch(
-    objective: Objective,
-    sweep: Sweep,
-    theta: Array,
-    epoch: Array,
-    rate_at: Callable[[Array], Array],
-    emphasis_at: Callable[[Array], Array] | None,
-) -> tuple[Array, Array, Array]:
-    """θ after the epoch, the emphasised sum of its values on the way, and the sum of the emphasis.
-
-    Both functions take step numbers within the epoch, as a column.
-    """
-    backend, table = objective.backend, objective.problem.table
-    sums = (None, None) if emphasis_at is None else (0 * theta, 0 * theta[..., :1, :1])
-    state, steps = (backend.cast(theta, table.dtype), *sums), 0
-    for piece in [table] if table.pieces is None else table.each_piece():
-        state = _run_piece(objective, piece, sweep, state, (epoch, steps), rate_at, emphasis_at)
-        steps += sweep.steps(piece.rows)
-    return backend.upcast(state[0]), state[1], state[2]
-
-
-def _run_piece(
-    objective: Objective,
-    table: Table,
-    sweep: Sweep,
-    state: tuple[Array, Array, Array],
-    clock: tuple[Array, int],
-    rate_at: Callable[[Array], Array],
-    emphasis_at: Callable[[Array], Array] | None,
-) -> tuple[Array, Array, Array]:
-    """`clock` is the epoch, and the steps that it has had before this piece."""
-    backend, xp, theta, (epoch, before) = objective.backend, objective.backend.xp, state[0], clock
-    dtype, rows, size = table.dtype, table.rows, sweep.batch_size
-    l2, batch = objective.problem.penalty.l2, objective.problem.batch
-    metric = objective.metric
-    stiffness = None if l2 is None else backend.cast(metric * with_level(backend, l2, 0.0), dtype)
-    metric = backend.cast(metric, dtype)
-    row_at = None if sweep.seed is None else shuffled(backend, rows, sweep.seed, epoch)
-
-    # Blocks are all alike. The last is filled up with rows that have no effect.
-    run_rows = sweep.run * size
-    runs = -(-rows // run_rows)
-    per_row = math.prod(batch) * max(table.width + theta.shape[-1], run_rows * (sweep.run > 1) // 2)
-    blocks = (
-        1
-        if table.whole
-        else -(-runs // max(1, backend.sizes.block_bytes // (24 * per_row * run_rows)))
+    objective: Objective, batching: Batching, theta: Array, epoch: Array, schedule: Schedule
+) -> Progress:
+    backend, problem, n_steps = objective.backend, objective.problem, 0
+    state = Progress(
+        backend.cast(theta, problem.precision.working), 0 * theta, 0 * theta[..., :1, :1]
     )
-    runs = -(-runs // blocks)
-    block_steps = runs * sweep.run
+    for part in given(problem.data).in_coordinates(problem.coordinates).parts():
+        state = _run_part(objective, part, batching, state, (epoch, n_steps), schedule)
+        n_steps += batching.n_steps(part.dims.n_rows)
+    return state._replace(theta=backend.upcast(state.theta))
+
+
+def _run_part(
+    objective: Objective,
+    data: Dataset,
+    batching: Batching,
+    state: Progress,
+    clock: tuple[Array, int],
+    schedule: Schedule,
+) -> Progress:
+    """`clock` is the epoch, and the steps that it has had before this part."""
+    backend, xp, (epoch, before) = objective.backend, objective.backend.xp, clock
+    dtype, n_rows, size = data.precision.working, data.dims.n_rows, batching.batch_size
+    l2, batch = objective.problem.penalty.l2, objective.problem.batch
+    decay = None if l2 is None else objective.preconditioner * with_intercept(backend, l2, 0.0)
+    decay = None if decay is None else backend.cast(decay, dtype)
+    preconditioner = backend.cast(objective.preconditioner, dtype)
+    row_at = None if batching.seed is None else shuffled(backend, n_rows, batching.seed, epoch)
+    n_blocks, n_runs = _blocks_and_runs(data, batching, math.prod(batch))
+    block_steps = n_runs * batching.run
 
     def in_runs(values: Array) -> Array:
         values = values[(None,) * (len(batch) + 2 - values.ndim) + (...,)]
         if values.shape[-2] == 1:
             return values[None, ...]
-        split = xp.reshape(values, (*values.shape[:-2], runs, -1, values.shape[-1]))
+        split = xp.reshape(values, (*values.shape[:-2], n_runs, -1, values.shape[-1]))
         return backend.moveaxis(split, -3, 0) if batch else split
 
-    def step_block(state: tuple[Array, Array, Array], index: Any) -> tuple[Array, Array, Array]:
-        theta, total, weight = state
-        position = backend.arange(block_steps * size) + index * (block_steps * size)
-        inside = None
-        if table.masked or not isinstance(index, int) or (index + 1) * block_steps * size > rows:
-            inside = position < rows
+    def step_block(state: Progress, index: Index) -> Progress:
+        position, inside = backend.arange(block_steps * size) + index * (block_steps * size), None
+        is_full = isinstance(index, int) and (index + 1) * block_steps * size <= n_rows
+        if data.has_absent_rows or not is_full:
+            inside = position < n_rows
             position = xp.where(inside, position, 0)
-        x, y, weights = table.take(position if row_at is None else row_at(position))
-        present = backend.full((1, 1), 1, dtype)
-        shares = present / size
+        block = data.block(position if row_at is None else row_at(position))
+        counts = backend.full((1, 1), 1, dtype)
+        shares = counts / size
         if inside is not None:
-            counted = inside[:, None] & (weights != 0) if table.masked else inside[:, None]
-            shares, present = _shares(backend, backend.cast(counted, dtype), size)
+            counted = (
+                inside[:, None] & (given(block.weights) != 0)
+                if data.has_absent_rows
+                else inside[:, None]
+            )
+            shares, counts = _shares(backend, backend.cast(counted, dtype), size)
         number = backend.arange(block_steps)[:, None] + (before + index * block_steps)
         emphasis = (
-            None if emphasis_at is None else backend.cast(emphasis_at(number), dtype) * present
+            None
+            if schedule.emphasis is None
+            else backend.cast(schedule.emphasis(number), dtype) * counts
         )
-        steps = Steps(
-            in_runs(xp.concat([x, xp.ones_like(x[..., :1])], axis=-1)),
-            in_runs(y),
-            in_runs(shares if weights is None else shares * weights),
-            in_runs(backend.cast(rate_at(number), dtype) * present),
-            None if emphasis is None else in_runs(emphasis),
+        x = xp.concat([block.x, xp.ones_like(block.x[..., :1])], axis=-1)
+        arrays = (
+            x,
+            block.y,
+            block.weighted(shares),
+            backend.cast(schedule.rate(number), dtype) * counts,
         )
-        theta, part = take_steps(backend, theta, steps, size, metric, stiffness)
-        if emphasis is None:
-            return theta, None, None
-        return theta, total + part, weight + backend.products.column_sums(emphasis)
+        x, y, shares, rates = map(in_runs, arrays)
+        steps = Steps(x, y, shares, rates, None if emphasis is None else in_runs(emphasis))
+        theta, total = take_steps(backend, state.theta, steps, size, preconditioner, decay)
+        if emphasis is None or total is None:
+            return state._replace(theta=theta)
+        return Progress(
+            theta, state.total + total, state.weight + backend.products.column_sums(emphasis)
+        )
 
-    return backend.flow.fori_loop(step_block, state, blocks)
+    return backend.flow.fori_loop(step_block, state, n_blocks)
+
+
+def _blocks_and_runs(data: Dataset, batching: Batching, n_problems: int) -> tuple[int, int]:
+    """How many blocks, and runs in each. They are all alike: the last is filled up with idle rows."""
+    n_rows, n_features, n_targets, *_ = data.dims
+    run_rows = batching.run * batching.batch_size
+    n_runs, coupling = -(-n_rows // run_rows), run_rows // 2 if batching.run > 1 else 0
+    run_bytes = _BYTES_PER_VALUE * n_problems * max(n_features + n_targets, coupling) * run_rows
+    at_once = n_runs if data.in_one_block else max(1, data.backend.sizes.block_bytes // run_bytes)
+    n_blocks = -(-n_runs // at_once)
+    return n_blocks, -(-n_runs // n_blocks)
 
 
 def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:

@@ -1,13 +1,25 @@
-"""The cost as a descent sees it: a value, a gradient, and curvature along a direction."""
+"""The smooth cost as a descent sees it: a value, a gradient, and products with the Hessian.
+
+With the Gram matrix, all three follow from one known point θ₀, since the cost is quadratic:
+
+    ∇J(θ) = ∇J(θ₀) + H·(θ − θ₀),    J(θ) = J(θ₀) + ½·(θ − θ₀)ᵀ·(∇J(θ₀) + ∇J(θ)).
+
+Without it, each takes a pass over the rows.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
-from xpfit._rows.residuals import Misfit, Plane, misfits
-from xpfit._solvers.problem import Problem
-from xpfit._types import Array
+from xpfit._data.coordinates import Params
+from xpfit._linalg.tolerances import start_vector
+from xpfit._objective.problem import Problem
+from xpfit._stats.residuals import Probe, ResidualStats
+from xpfit._types import Array, Index
+
+#: Power iteration starts near the vector of ones, which correlated columns lean towards.
+_LEAN = 1.5
 
 
 class Point(NamedTuple):
@@ -19,13 +31,12 @@ class Point(NamedTuple):
 
 
 class Objective(NamedTuple):
-    """Works on the rows, or on the Hessian and one known point if the moments are complete."""
-
     problem: Problem
-    hessian: Array
+    #: Of θ, if the problem has a Gram matrix, and the known point.
+    hessian: Array | None
     anchor: Point
-    #: A step of −rate·metric·gradient is a plain gradient step in the descent's coordinates.
-    metric: Array
+    #: Diagonal. A step of −rate·preconditioner·gradient is a plain one on the scaled columns.
+    preconditioner: Array
 
     @property
     def backend(self) -> Backend:
@@ -33,109 +44,96 @@ class Objective(NamedTuple):
 
     def at(self, theta: Array) -> Point:
         if self.hessian is None:
-            return self.on_rows(theta)
-        anchor = self.anchor
-        offset = theta - anchor.theta
+            return self._by_pass((theta, True))[0]
+        anchor, offset = self.anchor, theta - self.anchor.theta
         gradient = anchor.gradient + self.backend.products.matmul(self.hessian, offset)
         rise = self.backend.sum(offset * (anchor.gradient + gradient)) / 2
         return Point(theta, anchor.cost + rise, gradient)
 
-    def on_rows(self, theta: Array) -> Point:
-        return self._passes((theta, True))[0]
+    def hessian_product(self, direction: Array) -> Array:
+        if self.hessian is None:
+            return self._by_pass((direction, False))[0].gradient
+        return self.backend.products.matmul(self.hessian, direction)
 
-    def curve(self, direction: Array) -> Array:
-        """The Hessian times `direction`."""
+    def at_with_product(self, theta: Array, direction: Array) -> tuple[Point, Array]:
+        """Both from one pass."""
         if self.hessian is not None:
-            return self.backend.products.matmul(self.hessian, direction)
-        return self._passes((direction, False))[0].gradient
-
-    def at_and_curve(self, theta: Array, direction: Array) -> tuple[Point, Array]:
-        """Both from one read of the rows."""
-        if self.hessian is not None:
-            return self.at(theta), self.curve(direction)
-        here, along = self._passes((theta, True), (direction, False))
+            return self.at(theta), self.hessian_product(direction)
+        here, along = self._by_pass((theta, True), (direction, False))
         return here, along.gradient
 
     def anchored(self, point: Point) -> tuple[Objective, Point]:
         """Read the rows again if the cost is so small beside its terms that their rounding shows."""
         if self.hessian is None:
             return self, point
-        backend = self.backend
-        share = backend.eps(self.problem.table.dtype) ** (1 / 3) / 8
-        offset = (point.theta - self.anchor.theta)[..., :-1, :]
-        terms = self.anchor.cost + backend.sum(self.problem.curvature * offset * offset) / 2
-        stale = backend.any_per_problem(point.cost < share * terms)
+        backend, offset = self.backend, (point.theta - self.anchor.theta)[..., :-1, :]
+        terms = self.anchor.cost + self.problem.size(offset) / 2
+        share = self.problem.precision.working_eps ** (1 / 3) / 8  # about a third of the digits
         anchor, point = backend.flow.cond(
-            stale, lambda: (self.on_rows(point.theta),) * 2, (self.anchor, point)
+            backend.any_per_problem(point.cost < share * terms),
+            lambda: (self._by_pass((point.theta, True))[0],) * 2,
+            (self.anchor, point),
         )
         return self._replace(anchor=anchor), point
 
     def full_cost(self, point: Point) -> Array:
-        l1_only = self.problem.penalty._replace(l2=None)
-        return self.backend.at_least(point.cost, 0.0) + l1_only.cost(
-            self.backend, point.theta[..., :-1, :]
-        )
+        l1 = self.problem.penalty._replace(l2=None).value(self.backend, point.theta[..., :-1, :])
+        return self.backend.at_least(point.cost, 0.0) + l1
 
-    def _passes(self, *asked: tuple[Array, bool]) -> list[Point]:
-        """The point at each θ, with the targets or with zeros for them, from one read."""
-        found = misfits(self.problem.table, *[(as_plane(theta), aimed) for theta, aimed in asked])
+    def _by_pass(self, *asked: tuple[Array, bool]) -> list[Point]:
+        """The point at each θ, with the targets or with zeros for them."""
+        probes = [Probe(as_params(theta), with_targets) for theta, with_targets in asked]
+        found = self.problem.operator.residual_stats(*probes)
         return [self._point(theta, one) for (theta, _), one in zip(asked, found, strict=True)]
 
-    def _point(self, theta: Array, found: Misfit) -> Point:
-        backend, l2 = self.backend, self.problem.penalty.l2
-        cost, slope = found.square / 2, found.slope
-        if l2 is not None:
-            pull = l2 * theta[..., :-1, :]
-            cost, slope = cost + backend.sum(pull * theta[..., :-1, :]) / 2, slope + pull
-        mean = found.mean if self.problem.table.intercept else 0 * found.mean
-        return Point(theta, cost, backend.concat([slope, mean], -2))
+    def _point(self, theta: Array, found: ResidualStats) -> Point:
+        backend, l2_only, coef = (
+            self.backend,
+            self.problem.penalty._replace(l1=None),
+            theta[..., :-1, :],
+        )
+        mean = found.mean if self.problem.stats.intercept else 0 * found.mean
+        gradient = backend.concat([l2_only.plus_l2_gradient(found.product, coef), mean], -2)
+        return Point(theta, found.square / 2 + l2_only.value(backend, coef), gradient)
 
 
 @kernel
-def objective_of(problem: Problem, metric: Array) -> Objective:
-    """Anchored at the flat fit through the mean of y, which the moments describe."""
-    backend, xp, moments = problem.backend, problem.backend.xp, problem.moments
-    targets = moments.xy.shape[-1]
-    theta = backend.concat([0 * moments.xy, moments.mean_y], -2)
-    gradient = backend.concat([-moments.xy, 0 * moments.mean_y], -2)
-    shape = (*problem.batch, problem.table.width + 1, targets)
+def objective_of(problem: Problem, preconditioner: Array) -> Objective:
+    """Anchored at the flat fit through the mean of y, which the statistics describe."""
+    backend, xp, stats = problem.backend, problem.backend.xp, problem.stats
+    n_features, n_targets = stats.xy.shape[-2:]
+    shape = (*problem.batch, n_features + 1, n_targets)
     anchor = Point(
-        xp.broadcast_to(theta, shape),
-        xp.broadcast_to(moments.var_y / 2, (*problem.batch, 1, targets)),
-        xp.broadcast_to(gradient, shape),
+        xp.broadcast_to(backend.concat([0 * stats.xy, stats.mean_y], -2), shape),
+        xp.broadcast_to(stats.var_y / 2, (*problem.batch, 1, n_targets)),
+        xp.broadcast_to(backend.concat([-stats.xy, 0 * stats.mean_y], -2), shape),
     )
-    if moments.xx is None:
-        return Objective(problem, None, anchor, metric)
-    mean, l2 = moments.mean_x, problem.penalty.l2
-    corner = moments.xx + mean.mT * mean
-    if l2 is not None:
-        corner = backend.add_diagonal(corner, l2)
-    last = with_level(backend, mean.mT, float(problem.table.intercept))
-    hessian = backend.concat([backend.concat([corner, mean], -2), last], -1)
-    return Objective(problem, hessian, anchor, metric)
+    if not problem.has_gram:
+        return Objective(problem, None, anchor, preconditioner)
+    columns = backend.concat([problem.hessian + stats.mean_x.mT * stats.mean_x, stats.mean_x], -2)
+    last = with_intercept(backend, stats.mean_x.mT, float(stats.intercept))
+    return Objective(problem, backend.concat([columns, last], -1), anchor, preconditioner)
 
 
-def as_plane(theta: Array) -> Plane:
-    return Plane(theta[..., :-1, :], theta[..., -1:, :])
+def as_params(theta: Array) -> Params:
+    return Params(theta[..., :-1, :], theta[..., -1:, :])
 
 
-def with_level(backend: Backend, column: Array, value: float) -> Array:
-    """One value per coefficient, and `value` for the level."""
+def with_intercept(backend: Backend, column: Array, value: float) -> Array:
+    """One value per coefficient, and `value` for the intercept."""
     return backend.concat([column, backend.full((1, 1), value, column.dtype)], -2)
 
 
-def top_curvature(objective: Objective, steps: int) -> Array:
-    """The largest eigenvalue of metric·Hessian, from below, by power iteration."""
+def top_eigenvalue(objective: Objective, n_steps: int) -> Array:
+    """Of the preconditioned Hessian, from below, by power iteration."""
     backend, xp = objective.backend, objective.backend.xp
-    metric = objective.metric
-    root = xp.sqrt(metric)
-    # Any start serves that is not orthogonal to the answer.
-    start = 1.5 + xp.sin(backend.arange(metric.shape[-2], metric.dtype)[:, None] ** 2)
+    root = xp.sqrt(objective.preconditioner)
+    start = _LEAN + start_vector(backend, root.shape[-2])
     start = xp.broadcast_to(start, (*objective.problem.batch, *start.shape))
 
-    def multiply(vector: Array, _: int) -> Array:
+    def multiply(vector: Array, _: Index) -> Array:
         unit = backend.safe_divide(vector, xp.sqrt(backend.sum(vector * vector)))
-        return root * objective.curve(root * unit)
+        return root * objective.hessian_product(root * unit)
 
-    vector = backend.flow.fori_loop(multiply, start, steps)
+    vector = backend.flow.fori_loop(multiply, start, n_steps)
     return xp.sqrt(backend.sum(vector * vector))

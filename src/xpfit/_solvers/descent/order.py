@@ -12,12 +12,14 @@ from collections.abc import Callable
 from xpfit._backend import Backend
 from xpfit._types import Array
 
+#: Enough that a batch is a fair sample, and few enough to sort in every epoch.
 _STRETCHES = 1024
-# Its square fits in 32 bits, and cubing permutes its residues.
+#: Its square fits in 32 bits, and cubing permutes its residues.
 _PRIME = 46337
 
 
 def seed_digits(seed: int) -> tuple[int, ...]:
+    """In base `_PRIME`, of which five hold any 64-bit seed."""
     return tuple([seed // _PRIME**place % _PRIME for place in range(5)])
 
 
@@ -26,6 +28,7 @@ def shuffled(backend: Backend, rows: int, seed: Array, epoch: Array) -> Callable
     xp, count = backend.xp, min(rows, _STRETCHES)
     slot = keys = backend.arange(count)
     late, early = epoch // _PRIME, epoch % _PRIME
+    # The small numbers only keep equal digits from cancelling. Changing one changes every order.
     for salt in (0, seed[0], early, seed[1] + late, seed[2] + seed[3] * 7 + seed[4] * 49 + 1):
         keys = (keys + salt + 17) % _PRIME
         keys = keys * keys % _PRIME * keys % _PRIME

@@ -1,7 +1,7 @@
 """Many stochastic steps in one triangular solve.
 
 A step on batch t is θ ← Dₜ·θ + Vₜᵀ·rₜ, where D is the decay from l2, V is the batch's rows times
-rate, metric and weight, and rₜ is its residuals at that moment. Each residual is linear in the
+rate, preconditioner and weight, and rₜ is its residuals at that moment. Each residual is linear in the
 earlier ones, so those of a run of batches solve (I + L)·r = y − U·θ₀, with L the part of U·Vᵀ
 below its diagonal blocks. The steps are exactly the sequential ones.
 """
@@ -24,16 +24,21 @@ class Steps(NamedTuple):
     shares: Array
     rates: Array
     #: The weight of each step's result in the average, or None for no average.
-    emphasis: Array
+    emphasis: Array | None
 
 
 @kernel
 def take_steps(
-    backend: Backend, theta: Array, steps: Steps, size: int, metric: Array, stiffness: Array
-) -> tuple[Array, Array]:
+    backend: Backend,
+    theta: Array,
+    steps: Steps,
+    size: int,
+    preconditioner: Array,
+    l2_rate: Array | None,
+) -> tuple[Array, Array | None]:
     """θ after all runs of batches of `size` rows, and the weighted sum of its values on the way.
 
-    `metric` and `stiffness`, which is metric times l2 or None, are columns.
+    `preconditioner` and `l2_rate`, which is preconditioner times l2 or None, are columns.
     """
     xp, u = backend.xp, steps.x
     count = u.shape[-2] // size
@@ -43,13 +48,14 @@ def take_steps(
         return values if 1 in (size, values.shape[-1]) else xp.repeat(values, size, axis=-1)
 
     # All but u is transposed from here on: one column per row or step.
-    scale, factor = metric, steps.shares.mT * per_row(steps.rates.mT)
-    decay = after = None
-    if stiffness is not None:
-        decay = 1 - stiffness * steps.rates.mT
+    scale, factor = preconditioner, steps.shares.mT * per_row(steps.rates.mT)
+    decay: Array | None = None
+    after: Array | None = None
+    if l2_rate is not None:
+        decay = 1 - l2_rate * steps.rates.mT
         if count > 1:
             after = xp.cumulative_prod(xp.broadcast_to(decay, (*decay.shape[:-1], count)), axis=-1)
-            u, scale = u * per_row(after / decay).mT, metric / per_row(after)
+            u, scale = u * per_row(after / decay).mT, preconditioner / per_row(after)
             decay = after[..., -1:]
     v = backend.products.transposed(steps.x) if count > 1 else steps.x.mT
     v = v * (scale * factor) if factor.shape[-1] == 1 else v * scale * factor
@@ -68,8 +74,8 @@ def take_steps(
     )
 
     def run(
-        theta: Array, u: Array, y: Array, v: Array, coupling: Array, decay: Array
-    ) -> tuple[Array, Array]:
+        theta: Array, u: Array, y: Array, v: Array, coupling: Array | None, decay: Array | None
+    ) -> tuple[Array, tuple[Array, Array] | None]:
         residual = add_product(y, u, theta, -1)
         if coupling is None:
             new = add_product(theta if decay is None else decay * theta, v, residual, 1)
@@ -81,7 +87,7 @@ def take_steps(
 
     decays = None if decay is None else xp.broadcast_to(decay, (u.shape[0], *decay.shape[1:]))
     end, seen = backend.flow.scan(run, theta, u, steps.y, v, coupling, decays)
-    if not averaging:
+    if steps.emphasis is None:
         return end, None
 
     # A row's push stays in every later result of its run.

@@ -10,14 +10,14 @@ import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of, kernel
 from xpfit._inputs.arrays import is_live, read_array
-from xpfit._types import Array
+from xpfit._types import Array, Operand
 
 Rate = float | Callable[[int], float] | Any
 
 
 def rates(
     backend: Backend, rate: Rate | None, epochs: int, steps: int, at_once: int
-) -> Iterator[Array]:
+) -> Iterator[Array | None]:
     """For `at_once` epochs of `steps` steps at a time. A constant rate comes once per epoch."""
     constant: dict[int, Array] = {}
     for epoch in range(0, epochs, at_once):
@@ -28,14 +28,15 @@ def rates(
             yield _schedule(backend, rate, range(epoch * steps, (epoch + count) * steps))
         else:
             if count not in constant:
-                factor = float(rate) if backend_of(rate) is HOST else backend.upcast(rate)
+                value: Any = rate
+                factor = float(value) if backend_of(value) is HOST else backend.upcast(value)
                 constant[count] = _repeated(backend, factor, count)
             yield constant[count]
 
 
 @kernel
-def _repeated(backend: Backend, rate: Any, count: int) -> Array:
-    return backend.full((count,), 1, backend.accum_dtype) * rate
+def _repeated(backend: Backend, rate: Operand, count: int) -> Array:
+    return backend.full((count,), 1) * rate
 
 
 def _schedule(backend: Backend, function: Callable[[int], Any], steps: range) -> Array:

@@ -7,22 +7,35 @@ import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import kernel
+from xpfit._backend import Backend, kernel
+from xpfit._data.dataset import Dataset
+from xpfit._data.source import Block, Source
 from xpfit._inputs.options import check_count, check_flag
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.table import Table
+from xpfit._objective.problem import Problem
 from xpfit._solvers.descent.conjugate import minimise_along, no_directions
 from xpfit._solvers.descent.driver import Descent
-from xpfit._solvers.descent.epoch import Sweep, run_epoch
-from xpfit._solvers.descent.objective import Objective, Point, top_curvature
+from xpfit._solvers.descent.epoch import Batching, Schedule, run_epoch
+from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue
 from xpfit._solvers.descent.order import seed_digits
 from xpfit._solvers.descent.schedule import Rate
 from xpfit._solvers.descent.state import Method
-from xpfit._solvers.problem import Problem
-from xpfit._types import Array
+from xpfit._types import Array, given
 
-#: Decay over a run must stay above exp(-this), far from underflow.
-_RUN_DECAY = 16
+#: Decay over a run must stay above exp(-this), far from underflow. A step that alone takes the
+#: second share of θ is a run of its own.
+_RUN_DECAY, _STEEP_DECAY = 16, 0.9
+#: The longest run of any backend, so that a chosen rate is the same on all.
+_LONGEST_RUN_ROWS = 2048
+#: Shorter runs do not repay their products.
+_FEWEST_RUN_STEPS = 4
+#: Runs are of full length up to this many features, and are whole vector registers long.
+_CHEAP_FEATURES, _REGISTER = 16, 8
+#: The top eigenvalue is only a guide to the rate, so a sample and a few steps serve.
+_SAMPLE_ROWS, _POWER_STEPS = 2048, 6
+#: The steps in this first share of the first epoch are far from the minimum, and count for little.
+_BURN_IN = 1 / 6
+#: From this many times the cost, the way back down would not be accurate.
+_TOO_HIGH = 100
 
 
 @dataclass(frozen=True)
@@ -66,6 +79,7 @@ class MiniBatchGD(Descent):
     seed: int = 0
     precondition: bool = True
 
+    needs = "rows"
     default_tol: ClassVar[float] = 1e-3
 
     def __post_init__(self) -> None:
@@ -80,48 +94,47 @@ class MiniBatchGD(Descent):
     def rows_per_step(self) -> int:
         return int(self.batch_size)
 
-    def needs_square(self, table: Table, penalty: Penalty) -> bool:
-        return False
-
     def prepared(self, problem: Problem) -> Problem:
-        """Batches close up over absent rows, unless members of a stack differ in which they are."""
-        backend, table = problem.backend, problem.table
-        if not table.masked or backend.traced or math.prod(table.weights.shape[:-2]) > 1:
+        """Batches close up over absent rows, unless the problems of a batch differ in which they are."""
+        weights = given(problem.data).meta.weights
+        if weights is None or problem.backend.traced or math.prod(weights.values.shape[:-2]) > 1:
             return problem
-        present = backend.xp.nonzero(backend.xp.reshape(table.weights, (-1,)) != 0)[0]
-        return problem._replace(table=table.subset(present)._replace(masked=False))
+        return problem.with_data(Dataset.without_absent_rows)
 
     def method(self, objective: Objective) -> Method:
         backend, size = objective.backend, self._size(objective)
         seed = backend.from_host(seed_digits(int(self.seed))) if self.shuffle else None
-        run = min(
-            _run_length(backend, objective.problem.table.width) // size,
-            self.steps_per_epoch(objective),
-        )
-        run = run if run >= 4 else 1  # shorter runs do not repay their products
+        run_rows = _run_rows(backend, objective.problem.dims.n_features)
+        run = min(run_rows // size, self.steps_per_epoch(objective))
+        run = run if run >= _FEWEST_RUN_STEPS else 1
         if not self.is_unrolled:
-            return _Tuned(Sweep(size, run, seed), self.average is not False)
-        return _Given(Sweep(size, min(run, self._longest_run(objective)), seed), bool(self.average))
+            return _Tuned(Batching(size, run, seed), self.average is not False)
+        return _Given(
+            Batching(size, min(run, self._longest_run(objective)), seed), bool(self.average)
+        )
 
     def steps_per_epoch(self, objective: Objective) -> int:
-        return -(-objective.problem.table.rows // self._size(objective))
+        return -(-objective.problem.dims.n_rows // self._size(objective))
 
     def stable_rate(self, objective: Objective) -> Array:
         return _safe_rate(objective, self._size(objective))
 
     def _size(self, objective: Objective) -> int:
-        return min(int(self.batch_size), objective.problem.table.rows)
+        return min(int(self.batch_size), objective.problem.dims.n_rows)
 
     def _longest_run(self, objective: Objective) -> int:
-        backend, l2, rate = objective.backend, objective.problem.penalty.l2, self.learning_rate
-        if l2 is None or backend.sizes.run_rows == 1:
+        backend = objective.backend
+        if objective.problem.penalty.l2 is None or backend.sizes.run_rows == 1:
             return sys.maxsize
         if backend.traced:
             return 1
+        rate: Any = self.learning_rate
         if callable(rate):
             rate = max(map(rate, range(self.epoch_limit * self.steps_per_epoch(objective))))
-        loss = float(backend.detach(backend.xp.max(l2 * objective.metric[..., :-1, :]) * rate))
-        return max(1, int(_RUN_DECAY / max(-math.log1p(-loss), 1e-6))) if loss < 0.9 else 1
+        loss = float(backend.detach(backend.xp.max(_fastest_decay(objective)) * rate))
+        if loss >= _STEEP_DECAY:
+            return 1
+        return max(1, int(_RUN_DECAY / max(-math.log1p(-loss), _RUN_DECAY / _LONGEST_RUN_ROWS)))
 
 
 @dataclass(frozen=True)
@@ -147,29 +160,27 @@ class SGD(MiniBatchGD):
 class _Given(NamedTuple):
     """The textbook recurrence. An average is only reported: it does not steer the steps."""
 
-    sweep: Sweep
+    batching: Batching
     average: bool
+
+    name: str = "stochastic gradient descent"
 
     def begin(self, objective: Objective, point: Point) -> tuple[Array, Array]:
         return point.theta, 0 * point.theta[..., :1, :1]
 
     def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
-    ) -> tuple[Point, Any, Array]:
-        xp, (theta, seen), last = objective.backend.xp, memory, rates.shape[0] - 1
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
+    ) -> tuple[Point, Any, None]:
+        xp, (theta, seen), each = objective.backend.xp, memory, given(rates)
+        last = each.shape[0] - 1
 
-        def rate_at(step: Array) -> Array:
-            return xp.take(rates, xp.clip(step[:, 0], max=last))[:, None] if last else rates
+        def rate(step: Array) -> Array:
+            return xp.take(each, xp.clip(step[:, 0], max=last))[:, None] if last else each
 
-        emphasis_at = xp.ones_like if self.average else None
-        theta, total, count = run_epoch(objective, self.sweep, theta, epoch, rate_at, emphasis_at)
-        if not self.average:
-            return objective.at(theta), (theta, seen), None
-        return (
-            objective.at((seen * point.theta + total) / (seen + count)),
-            (theta, seen + count),
-            None,
-        )
+        schedule = Schedule(rate, xp.ones_like if self.average else None)
+        theta, total, count = run_epoch(objective, self.batching, theta, epoch, schedule)
+        reported = (seen * point.theta + total) / (seen + count) if self.average else theta
+        return objective.at(reported), (theta, seen + count), None
 
 
 class _Tuned(NamedTuple):
@@ -179,74 +190,74 @@ class _Tuned(NamedTuple):
     into the full gradient and the method into conjugate gradients, so noise sets no floor.
     """
 
-    sweep: Sweep
+    batching: Batching
     average: bool
 
+    name: str = "stochastic gradient descent + subspace search"
+
     def begin(self, objective: Objective, point: Point) -> tuple[Array, Any]:
-        backend, l2, size = objective.backend, objective.problem.penalty.l2, self.sweep.batch_size
+        size = self.batching.batch_size
         rate = _safe_rate(objective, size)
-        if l2 is not None:  # as slow a decay as the longest run of any backend needs
-            stiffest = backend.xp.max(l2 * objective.metric[..., :-1, :], axis=-2, keepdims=True)
-            rate = rate / backend.at_least(rate * stiffest * max(2, 2048 / _RUN_DECAY / size), 1.0)
+        if objective.problem.penalty.l2 is not None:  # as slow a decay as the longest run needs
+            most_loss = 1 / max(2, _LONGEST_RUN_ROWS / _RUN_DECAY / size)
+            rate = rate / objective.backend.at_least(
+                rate * _fastest_decay(objective) / most_loss, 1.0
+            )
         return rate, no_directions(objective, point.theta)
 
     def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array
-    ) -> tuple[Point, Any, Array]:
+        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
+    ) -> tuple[Point, Any, None]:
         backend, xp, (rate, past) = objective.backend, objective.backend.xp, memory
-        # The first steps of all are far from the minimum, and count for little.
-        ramp = backend.upcast(epoch == 0) * (self.sweep.steps(objective.problem.table.rows) / 6) + 1
+        n_steps = self.batching.n_steps(objective.problem.dims.n_rows)
+        ramp = backend.upcast(epoch == 0) * (n_steps * _BURN_IN) + 1
 
-        def emphasis_at(step: Array) -> Array:
+        def emphasis(step: Array) -> Array:
             return xp.clip(backend.upcast(step + 1) / ramp, max=1.0) ** 2
 
-        theta, total, weight = run_epoch(
-            objective,
-            self.sweep,
-            point.theta,
-            epoch,
-            lambda _: rate,
-            emphasis_at if self.average else None,
-        )
+        schedule = Schedule(lambda _: rate, emphasis if self.average else None)
+        theta, total, weight = run_epoch(objective, self.batching, point.theta, epoch, schedule)
         move = (total / weight if self.average else theta) - point.theta
         move = xp.where(xp.isfinite(backend.sum(move * move)), move, 0.0)
         proposed, lowest, past = minimise_along(objective, point.theta + move, move, past)
         change = backend.sum(backend.safe_divide(proposed.cost - point.cost, point.cost), -1)
         lost = ~(change < 0) | backend.all_per_problem(move == 0)
-        # From much higher up, the way back would not be accurate.
-        lowest = backend.flow.select(proposed.cost < 100 * point.cost, lowest, point)
+        lowest = backend.flow.select(proposed.cost < _TOO_HIGH * point.cost, lowest, point)
         return lowest, (xp.where(lost, rate / 2, rate), past), None
 
 
-def _run_length(backend: Any, width: int) -> int:
+def _run_rows(backend: Backend, n_features: int) -> int:
     """Wider rows cost more to couple, so their runs are shorter, unless calls cost more."""
-    share = min(1, math.sqrt(16 / width)) if backend.on_cpu else 1
-    return max(1, int(backend.sizes.run_rows * share) // 8 * 8)
+    share = min(1, math.sqrt(_CHEAP_FEATURES / n_features)) if backend.on_cpu else 1
+    return max(1, int(backend.sizes.run_rows * share) // _REGISTER * _REGISTER)
+
+
+def _fastest_decay(objective: Objective) -> Array:
+    """The largest preconditioned l2."""
+    l2 = given(objective.problem.penalty.l2)
+    return objective.backend.max(l2 * objective.preconditioner[..., :-1, :])
 
 
 @kernel
 def _safe_rate(objective: Objective, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
-    backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
-    table, l2 = problem.table, problem.penalty.l2
-    longest = longest_row(table, objective.metric[..., :-1, :], float(table.intercept))
+    backend, problem, data = objective.backend, objective.problem, given(objective.problem.data)
+    rows, preconditioner = data.in_coordinates(problem.coordinates), objective.preconditioner
     # A short last batch gives its rows more weight, but only once in an epoch.
-    curvature = backend.upcast(longest) / batch_size
+    curvature = longest_row(rows, preconditioner[..., :-1, :], problem.stats.intercept) / batch_size
     if batch_size > 1:
-        sample = objective._replace(problem=problem._replace(table=table.sample(2048)))
-        curvature = curvature + top_curvature(sample, 6)
-    elif l2 is not None:
-        curvature = curvature + xp.max(l2 * objective.metric[..., :-1, :], axis=-2, keepdims=True)
-    return xp.broadcast_to(backend.safe_divide(1.0, curvature), (*problem.batch, 1, 1))
+        sample = objective._replace(problem=problem._replace(data=data.sample(_SAMPLE_ROWS)))
+        curvature = curvature + top_eigenvalue(sample, _POWER_STEPS)
+    elif problem.penalty.l2 is not None:
+        curvature = curvature + _fastest_decay(objective)
+    return backend.xp.broadcast_to(backend.safe_divide(1.0, curvature), (*problem.batch, 1, 1))
 
 
-def longest_row(table: Table, metric: Array, level: float) -> Array:
-    """The largest weighted square of a row's length, in the metric and with the intercept's part."""
-    xp, scales = table.backend.xp, table.backend.cast(metric, table.dtype)
-    return table._replace(y=None).reduce(
-        lambda block: xp.max(
-            block.weighted((block.x * block.x) @ scales + level), axis=-2, keepdims=True
-        ),
-        xp.maximum,
-        copies=2,
-    )
+def longest_row(rows: Source, preconditioner: Array, intercept: bool) -> Array:
+    """The largest weighted square of a preconditioned row's length."""
+    backend, scales = rows.backend, rows.backend.cast(preconditioner, rows.meta.precision.working)
+
+    def largest(block: Block) -> Array:
+        return backend.max(block.weighted((block.x * block.x) @ scales + float(intercept)))
+
+    return backend.upcast(rows.without_targets().reduce(largest, backend.xp.maximum, copies=2))

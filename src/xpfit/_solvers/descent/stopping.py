@@ -13,18 +13,22 @@ from xpfit._types import Array
 
 #: A cost this many times that of the start, or of zero, is no fluctuation.
 _BLOWN_UP = 25
+#: A descent that tunes itself aims a little under its tolerance, since the gap is an estimate.
+_AIM = 0.9
+#: Beside the variance of y, it pursues no cost under eps to this power: steps are rounding there.
+_NOISE_POWER = 1.25
 
 
 class Rule(NamedTuple):
     tol: float
-    #: Whether an epoch's gain hints at the gap that is left, as it does for single steps.
+    #: Whether an epoch's decrease hints at the gap that is left, as it does for single steps.
     gradual: bool
     #: Whether to go on past the rule for `converged`, which excuses a lot when R² is near one.
     thorough: bool
 
 
 def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
-    """`new`, with the members stopped whose gap is within the tolerance."""
+    """`new`, with the problems stopped whose gap is within the tolerance."""
     backend = objective.backend
     objective, old, fixed = backend.detach((objective, old, new))
     asking, allowed = _is_hopeful(objective, old, fixed, rule)
@@ -39,7 +43,7 @@ def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
 def judge(
     objective: Objective, start: State, end: State, tol: float, stopped: bool
 ) -> tuple[Array, Array]:
-    """Which members failed, and which converged. `stopped` says that they were checked."""
+    """Which problems failed, and which converged. `stopped` says that they were checked."""
     backend = objective.backend
     objective, start, end = backend.detach((objective, start, end))
     failed, settled, unknown, allowed = _review(objective, start, end, tol, stopped)
@@ -63,12 +67,11 @@ def _measure(
 def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tuple[Array, Array]:
     """Whether the gap is worth measuring, and how large it may be."""
     backend, cost = objective.backend, objective.full_cost(new.point)
-    eps = backend.eps(objective.problem.table.precision)
+    eps = objective.problem.precision.eps
     allowed = _allowed(objective, cost, rule.tol)
     if rule.thorough:
-        allowed = (
-            0.9 * rule.tol * backend.xp.maximum(cost, eps**1.25 * objective.problem.moments.var_y)
-        )
+        floor = eps**_NOISE_POWER * objective.problem.stats.var_y
+        allowed = _AIM * rule.tol * backend.xp.maximum(cost, floor)
     blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
     hopeful = cost - old.lowest <= blurred
     if rule.gradual:
@@ -80,7 +83,7 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
 def _review(
     objective: Objective, start: State, end: State, tol: float, stopped: bool
 ) -> tuple[Array, ...]:
-    """Which members failed, converged or are yet to be measured, and the gap they may have."""
+    """Which problems failed, converged or are yet to be measured, and the gap they may have."""
     backend, cost = objective.backend, objective.full_cost(end.point)
     failed = ~backend.all_per_problem(
         cost <= _BLOWN_UP * backend.xp.maximum(start.lowest, _cost_at_zero(objective))
@@ -91,20 +94,19 @@ def _review(
 
 def _allowed(objective: Objective, cost: Array, tol: float) -> Array:
     backend = objective.backend
-    floor = math.sqrt(backend.eps(objective.problem.table.precision)) * _cost_at_zero(objective)
+    floor = math.sqrt(objective.problem.precision.eps) * _cost_at_zero(objective)
     return tol * backend.xp.maximum(cost, floor)
 
 
 def _cost_at_zero(objective: Objective) -> Array:
-    backend, (table, moments, *_) = objective.backend, objective.problem
-    mean = moments.mean_y + (0.0 if table.centre is None else backend.upcast(table.centre.y))
-    return (moments.var_y + mean * mean) / 2
+    stats = objective.problem.stats
+    return (stats.var_y + (stats.mean_y + stats.coordinates.y_origin) ** 2) / 2
 
 
 def add_unstable(
     objective: Objective, point: Point, history: Array, verdict: tuple[Array, Array], limit: Any
 ) -> Array:
-    """The failed members, and those that are shown to diverge though they have not blown up yet."""
+    """The failed problems, and those that are shown to diverge though they have not blown up yet."""
     backend = objective.backend
     objective, point, limit = backend.detach((objective, point, limit))
     rising = _is_rising(backend, history[..., -2:], *verdict)
@@ -119,6 +121,6 @@ def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array
 @kernel
 def _is_steeper(objective: Objective, point: Point, limit: Any) -> Array:
     """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
-    backend, step = objective.backend, objective.metric * point.gradient
-    curvature = backend.sum(step * objective.curve(step))
+    backend, step = objective.backend, objective.preconditioner * point.gradient
+    curvature = backend.sum(step * objective.hessian_product(step))
     return ~backend.all_per_problem(curvature <= limit * backend.sum(step * point.gradient))

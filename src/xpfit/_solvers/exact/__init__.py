@@ -1,42 +1,54 @@
-"""The default solver: the exact minimum, by the method that the problem calls for."""
+"""The exact solvers. `select` picks the one that a problem calls for."""
 
 from __future__ import annotations
 
-import math
+from typing import ClassVar
 
-from xpfit._inputs.penalty import Penalty
-from xpfit._rows.table import Table
-from xpfit._solvers.exact import family, ladder, lasso, wide, working_set
-from xpfit._solvers.problem import Problem, Solution, Solver
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers.base import Solver
+from xpfit._solvers.exact import dual, lasso, normal, ridge_path, working_set
 
 
-class NormalEquation(Solver):
-    def check(self, penalty: Penalty) -> None:
-        """It takes every penalty."""
+class NormalEquations(Solver):
+    """Least squares and ridge through d × d matrices."""
 
-    def traceable_alternative(self, penalty: Penalty) -> str | None:
-        return None if penalty.is_smooth else "solver=BatchGD(learning_rate, epochs)"
-
-    def needs_square(self, table: Table, penalty: Penalty) -> bool:
-        return (
-            table.width <= table.rows if penalty.is_smooth else lasso.needs_square(table, penalty)
-        )
-
-    def matrix_size(self, problem: Problem) -> int:
-        if not problem.penalty.is_smooth:
-            return working_set.matrix_size(problem)
-        width, rows = problem.table.width, problem.table.rows
-        return width * min(width, rows)  # QR of a wide table holds all its rows
-
-    def solve_members(self, problem: Problem, progress: bool | None) -> Solution:
-        many = math.prod(problem.batch) >= family.LEAST_MEMBERS
-        if many and problem.penalty.is_smooth and not problem.backend.traced:
-            related = family.as_family(problem)
-            if related is not None:
-                return family.solve(related)
-        return super().solve_members(problem, progress)
+    is_dual: ClassVar[bool] = False
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        if not problem.penalty.is_smooth:
-            return lasso.solve(problem)
-        return wide.solve(problem) if problem.moments.xx is None else ladder.solve(problem)
+        return normal.estimate(problem, problem.determined).solution()
+
+    def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
+        family = ridge_path.as_family(problem, self.is_dual)
+        return (
+            super().solve_batch(problem, progress) if family is None else ridge_path.solve(family)
+        )
+
+
+class DualEquations(NormalEquations):
+    """Least squares and ridge through n × n matrices."""
+
+    needs = "products"
+    is_dual = True
+
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        return dual.solve(problem)
+
+    def matrix_size(self, problem: Problem) -> int:
+        return problem.dims.n_features * problem.dims.n_rows  # its QR holds all the rows
+
+
+class ActiveSet(Solver):
+    """The lasso, the elastic net and non-negative least squares."""
+
+    needs = "products"
+    takes_l1 = True
+
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        return lasso.solve(problem)
+
+    def matrix_size(self, problem: Problem) -> int:
+        return working_set.matrix_size(problem)
+
+    @property
+    def traceable_alternative(self) -> str:
+        return "solver=BatchGD(learning_rate, epochs)"

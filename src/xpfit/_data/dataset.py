@@ -1,0 +1,244 @@
+"""Rows in memory: the caller's arrays, untouched, and the passes over their blocks."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from xpfit._backend import NARROW, Backend, batch_shape, leaves
+from xpfit._backend.sizes import PARTIAL_SUM_ROWS
+from xpfit._data import source
+from xpfit._data.coordinates import Coordinates
+from xpfit._data.source import Block, Dims, Source
+from xpfit._linalg.tolerances import Precision
+from xpfit._matrix import Dense, DesignMatrix, RowRange, Rows, select_rows
+from xpfit._matrix.standardized import Standardized, StandardizedIntegers
+from xpfit._matrix.subsets import RowSubset
+from xpfit._types import Array, Merge, Operand, T, given
+
+#: Fewest rows in a block: enough for BLAS to reuse a column, and in a batch for each small product.
+_FEWEST_ROWS, _FEWEST_BATCHED_ROWS = 8, 256
+#: Blocks for a Gram matrix may be this short, if that keeps them to a twelfth of the dataset.
+_FEWEST_GRAM_ROWS, _FEWEST_GRAM_BLOCKS = 1024, 12
+
+
+class Weights(NamedTuple):
+    #: As they were given, (..., n, 1).
+    values: Array
+    #: The mean and the count of the positive ones.
+    mean: Array
+    n_positive: Operand
+    #: Whether some may be zero. Such a row is absent, and may hold anything.
+    has_zeros: bool
+
+
+@dataclass(eq=False)
+class Dataset(Source):
+    precision: Precision
+    X: DesignMatrix
+    #: (..., n, k), or None for rows that are only predicted.
+    y: DesignMatrix | None = None
+    weights: Weights | None = None
+    #: Whether to read all rows at once. The derivative of each slice is as large as the whole.
+    in_one_block: bool = False
+
+    def __post_init__(self) -> None:
+        X, y, shape = self.X, self.y, self.X.shape
+        n_targets = 0 if y is None else y.shape[-1]
+        weights = None if self.weights is None else self.weights.values
+        batches = batch_shape(X, y, weights), batch_shape(X, weights)
+        self.dims = Dims(shape[-2], shape[-1], n_targets, *batches, X.is_computed)
+
+    @property
+    def meta(self) -> Dataset:
+        return self
+
+    @property
+    def backend(self) -> Backend:
+        return self.precision.backend
+
+    @property
+    def n_samples(self) -> Operand:
+        return float(self.dims.n_rows) if self.weights is None else self.weights.n_positive
+
+    @property
+    def has_absent_rows(self) -> bool:
+        return self.weights is not None and self.weights.has_zeros
+
+    @property
+    def has_integer_targets(self) -> bool:
+        return not self.backend.is_float(given(self.y).dtype)
+
+    @property
+    def target_eps(self) -> float:
+        """The relative error that a target may carry once it is read."""
+        return self.precision.working_eps if self.has_integer_targets else self.precision.eps
+
+    def count(self) -> int:
+        """`n_samples` of a single problem, on the host."""
+        count = self.n_samples
+        return int(count if isinstance(count, (int, float)) else count[0, 0])
+
+    def mean_weight(self) -> float:
+        """Of a single problem's positive weights, as they were given."""
+        return 1.0 if self.weights is None else float(self.weights.mean[0, 0])
+
+    def present_rows(self) -> Any:
+        """On the host, whether each row has a positive weight."""
+        if self.weights is None or not self.weights.has_zeros:
+            return np.ones(self.dims.n_rows, bool)
+        return self.backend.to_host(self.backend.upcast(self.weights.values) != 0)[..., 0].ravel()
+
+    # Other views of the same arrays
+
+    def parts(self) -> Iterator[Dataset]:
+        yield self
+
+    def apply(self, change: Callable[[Dataset], Dataset]) -> Self:
+        return change(self)  # type: ignore[return-value]
+
+    def standardized(self, coordinates: Coordinates) -> Dataset:
+        x_scale, y_scale, x_shift, y_shift, _ = coordinates
+        X, y = self.X, self.y
+        if x_scale is not None or x_shift is not None:
+            X = Standardized(X, x_scale, x_shift)
+        if y is not None and (y_scale is not None or y_shift is not None):
+            is_long = y.dtype == self.backend.index_dtype and self.precision.is_upcast
+            y = (StandardizedIntegers if is_long else Standardized)(y, y_scale, y_shift)
+        return Dataset(self.precision, X, y, self.weights, self.in_one_block)
+
+    def targets_alone(self) -> Dataset:
+        """For a pass that need not read X: the targets are its matrix."""
+        return replace(self, X=given(self.y), y=None)
+
+    def inputs_alone(self) -> Dataset:
+        """For a pass that needs neither terms nor targets."""
+        return replace(self, X=self.X.without_terms(), y=None)
+
+    def subset(self, rows: Rows) -> Dataset:
+        """These rows, which all count as samples. Their weights keep their scale."""
+        X, weights = RowSubset(self.X, rows), self.weights
+        if weights is not None:
+            values = select_rows(self.backend, weights.values, rows)
+            weights = weights._replace(values=values, n_positive=float(X.shape[-2]))
+        return replace(self, X=X, y=self.y and RowSubset(self.y, rows), weights=weights)
+
+    def part(self, index: Any) -> Dataset:
+        """The rows at a host `index`, which must all be present, as a problem of their own."""
+        backend, n_rows = self.backend, len(index)
+        is_range = n_rows == index[-1] - index[0] + 1 and (index[1:] > index[:-1]).all()
+        as_view = is_range and backend.sizes.has_views
+        part = self.subset(RowRange(int(index[0]), n_rows) if as_view else backend.from_host(index))
+        if part.weights is None:
+            return part
+        values, mean, *_ = part.weights
+        share = backend.sum(backend.upcast(values) / mean) / n_rows
+        return replace(part, weights=Weights(values, mean * share, float(n_rows), False))
+
+    def without_absent_rows(self) -> Dataset:
+        if not self.has_absent_rows:
+            return self
+        present = self.subset(self.backend.from_host(np.flatnonzero(self.present_rows())))
+        return replace(present, weights=given(present.weights)._replace(has_zeros=False))
+
+    def sample(self, n_rows: int) -> Dataset:
+        if self.dims.n_rows <= n_rows:
+            return self
+        return self.subset(self.backend.arange(n_rows) * (self.dims.n_rows // n_rows))
+
+    def materialised(self) -> Dataset:
+        """With all its features in one array, for a solver that reads them by columns too."""
+        if isinstance(self.X, Dense):
+            return self
+        backend, everything = self.backend, RowRange(0, self.dims.n_rows)
+        values = self.X.row_block(backend, everything, self.precision.working).to_dense(backend)
+        return replace(self, X=Dense(values, self.X.input_eps(self.precision)))
+
+    # Passes
+
+    def block(self, rows: Rows | None = None) -> Block:
+        """These rows, or all."""
+        backend, dtype = self.precision.backend, self.precision.working
+        rows = RowRange(0, self.dims.n_rows) if rows is None else rows
+        X, y, weights = self.X.row_block(backend, rows, dtype).astype(backend, dtype), None, None
+        if self.y is not None:
+            y = backend.cast(self.y.row_block(backend, rows, dtype).to_dense(backend), dtype)
+        if self.weights is not None:
+            weights = backend.upcast(select_rows(backend, self.weights.values, rows))
+            weights = backend.cast(weights / self.weights.mean, dtype)
+            if self.weights.has_zeros:
+                X = Dense(_made_harmless(backend, X.to_dense(backend), weights))
+                y = None if y is None else _made_harmless(backend, y, weights)
+        return Block(backend, X, y, weights)
+
+    def reduce(
+        self,
+        measure: Callable[[Block], T],
+        merge: Merge = operator.add,
+        gram: bool = False,
+        copies: int = 1,
+    ) -> T:
+        dims = self.dims
+        if dims.n_rows * dims.row_elements * copies <= source.SMALL_DATASET:
+            return measure(self.block())
+        return self.backend.flow.reduce_blocks(
+            lambda start, count: measure(self.block(RowRange(start, count))),
+            dims.n_rows,
+            self.block_rows(gram, copies),
+            merge,
+            self.is_thread_safe and not (gram and dims.n_features > NARROW),  # BLAS threads those
+        )
+
+    def fold(self, step: Callable[[T, Block], T], state: T) -> T:
+        return self.backend.flow.fold_blocks(
+            lambda state, start, count: step(state, self.block(RowRange(start, count))),
+            state,
+            self.dims.n_rows,
+            self.block_rows(gram=True),
+        )
+
+    def map(self, compute: Callable[[Block], Array]) -> Array:
+        """A result for each row."""
+        if self.dims.is_small:
+            return compute(self.block())
+        return self.backend.flow.map_blocks(
+            lambda start, count: compute(self.block(RowRange(start, count))),
+            self.dims.n_rows,
+            self.block_rows(),
+            self.is_thread_safe,
+        )
+
+    @property
+    def is_thread_safe(self) -> bool:
+        """False if reading it calls a user's function."""
+        return not any(getattr(leaf, "opaque", False) for leaf in leaves(self.X))
+
+    def block_rows(self, gram: bool = False, copies: int = 1) -> int:
+        backend, n_rows = self.backend, self.dims.n_rows
+        if self.in_one_block or not backend.can_stop:  # such a tracer would unroll the blocks
+            return n_rows
+        itemsize = 4 if self.precision.is_float32 else 8
+        size = backend.sizes.block_bytes // (itemsize * copies * self.dims.row_elements)
+        size = max(size, fewest_block_rows(backend, self.dims, gram))
+        if size < PARTIAL_SUM_ROWS or n_rows < 4 * PARTIAL_SUM_ROWS:
+            return size
+        # Equal blocks of whole partial sums, and a short rest.
+        n_blocks = -(-n_rows // size)
+        return max(1, n_rows // n_blocks // PARTIAL_SUM_ROWS) * PARTIAL_SUM_ROWS
+
+
+def fewest_block_rows(backend: Backend, dims: Dims, gram: bool) -> int:
+    if not gram:
+        return _FEWEST_BATCHED_ROWS if dims.batch else _FEWEST_ROWS
+    # Adding up d × d matrices must cost little beside making them.
+    return min(backend.sizes.gram_rows, max(_FEWEST_GRAM_ROWS, dims.n_rows // _FEWEST_GRAM_BLOCKS))
+
+
+def _made_harmless(backend: Backend, values: Array, weights: Array) -> Array:
+    """An absent row may hold anything. Moderate values stay, for the derivative in its weight."""
+    is_moderate = backend.xp.abs(values) < 1 / backend.eps(values.dtype)
+    return backend.xp.where((weights != 0) | is_moderate, values, 0.0)

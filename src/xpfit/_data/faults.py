@@ -1,0 +1,95 @@
+"""Finding the value that spoiled a pass, to name it in an error."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from xpfit._backend import Backend
+from xpfit._data.dataset import Dataset
+from xpfit._data.spec import ModelSpec
+from xpfit._matrix import RowRange
+from xpfit._matrix.subsets import RowSubset
+from xpfit._types import Array
+
+
+class NoRows(ValueError):
+    """No row is present. For one chunk among others, that is no error."""
+
+
+def refuse_stack(data: Dataset, caller: str) -> None:
+    if data.dims.batch:
+        raise ValueError(
+            f"{caller} takes one problem, so X must be (n,) or (n, d), but has shape "
+            f"{tuple(data.X.shape)}. Only fit takes leading axes."
+        )
+
+
+def raise_on_bad_value(data: Dataset, spec: ModelSpec, allow_missing: bool = False) -> None:
+    """Raise for the first row that is present and holds a NaN or an infinity, if any does."""
+    backend, xp, n_rows = data.backend, data.backend.xp, data.dims.n_rows
+    data = replace(data, in_one_block=False)
+    size = data.block_rows()
+    for start in range(0, n_rows, size):
+        block = data.block(RowRange(start, min(size, n_rows - start)))  # absent rows are finite
+        values = block.x if block.targets is None else backend.concat([block.x, block.y], -1)
+        bad = xp.isinf(values) if allow_missing else ~xp.isfinite(values)
+        if backend.any(bad):
+            *problem, row, column = first = _first(backend, bad)
+            place = f"row {_number_in_whole(data, start + row)}{_of(problem)}"
+            raise _explain(data, spec, float(backend.detach(values)[first]), place, column)
+
+
+def _number_in_whole(data: Dataset, row: int) -> int:
+    if not isinstance(data.X, RowSubset):
+        return row
+    rows = data.X.rows
+    return int(rows.start + row if isinstance(rows, RowRange) else rows[row])
+
+
+def _explain(data: Dataset, spec: ModelSpec, value: float, place: str, column: int) -> ValueError:
+    """`column` counts the inputs, then the terms, then the targets."""
+    _, n_features, n_targets, *_ = data.dims
+    if column >= n_features:
+        target = f", column {column - n_features}" * (n_targets > 1)
+        return _bad_value("y", value, place + target, droppable=True)
+    if column < spec.inputs:
+        names = [field.name for field in spec.schema or () for _ in field.labels]
+        label = repr(names[column]) if names else column
+        return _bad_value("X", value, f"{place}, column {label}", droppable=n_targets > 0)
+    return ValueError(
+        f"The feature {spec.names[column]} is {value} at {place}, though X is finite there. "
+        f"Rescale or shift its inputs, so that it is defined and finite in {data.precision.name}."
+    )
+
+
+def raise_on_bad_weight(backend: Backend, weights: Array) -> None:
+    xp = backend.xp
+    weights = backend.upcast(backend.detach(weights))
+    bad = ~(xp.isfinite(weights) & (weights >= 0))
+    if not backend.any(bad):
+        raise NoRows("sample_weight is zero for every row. At least one must be positive.")
+    *problem, row, _ = first = _first(backend, bad)
+    value, place = float(weights[first]), f"row {row}{_of(problem)}"
+    if np.isfinite(value):
+        raise ValueError(f"sample_weight is {value:g} at {place}. Weights must not be negative.")
+    raise _bad_value("sample_weight", value, place, droppable=True)
+
+
+def _first(backend: Backend, mask: Array) -> tuple[int, ...]:
+    host = backend.to_host(mask)
+    return tuple(int(index) for index in np.unravel_index(host.argmax(), host.shape))
+
+
+def _of(problem: list[int]) -> str:
+    return f" of problem {problem}" if problem else ""
+
+
+def _bad_value(name: str, value: float, place: str, droppable: bool) -> ValueError:
+    if np.isinf(value):
+        return ValueError(f"{name} has an infinity ({value}) at {place}. Values must be finite.")
+    advice = ', or pass missing="drop" to leave such rows out' * droppable
+    return ValueError(
+        f"{name} has a missing value (NaN, null or masked) at {place}. Fill it in{advice}."
+    )

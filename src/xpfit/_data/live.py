@@ -1,0 +1,118 @@
+"""Chunks that take part in a derivative. It needs all their rows, so they are put together."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from xpfit._backend import HOST, Backend, backend_of, leaves, map_arrays
+from xpfit._data.chunks import in_chunk, is_stream, numbered, read_chunk
+from xpfit._data.faults import NoRows, refuse_stack
+from xpfit._data.read import read_data, row_weights
+from xpfit._inputs.arrays import Live, is_live
+from xpfit._types import Array, given
+
+
+def joined_if_live(X: Any, y: Any, weights: Any, features: Any) -> tuple[Any, Any, Any]:
+    """X, y and the weights, as they are or as the rows of all chunks.
+
+    Any chunk of a list counts. Of other sources the first with rows decides, and a later one that
+    requires a derivative is refused.
+    """
+    if weights is not None or not is_stream(X, y):
+        return X, y, weights
+    source, seen = (X, X) if isinstance(X, (list, tuple)) else _peek(X)
+    chunks = [chunk for _, chunk in numbered(seen)]
+    if any(is_live(value) for value in leaves(tuple(chunks))) or _has_live_terms(chunks, features):
+        return _joined(source, chunks)
+    return source, None, None
+
+
+def _peek(source: Iterable[Any]) -> tuple[Iterable[Any], list[Any]]:
+    """A source that still gives all its chunks, and those up to the first that has rows."""
+    rest, seen = iter(source), []
+    for _, chunk in numbered(rest):
+        seen.append(chunk)
+        if not _is_empty(chunk[0]):
+            break
+    started = itertools.chain(seen, rest)
+    return started if rest is source else _Peeked(started, source), seen
+
+
+def _is_empty(X: Any) -> bool:
+    return tuple(getattr(X, "shape", ()))[:1] == (0,)
+
+
+class _Peeked:
+    """A source that was started once, to see its first chunk, and goes on from there."""
+
+    def __init__(self, started: Iterable[Any], source: Iterable[Any]) -> None:
+        self._started: Iterable[Any] | None = started
+        self._source = source
+
+    def __iter__(self) -> Any:
+        started, self._started = self._started, None
+        return iter(self._source if started is None else started)
+
+
+def _has_live_terms(chunks: list[Any], features: Any) -> bool:
+    """Whether a feature function holds a parameter, which only calling it can show."""
+    first = next((chunk for chunk in chunks if not _is_empty(chunk[0])), None)
+    if first is None or not features or backend_of(first[0]) is HOST:
+        return False
+    X, y, weights = first
+    try:
+        read_chunk(X, y, weights, features, "drop")
+    except (ValueError, TypeError) as error:  # any other is raised again, with its chunk's number
+        return isinstance(error, Live)
+    return False
+
+
+class _Chunk(NamedTuple):
+    x: Array
+    y: Array
+    weights: Array | None
+    #: Whether y came without an axis for its targets.
+    flat: bool
+
+
+def _joined(source: Iterable[Any], seen: list[Any]) -> tuple[Array, Array, Array | None]:
+    """X, y and the weights of all chunks, in the library of those that have been `seen`."""
+    backends = (backend_of(*chunk) for chunk in seen)
+    backend = next((one for one in backends if one is not HOST), HOST)
+    parts: list[_Chunk] = []
+    for number, chunk in numbered(source):
+        with in_chunk(number), contextlib.suppress(NoRows):
+            parts.append(_copied(backend, *chunk))
+            if len({(part.x.shape[1], part.y.shape[1]) for part in (parts[0], parts[-1])}) > 1:
+                raise ValueError("Its columns or its targets are not those of the first chunk.")
+    if not parts:
+        raise ValueError("The chunks hold no rows.")
+    X = backend.xp.concat([part.x for part in parts])
+    y = backend.xp.concat([part.y for part in parts])
+    return X, y[:, 0] if parts[-1].flat else y, _weights(backend, parts)
+
+
+def _copied(backend: Backend, X: Any, y: Any, weights: Any) -> _Chunk:
+    """A source may fill the same buffer with its next chunk."""
+    data, _, flat = read_data(backend, X, y)
+    refuse_stack(data, "A chunk")
+    # Integers stay as they are, so that they can be centred before they are narrowed.
+    y = given(data.y).to_dense(backend)
+    y = y if data.has_integer_targets else backend.cast(y, data.precision.result)
+    # Weights are checked once they are joined. Those of a whole chunk may be zero, yet have derivatives.
+    weights = None if weights is None else row_weights(data, weights, comparable=True)
+    chunk = _Chunk(data.X.to_dense(backend), y, weights, flat)
+    return map_arrays(lambda array: backend.xp.astype(array, array.dtype, copy=True), chunk)
+
+
+def _weights(backend: Backend, parts: list[_Chunk]) -> Array | None:
+    if all(part.weights is None for part in parts):
+        return None
+    each = [
+        backend.full((x.shape[0], 1), 1) if weights is None else backend.upcast(weights)
+        for x, _, weights, _ in parts
+    ]
+    return backend.xp.concat(each)[:, 0]

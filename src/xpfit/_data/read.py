@@ -1,0 +1,225 @@
+"""From a caller's arguments to a dataset."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpfit._backend import HOST, Backend, backend_of
+from xpfit._backend.base import fits_int32
+from xpfit._data.dataset import Dataset
+from xpfit._data.faults import NoRows
+from xpfit._data.limits import check_memory
+from xpfit._data.spec import ModelSpec, read_spec
+from xpfit._data.weights import checked_weights, read_weights, without_missing
+from xpfit._features.function import Function
+from xpfit._inputs.arrays import as_matrix, broadcasts, read_array, read_host, result_dtype
+from xpfit._inputs.columns import Columns, Schema
+from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
+from xpfit._inputs.options import check_choice, check_flag
+from xpfit._linalg.tolerances import Precision
+from xpfit._matrix import Dense, DesignMatrix
+from xpfit._matrix.frame import Frame, matrix_of
+from xpfit._types import Array, Shape, given
+
+#: Up to here, float32 holds every integer.
+_WHOLE_IN_FLOAT32 = 2**24
+#: Rounding by this share of y's spread keeps the promise for float32.
+_SURVIVING_SHARE = 1e-5
+
+
+class Read(NamedTuple):
+    data: Dataset
+    spec: ModelSpec
+    #: Whether y came without an axis for its targets.
+    flat: bool
+
+
+def read_data(
+    backend: Backend,
+    X: Any,
+    y: Any,
+    weights: Any = None,
+    features: Any = (),
+    intercept: bool = True,
+    missing: str = "raise",
+    labels: Any = None,
+    comparable: bool = False,
+) -> Read:
+    """Check shapes, types and weights. Bad values show later, in the first pass over the rows.
+
+    `features` may be the spec of an earlier fit, which X must then match. Rows whose `labels`
+    are missing are dropped along with the others. `comparable` keeps the scale of the weights.
+    """
+    check_choice("missing", missing, ("raise", "drop"))
+    check_flag("fit_intercept", intercept)
+    if backend is HOST:
+        check_indexes(X=X, y=y, sample_weight=weights, groups=labels)
+    known = features if isinstance(features, ModelSpec) else None
+    inputs, columns = _read_matrix(backend, X, known)
+    backend.check_placement(inputs.any_array)
+    names = column_names(y)
+    data, flat = _with_targets(backend, inputs, y, names, known)
+
+    if weights is not None:
+        weights = row_weights(data, weights, comparable)
+    if missing == "drop":
+        weights = without_missing(data, _schema(columns), weights, labels)
+    if weights is not None:
+        data = replace(data, weights=checked_weights(backend, weights))
+
+    data, spec = _with_features(data, columns, features, intercept)
+    if known is None and names:
+        spec = replace(spec, targets=names)
+    return Read(_ready(data, spec), spec, flat)
+
+
+def read_inputs(backend: Backend, X: Any, spec: ModelSpec) -> Dataset:
+    """New rows for a fit, without targets."""
+    inputs, columns = _read_matrix(backend, X, spec)
+    precision = _precision(backend, inputs)
+    read_spec(spec, _schema(columns), precision, inputs)
+    return Dataset(precision, spec.matrix(inputs))
+
+
+def _read_matrix(
+    backend: Backend, X: Any, known: ModelSpec | None
+) -> tuple[DesignMatrix, Columns | None]:
+    """The inputs, and their columns if they are a frame's."""
+    if type(X) is not np.ndarray and isinstance(X, DesignMatrix):
+        return X, None
+    if backend is HOST and is_frame(X):
+        columns = read_frame(X, "X", None if known is None else known.schema)
+        return matrix_of(columns), columns
+    return Dense(as_matrix(read_array(backend, X, "X"))), None
+
+
+def _schema(columns: Columns | None) -> Schema | None:
+    return None if columns is None else columns.schema
+
+
+def _precision(backend: Backend, *typed: Any) -> Precision:
+    result = result_dtype(backend, *typed)
+    return Precision(backend, result, backend.working_dtype(result))
+
+
+def _with_targets(
+    backend: Backend, X: DesignMatrix, given_y: Any, names: tuple[str, ...], known: ModelSpec | None
+) -> tuple[Dataset, bool]:
+    y, shape = _read_targets(backend, given_y, X.any_array), tuple(X.shape)
+    if known and names != known.targets and sorted(names) == sorted(known.targets):
+        order = [names.index(name) for name in known.targets]
+        y = backend.xp.take(y, backend.from_host(order), axis=1)
+    if shape[-2] == 0 == math.prod(y.shape):
+        raise NoRows(f"X has no rows: its shape is {shape}.")
+    if not isinstance(X, Frame) and 0 in (*shape[:-2], shape[-1]):
+        raise ValueError(f"X has no {'members' if shape[-1] else 'columns'}: its shape is {shape}.")
+    # A list takes the type of X, and so do labels and counts.
+    has_a_say = not isinstance(given_y, (list, tuple)) and backend.is_float(y.dtype)
+    precision = _precision(backend, X, y) if has_a_say else _precision(backend, X)
+    flat = y.ndim < len(shape)
+    data = Dataset(precision, X, Dense(_beside(shape, y, "y", flat)))
+    check_memory(backend, data.dims, gram=False)
+    return data, flat
+
+
+def _read_targets(backend: Backend, y: Any, beside: Array) -> Array:
+    if backend.accum_dtype != backend.xp.float64 and backend_of(y) is HOST:
+        y = read_host(y, "y")
+        if y.dtype.kind in "iu" and not fits_int32(y):  # they will move as float32
+            lost, spread = np.abs(y - y.astype(np.float32)).max(axis=0), y.std(axis=0)
+            if ((lost > _SURVIVING_SHARE * spread) & (spread > 0)).any():
+                raise ValueError(
+                    "y holds integers above 2**31 that vary too little for float32, and this device "
+                    "has no 64-bit types. Subtract a base value first, or on JAX set jax_enable_x64."
+                )
+    return read_array(backend, y, "y", beside)
+
+
+def row_weights(data: Dataset, value: Any, comparable: bool) -> Array:
+    shape = tuple(data.X.shape)
+    weights = read_weights(data.backend, value, data.X.any_array, comparable)
+    if weights.ndim == 1:
+        weights = weights[(None,) * (len(shape) - 2) + (...,)]
+    weights = _beside(shape, weights, "sample_weight", weights.ndim < len(shape))
+    if weights.shape[-1] != 1:
+        raise ValueError(f"sample_weight has shape {tuple(weights.shape)}. Give one per row.")
+    check_batches(given(data.y).shape, weights.shape, "y", "sample_weight")
+    return weights
+
+
+def _with_features(
+    data: Dataset, columns: Columns | None, features: Any, intercept: bool
+) -> tuple[Dataset, ModelSpec]:
+    """With its terms, and with a frame's indicators for the levels that are present."""
+    inputs, is_new = data.X, not isinstance(features, ModelSpec)
+    if columns is None:
+        spec = read_spec(features, None, data.precision, inputs)
+    else:
+        if data.has_absent_rows and is_new:
+            columns = columns.observed(data.present_rows())
+        if not columns.n_columns:
+            raise ValueError("X has no columns but categorical ones with a single level.")
+        spec = read_spec(features, columns.schema, data.precision, matrix_of(columns))
+        if is_new and not intercept:
+            spec = spec.without_intercept()
+            columns = columns.recoded(spec.schema or ())
+        inputs = matrix_of(columns)
+    if spec.terms or columns:
+        data = replace(data, X=spec.matrix(inputs))
+        check_memory(data.backend, data.dims, gram=False)
+    return data, spec
+
+
+def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
+    """In the arithmetic that it needs, and with plain functions called now if that is better."""
+    is_small = data.dims.is_small
+    if not data.precision.is_upcast and (is_small or _has_long_integers(data)):
+        data = data.upcast()
+    functions = [term for term in spec.terms if isinstance(term, Function)]
+    if functions and (is_small or any(term.live for term in functions)):
+        return data.materialised()  # as plain arrays they can be compiled and differentiated
+    return data.materialised() if is_small and isinstance(data.X, Frame) else data
+
+
+def _has_long_integers(data: Dataset) -> bool:
+    """Whether it has targets that float32 may not hold."""
+    backend, xp, y = data.backend, data.backend.xp, given(data.y).to_dense(data.backend)
+    if backend.is_float(y.dtype) or y.dtype == xp.bool or xp.iinfo(y.dtype).max < _WHOLE_IN_FLOAT32:
+        return False
+    if backend.traced or not xp.isdtype(y.dtype, "signed integer"):
+        return True
+    return backend.any((xp.max(y) > _WHOLE_IN_FLOAT32) | (xp.min(y) < -_WHOLE_IN_FLOAT32))
+
+
+def _beside(x_shape: Shape, other: Array, name: str, flat: bool) -> Array:
+    """`other` as a matrix with the rows of X."""
+    shape = tuple(other.shape)
+    if len(x_shape) - other.ndim not in (0, 1):
+        raise ValueError(
+            f"X has shape {x_shape} and {name} has shape {shape}: {name} needs as many axes "
+            "as X, or one fewer. To share an array among problems, give it a leading axis of size 1."
+        )
+    other = other[..., None] if flat else other
+    if other.shape[-2] != x_shape[-2]:
+        raise ValueError(
+            f"X has {x_shape[-2]} rows but {name} has {other.shape[-2]}: "
+            f"their shapes are {x_shape} and {shape}."
+        )
+    if 0 in shape:
+        raise ValueError(f"{name} is empty: its shape is {shape}.")
+    if len(x_shape) > 2:
+        check_batches(x_shape, other.shape, "X", name)
+    return other
+
+
+def check_batches(first: Shape, second: Shape, first_name: str, second_name: str) -> None:
+    left, right = tuple(first[:-2]), tuple(second[:-2])
+    if not broadcasts(left, right):
+        raise ValueError(
+            f"The leading axes of {first_name}, {left}, and of {second_name}, {right}, "
+            "do not broadcast. Each must be equal, or of size 1."
+        )

@@ -1,0 +1,156 @@
+"""Rows that can be read again and again, a block at a time, whether or not they are in memory."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, NamedTuple, Self
+
+from xpfit._backend import Backend, Node, map_arrays
+from xpfit._data.coordinates import Coordinates, Params
+from xpfit._linalg.tolerances import Precision
+from xpfit._matrix import DesignMatrix
+from xpfit._matrix.subsets import ColumnSubset
+from xpfit._types import Array, Merge, Operand, Shape, T, given
+
+if TYPE_CHECKING:
+    from xpfit._data.dataset import Dataset
+
+#: Up to this many values, a pass costs little more than its calls, so extra care is cheap.
+SMALL_DATASET = 2**16
+
+
+class Dims(NamedTuple):
+    """All that the choice of a route, of a block size or of a refusal may depend on."""
+
+    n_rows: int
+    n_features: int
+    n_targets: int
+    #: The leading axes of the problems, and those in which the features or the weights differ.
+    batch: Shape = ()
+    x_batch: Shape = ()
+    #: Whether the features are computed as they are read.
+    is_computed: bool = False
+
+    @property
+    def row_elements(self) -> int:
+        """The values in one row of a block. What features are computed from is held too."""
+        features = 2 * self.n_features if self.is_computed else self.n_features
+        if not self.batch:
+            return features + self.n_targets
+        return math.prod(self.x_batch) * features + math.prod(self.batch) * self.n_targets
+
+    @property
+    def is_small(self) -> bool:
+        return self.n_rows * self.row_elements <= SMALL_DATASET
+
+    @property
+    def is_wide(self) -> bool:
+        return self.n_features > self.n_rows
+
+
+class Block(NamedTuple):
+    """Some rows, in the working dtype. The weights, (..., m, 1), average one over all samples."""
+
+    backend: Backend
+    X: DesignMatrix
+    targets: Array | None
+    weights: Array | None
+
+    @property
+    def x(self) -> Array:
+        """The features as an array, for what products cannot do."""
+        return self.X.to_dense(self.backend)
+
+    @property
+    def y(self) -> Array:
+        return given(self.targets)
+
+    def weighted(self, values: Array) -> Array:
+        return values if self.weights is None else self.weights * values
+
+    def predict(self, params: Params) -> Array:
+        backend, dtype = self.backend, self.X.dtype
+        values = self.X.matvec(backend, backend.cast(params.coef, dtype))
+        return backend.plus_row(values, backend.cast(params.centred_intercept, dtype))
+
+    def residuals(self, params: Params) -> Array:
+        """The predictions less the targets."""
+        return self.predict(params) - self.y
+
+    def largest(self, values: Array) -> Array:
+        """The largest magnitude in each column, among the rows that count. NaN counts as infinite."""
+        xp, sizes = self.backend.xp, self.backend.xp.abs(values)
+        sizes = sizes if self.weights is None else xp.where(self.weights != 0, sizes, 0.0)
+        largest = self.backend.max(sizes)
+        return xp.where(xp.isnan(largest), math.inf, largest)
+
+
+class Source(Node, ABC):
+    """A `Dataset`, or `Chunks` that yield one at a time. Methods that give a source copy no rows."""
+
+    dims: Dims
+
+    @property
+    @abstractmethod
+    def meta(self) -> Dataset:
+        """A dataset with the columns and the types of every part."""
+
+    @property
+    @abstractmethod
+    def n_samples(self) -> Operand:
+        """The rows of positive weight, in each problem."""
+
+    @abstractmethod
+    def parts(self) -> Iterator[Dataset]:
+        """Datasets in memory that together hold the rows, in order."""
+
+    @abstractmethod
+    def apply(self, change: Callable[[Dataset], Dataset]) -> Self:
+        """With `change` applied to each part."""
+
+    @property
+    def backend(self) -> Backend:
+        return self.meta.precision.backend
+
+    def reduce(
+        self,
+        measure: Callable[[Block], T],
+        merge: Merge = operator.add,
+        gram: bool = False,
+        copies: int = 1,
+    ) -> T:
+        """Merge `measure` of all blocks. It may build a `gram` matrix, or `copies` of its block."""
+        totals = (part.reduce(measure, merge, gram, copies) for part in self.parts())
+        return functools.reduce(functools.partial(map_arrays, merge), totals)
+
+    def fold(self, step: Callable[[T, Block], T], state: T) -> T:
+        """Carry a d × d state through the blocks, in order."""
+        for part in self.parts():
+            state = part.fold(step, state)
+        return state
+
+    def sample(self, n_rows: int) -> Dataset:
+        """At most so many rows, from all over the first part. They may guess, but never decide."""
+        return next(self.parts()).sample(n_rows)
+
+    def in_coordinates(self, coordinates: Coordinates) -> Self:
+        return self.apply(lambda part: part.standardized(coordinates))
+
+    def with_precision(self, precision: Precision) -> Self:
+        return self.apply(lambda part: replace(part, precision=precision))
+
+    def upcast(self) -> Self:
+        precision = self.meta.precision
+        return self if precision.is_upcast else self.with_precision(precision.upcast())
+
+    def without_targets(self) -> Self:
+        return self.apply(lambda part: replace(part, y=None))
+
+    def take_columns(self, index: Array) -> Self:
+        """The features at `index`, (..., 1, m)."""
+        return self.apply(lambda part: replace(part, X=ColumnSubset(part.X, index)))

@@ -1,0 +1,97 @@
+"""What is said of the model as a whole: R², Wald's F test, and the Gaussian likelihood."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xpfit._backend import Backend
+from xpfit._inference.covariance import Covariance
+from xpfit._inference.whitening import Whitening
+from xpfit._linalg.tolerances import surely_rounding
+from xpfit._model.observations import Observations
+from xpfit._model.scoring import is_rounding
+from xpfit._objective.problem import Problem
+from xpfit._types import Array
+
+
+def overall_statistics(
+    observed: Observations,
+    problem: Problem,
+    whitening: Whitening,
+    covariance: Covariance,
+    residual: Array,
+    rank: int,
+) -> tuple[int, dict[str, Array]]:
+    """The model's degrees of freedom, and rows by their names in `Inference`.
+
+    `residual` is the mean squared residual, and `rank` counts the intercept.
+    """
+    from scipy.special import fdtrc  # noqa: PLC0415 (slow to import)
+
+    backend, xp, n_samples = problem.backend, problem.backend.xp, covariance.n_samples
+    null, unit = _null_model(problem, whitening, residual), problem.coordinates.y_unit
+    df_model = rank - null.n_constants
+    f = _f_value(backend, covariance, null, df_model)
+    f_pvalue = fdtrc(df_model, covariance.freedom, backend.to_host(f).astype(float))
+    log_variance = xp.log(residual) + 2 * xp.log(unit + 0 * residual)
+    likelihood = (
+        observed.log_weights() - n_samples * (log_variance + math.log(2 * math.pi) + 1)
+    ) / 2
+    return df_model, {
+        "sigma": xp.sqrt(covariance.variance) * unit,
+        "r2": null.r2,
+        "adj_r2": 1
+        - (1 - null.r2) * ((n_samples - null.n_constants) / (n_samples - rank or math.nan)),
+        "fvalue": f,
+        "f_pvalue": backend.from_host(f_pvalue, backend.accum_dtype),
+        "log_likelihood": likelihood,
+        "aic": 2 * rank - 2 * likelihood,
+        "bic": math.log(n_samples) * rank - 2 * likelihood,
+    }
+
+
+class _Null(NamedTuple):
+    """The model with only a constant, if the features or the intercept hold one."""
+
+    n_constants: int
+    r2: Array
+    #: The projection on all other directions, and the estimates there.
+    tested: Array
+    estimates: Array
+
+
+def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Null:
+    backend, root, stats = problem.backend, whitening.root, problem.stats
+    constant, n_constants = 0 * root[:1, :], int(stats.intercept)
+    if not stats.intercept:
+        centred = problem.operator.centred_statistics()
+        ones = (centred.mean_x + centred.coordinates.x_origin) @ root
+        if backend.all(1 - ones @ ones.mT < surely_rounding(problem.precision.eps)):
+            stats, constant, n_constants = centred, ones, 1
+    kept = backend.upcast(backend.sum(root * root) > 0)
+    tested = backend.eye(root.shape[-1]) * kept - constant.mT @ constant
+    eps = problem.precision.eps if problem.data is None else problem.data.meta.target_eps
+    is_constant = is_rounding(stats.var_y, (eps * stats.coordinates.y_origin) ** 2)
+    r2 = backend.xp.where(is_constant, 1.0, 1 - residual / stats.var_y)
+    return _Null(n_constants, r2, tested, tested @ (root.mT @ problem.stats.xy))
+
+
+def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: int) -> Array:
+    """Wald's test that the model explains no more than a constant does."""
+    xp, scale, variance = (
+        backend.xp,
+        covariance.n_samples / (df_model or math.nan),
+        covariance.variance,
+    )
+    if covariance.meat is None:
+        return scale * backend.sum(null.estimates**2) / variance
+    others = backend.eye(null.tested.shape[0]) - null.tested
+    relative = null.tested @ covariance.meat[:, :-1, :-1] @ null.tested / variance.mT[:, :, None]
+    inverse = backend.linalg.invert_lower(backend.linalg.cholesky(relative + others))
+    wald = xp.sum((inverse @ null.estimates.mT[:, :, None]) ** 2, axis=-2).mT / variance
+    # With fewer clusters than slopes, say, the test does not exist.
+    exists = xp.sum(inverse * inverse, axis=(-2, -1))[None, :] < 1 / surely_rounding(
+        backend.accum_eps
+    )
+    return xp.where(exists & (covariance.unknown is None), scale * wald, math.nan)

@@ -1,0 +1,1 @@
+"""Numerical linear algebra that knows nothing of datasets: factorisations, rank and tolerances."""

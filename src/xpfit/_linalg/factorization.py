@@ -1,0 +1,121 @@
+"""The inverse of a symmetric positive semidefinite matrix H, (..., m, m), and how far to trust it.
+
+Cholesky, QR and the SVD all end in a root W with W·Wᵀ = H⁻¹, or its pseudo-inverse.
+
+The condition is that of H with a unit diagonal, so the units of the columns do not matter. It is
+estimated by the sum of the variance inflation factors Hⱼⱼ·(H⁻¹)ⱼⱼ. That sum is the trace of the
+scaled inverse, so it is at least one over the least eigenvalue, however that direction is spread.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xpfit._backend import Backend
+from xpfit._linalg.tolerances import MAX_CONTRACTION, cholesky_error, start_vector
+from xpfit._types import Array, Operand
+
+#: The condition of orthogonal columns. Each variance inflation factor adds what it has above one.
+ORTHOGONAL = 2
+#: Pivots show only the inflation by earlier columns, and inverse iteration stops after one step.
+#: These make both estimates err on the high side.
+_PIVOT_MARGIN, _ITERATION_MARGIN = 8, 4
+
+
+class Factorization(NamedTuple):
+    root: Array
+    #: These are (..., 1, 1).
+    rank: Array
+    condition: Array
+    #: The relative error of a solve, and so the share of its error that survives a refinement.
+    error: Array
+    #: If a batch of matrices shares the root, the inverse of each is W·diag(spectrum)·Wᵀ.
+    spectrum: Array | None = None
+
+    @property
+    def is_trusted(self) -> Array:
+        """Whether it is fit to refine with."""
+        return self.error < MAX_CONTRACTION
+
+    def half_solve(self, backend: Backend, right: Array) -> Array:
+        """The coordinates of H⁻¹·right among the columns of the root."""
+        along = backend.products.matmul(self.root.mT, right)
+        return along if self.spectrum is None else self.spectrum * along
+
+    def solve(self, backend: Backend, right: Array) -> Array:
+        return backend.products.matmul(self.root, self.half_solve(backend, right))
+
+
+class Rounding(NamedTuple):
+    """What the entries of a Gram matrix carry before it is factored."""
+
+    #: The relative rounding of its sums, and the uncentred squares that it is relative to, as a row.
+    eps: Operand
+    squares: Array
+    #: The variance that rounding has put into each column, as a column.
+    noise: Array
+    #: Whether that is an error of ours, as in computed terms, and not a property of the input.
+    noise_is_error: bool = False
+
+
+def cholesky(
+    backend: Backend, matrix: Array, rounding: Rounding, keep: Array | None = None
+) -> Factorization:
+    """Of the rows and columns in `keep`, or of all. Where it fails, its error is infinite."""
+    return from_lower(backend, lower_factor(backend, matrix, keep), rounding, keep)
+
+
+def lower_factor(backend: Backend, matrix: Array, keep: Array | None) -> Array:
+    return backend.linalg.cholesky(matrix if keep is None else restrict(backend, matrix, keep))
+
+
+def restrict(backend: Backend, matrix: Array, keep: Array) -> Array:
+    """`matrix` in the rows and columns of `keep`, and the identity in the others."""
+    return backend.xp.where(keep & keep.mT, matrix, backend.eye(matrix.shape[-1], matrix.dtype))
+
+
+def from_lower(
+    backend: Backend, lower: Array, rounding: Rounding, keep: Array | None = None
+) -> Factorization:
+    root = backend.linalg.invert_lower(lower).mT
+    rank: Operand = float(root.shape[-1])
+    if keep is not None:
+        root, rank = root * backend.upcast(keep), backend.count(keep)
+    return assess(backend, root, rank, backend.sum(root * root, -1), rounding)
+
+
+def assess(
+    backend: Backend, root: Array, rank: Operand, inverse_diagonal: Array, rounding: Rounding
+) -> Factorization:
+    """The error estimate of every factorisation that starts from a Gram matrix."""
+    condition = rounding.squares @ inverse_diagonal + (ORTHOGONAL - rank)
+    error = cholesky_error(condition, rounding.eps)
+    # That Cholesky succeeded does not show that every direction is more than rounding.
+    noise_share = inverse_diagonal.mT @ rounding.noise
+    resolved = noise_share < 1
+    if rounding.noise_is_error:
+        error = error + backend.xp.sqrt(noise_share)
+    error = backend.xp.where(resolved, error, math.inf)
+    return Factorization(root, backend.upcast(resolved) * rank, condition, error)
+
+
+def condition_bound(backend: Backend, lower: Array, diagonal: Array, keep: Array) -> Array:
+    """A cautious estimate of the condition in O(m²), for a factor that is never inverted.
+
+    The pivots miss a dependence in which its last column has a small part. So where they show any
+    sign of one, inverse iteration looks for it too.
+    """
+    xp = backend.xp
+    inflation = xp.where(keep, diagonal / backend.diagonal(lower) ** 2 - 1, 0.0)
+    by_pivots = ORTHOGONAL + _PIVOT_MARGIN * backend.sum(inflation)
+
+    def with_iteration() -> Array:
+        lengths = xp.where(keep, xp.sqrt(diagonal), 0.0)
+        start = start_vector(backend, diagonal.shape[-2])
+        vector = lengths * backend.linalg.cholesky_solve(lower, lengths * start)
+        again = backend.linalg.solve_lower(lower, lengths * vector)
+        rayleigh = backend.sum(again * again) / backend.sum(vector * vector)
+        return xp.maximum(by_pivots, _ITERATION_MARGIN * rayleigh)
+
+    return backend.flow.cond(backend.max(inflation) > 1, with_iteration, by_pivots)

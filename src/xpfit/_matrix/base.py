@@ -1,0 +1,155 @@
+"""What the rest of xpfit may ask of a design matrix X, (..., n, d), and its plain dense form.
+
+X is only ever read a block of rows at a time. A block is a design matrix too, and the products are
+taken of blocks. So a new kind needs only `shape`, `dtype` and `row_block`, and may give a `Dense`
+block. A kind with structure gives blocks of its own, and overrides what it can do faster.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from xpfit._backend import Backend, Node, is_array, leaves
+from xpfit._linalg.tolerances import Precision
+from xpfit._types import Array, DType, Index, Operand, Shape
+
+
+class RowRange(NamedTuple):
+    start: Index
+    length: int
+
+
+#: Consecutive rows, or those at a vector of positions.
+Rows = RowRange | Array
+
+
+def select_rows(backend: Backend, array: Array, rows: Rows) -> Array:
+    """Of a plain matrix. A range is a view, where the library has views."""
+    if not isinstance(rows, RowRange):
+        return backend.take_rows(array, rows)
+    return array if rows.length == array.shape[-2] else backend.slice_rows(array, *rows)
+
+
+class DesignMatrix(Node, ABC):
+    """Subclasses are frozen dataclasses. Their arrays are fields, with at most two axes of their own."""
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @property
+    @abstractmethod
+    def dtype(self) -> DType:
+        """The type that it is stored in, which decides that of the results."""
+
+    @abstractmethod
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        """These rows. Entries that are computed are computed in `dtype`; stored ones need no cast."""
+
+    @property
+    def is_computed(self) -> bool:
+        """Whether its entries are computed as they are read, so that reading costs and rounds."""
+        return True
+
+    @property
+    def owns_blocks(self) -> bool:
+        """Whether each block is new memory, which may be overwritten."""
+        return False
+
+    def input_eps(self, precision: Precision) -> Operand:
+        """The relative error that its entries may carry: one number, or a column with one each."""
+        return precision.eps
+
+    @property
+    def any_array(self) -> Any:
+        """One of its arrays, to tell its device by."""
+        return next(filter(is_array, leaves(self)), None)
+
+    def without_terms(self) -> DesignMatrix:
+        return self
+
+    def to_dense(self, backend: Backend) -> Array:
+        everything = RowRange(0, self.shape[-2])
+        return self.row_block(backend, everything, self.dtype).to_dense(backend)
+
+    def matvec(self, backend: Backend, coef: Array) -> Array:
+        """X·coef, as new memory."""
+        return backend.products.matmul(self.to_dense(backend), coef)
+
+    def rmatvec(self, backend: Backend, values: Array) -> Array:
+        """Xᵀ·values. This and the other sums over rows are in the accumulation dtype."""
+        return backend.products.crossprod(self.to_dense(backend), values)
+
+    def gram(self, backend: Backend, weights: Array | None) -> Array:
+        """Xᵀ·diag(weights)·X. Only its upper triangle is used."""
+        return backend.products.upper_gram(self.to_dense(backend), weights)
+
+    def column_moments(
+        self, backend: Backend, weights: Array | None, order: Literal[1, 2]
+    ) -> Array:
+        """The weighted sum of each column, or of its squares, as a row."""
+        x = self.to_dense(backend)
+        if order == 1:
+            return backend.products.column_sums(x, weights)
+        return backend.products.column_dots(x if weights is None else weights * x, x)
+
+    def take_columns(self, backend: Backend, index: Array) -> DesignMatrix:
+        """Those at `index`, (..., 1, m)."""
+        return Dense(backend.gather(self.to_dense(backend), index, -1))
+
+    def astype(self, backend: Backend, dtype: DType) -> DesignMatrix:
+        return self if self.dtype == dtype else Dense(backend.cast(self.to_dense(backend), dtype))
+
+    def standardized(
+        self, backend: Backend, scale: Array | None, shift: Array | None, overwrite: bool
+    ) -> DesignMatrix:
+        """X / scale − shift, for rows of its own type. Centring before a product keeps its digits."""
+        x = self.to_dense(backend)
+        x = x if scale is None else x / scale
+        return Dense(x if shift is None else backend.minus_row(x, shift, overwrite))
+
+
+@dataclass(frozen=True)
+class Dense(DesignMatrix):
+    """An array of any real type. It is never copied whole, and never written to."""
+
+    values: Array
+    #: The relative rounding of each column, if its type no longer shows it.
+    stored_eps: Operand | None = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.values.shape
+
+    @property
+    def dtype(self) -> DType:
+        return self.values.dtype
+
+    @property
+    def is_computed(self) -> bool:
+        return False
+
+    @property
+    def any_array(self) -> Array:
+        return self.values
+
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        values = select_rows(backend, self.values, rows)
+        return self if values is self.values else Dense(values)
+
+    def to_dense(self, backend: Backend) -> Array:
+        return self.values
+
+    def input_eps(self, precision: Precision) -> Operand:
+        backend = precision.backend
+        if self.stored_eps is not None:
+            return self.stored_eps
+        if self.dtype == precision.result or not backend.is_float(self.dtype):
+            return precision.eps
+        # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
+        stored = backend.eps(self.dtype)
+        return max(
+            precision.eps, stored / 2 if stored > backend.eps(backend.xp.float32) else stored
+        )

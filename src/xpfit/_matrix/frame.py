@@ -1,0 +1,46 @@
+"""A data frame's columns, which are put together only as their rows are read."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xpfit._backend import Backend
+from xpfit._inputs.columns import Columns, Solid
+from xpfit._linalg.tolerances import Precision
+from xpfit._matrix.base import Dense, DesignMatrix, RowRange, Rows
+from xpfit._types import DType, Operand, Shape
+
+
+@dataclass(frozen=True)
+class Frame(DesignMatrix):
+    """On the host. Each category but the first of a factor is an indicator column."""
+
+    columns: Columns
+
+    @property
+    def shape(self) -> Shape:
+        return self.columns.n_rows, self.columns.n_columns
+
+    @property
+    def dtype(self) -> DType:
+        return self.columns.dtype
+
+    @property
+    def is_computed(self) -> bool:
+        return False
+
+    @property
+    def owns_blocks(self) -> bool:
+        return True
+
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        key = slice(rows.start, rows.start + rows.length) if isinstance(rows, RowRange) else rows
+        return Dense(self.columns.to_array(key))
+
+    def input_eps(self, precision: Precision) -> Operand:
+        """A frame may mix types."""
+        return precision.backend.at_least(self.columns.stored_eps, precision.eps)
+
+
+def matrix_of(columns: Columns) -> DesignMatrix:
+    return Dense(columns.to_array()) if isinstance(columns, Solid) else Frame(columns)

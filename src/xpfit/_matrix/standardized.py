@@ -1,0 +1,43 @@
+"""Any design matrix, scaled and centred as each block is read: X / scale − shift."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from xpfit._backend import Backend
+from xpfit._matrix.base import Dense, DesignMatrix, Rows
+from xpfit._matrix.subsets import Wrapper
+from xpfit._types import Array, DType
+
+#: Without these bits, any integer fits the float of its own size.
+_LOW_BITS = 2**12 - 1
+
+
+@dataclass(frozen=True)
+class Standardized(Wrapper):
+    """Both are rows, whose values the arithmetic's type holds exactly. Scales are powers of two."""
+
+    scale: Array | None = None
+    shift: Array | None = None
+
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        return self._apply(backend, self.inner.row_block(backend, rows, dtype), dtype, self.shift)
+
+    def _apply(
+        self, backend: Backend, block: DesignMatrix, dtype: DType, shift: Array | None
+    ) -> DesignMatrix:
+        scale = None if self.scale is None else backend.cast(self.scale, dtype)
+        shift = None if shift is None else backend.cast(shift, dtype)
+        return block.astype(backend, dtype).standardized(backend, scale, shift, self.owns_blocks)
+
+
+@dataclass(frozen=True)
+class StandardizedIntegers(Standardized):
+    """Long integers, such as times, are centred before a float can lose their last bits."""
+
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        values = self.inner.row_block(backend, rows, dtype).to_dense(backend)
+        low = values & _LOW_BITS
+        centred = self._apply(backend, Dense(values - low), dtype, self.shift)
+        rest = self._apply(backend, Dense(low), dtype, None)
+        return Dense(centred.to_dense(backend) + rest.to_dense(backend))

@@ -1,0 +1,159 @@
+"""A fitted model on new rows.
+
+X·coef + intercept cancels where the columns are far from zero. So a fit keeps an anchor: a point near
+the middle of its rows, and its value there. Predictions are measured from that where it matters.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from xpfit._backend import adopt, backend_of, batch_shape, kernel
+from xpfit._data.coordinates import Coordinates, Params
+from xpfit._data.dataset import Dataset
+from xpfit._data.faults import raise_on_bad_value
+from xpfit._data.read import check_batches, read_inputs
+from xpfit._data.spec import ModelSpec
+from xpfit._inputs.arrays import result_dtype
+from xpfit._inputs.limits import check_size
+from xpfit._linalg.tolerances import Precision
+from xpfit._matrix import Dense
+from xpfit._objective.penalty import Penalty
+from xpfit._solvers.base import Outcome
+from xpfit._types import Array, Operand, given
+
+#: An anchor's value may differ from what its own arrays give by this many of their roundings.
+_ANCHOR_ROUNDINGS = 64
+#: Terms this many times their sum leave fewer than four digits of float32.
+_FATAL_CANCELLATION = 1e3
+
+
+class Anchor(NamedTuple):
+    """A point, and the prediction there by these coefficients and this intercept."""
+
+    origin: Array
+    value: Array
+    coef: Array
+    intercept: Array
+
+
+class Model(NamedTuple):
+    """A fit with both matrix axes on every array."""
+
+    coef: Array
+    intercept: Array
+    anchor: Anchor | None
+    penalty: Penalty
+    spec: ModelSpec
+    #: Whether it was fitted in float64 and has been rounded to float32.
+    narrowed: bool = False
+
+
+def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
+    ((coef, centred), intercept, *_), origin, penalty = outcome
+    anchor = None if origin is None else Anchor(origin, centred, coef, intercept)
+    return Model(coef, intercept, anchor, penalty, spec)
+
+
+def predict(model: Model, X: Any) -> Array:
+    backend = backend_of(X, model)
+    with backend.full_precision():
+        data, model = prepare(read_inputs(backend, X, model.spec), model)
+        shape = (*batch_shape(data.X, model.coef), data.dims.n_rows, model.coef.shape[-1])
+        if data.dims.n_rows == 0:
+            return backend.full(shape, 0, data.precision.result)
+        remedy = "Predict fewer rows, or with fewer members"
+        check_size(backend, math.prod(shape), "The predictions", remedy, copies=1)
+        values, is_spoiled = _predict(data, model)
+        if not backend.traced and backend.any(is_spoiled):
+            raise_on_bad_value(data, model.spec)
+        return values
+
+
+@kernel
+def _predict(data: Dataset, model: Model) -> tuple[Array, Array]:
+    """The predictions, and whether any is not finite."""
+    backend, (rows, params) = data.backend, anchored(data, model)
+    if isinstance(rows.X, Dense) and rows.X.dtype == rows.precision.working:
+        values = rows.block().predict(params)  # nothing is copied, so one product is fastest
+        values = backend.cast(values, data.precision.result)
+    else:
+        values = rows.map(lambda block: backend.cast(block.predict(params), data.precision.result))
+    return values, ~backend.xp.isfinite(backend.xp.sum(values[..., :1]))
+
+
+def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:
+    """The model on the rows' device, and both as its predictions need them."""
+    backend, accum = data.backend, data.backend.accum_dtype
+    if given_model.coef.ndim > 2 and data.dims.x_batch:
+        check_batches(data.X.shape, given_model.coef.shape, "X", "the fit")
+    model = adopt(backend, given_model, data.X.any_array)
+    if data.precision.result != accum and result_dtype(backend, model.coef) == accum:
+        data = replace(data, precision=Precision(backend, accum, accum))
+    if backend.may_differentiate(data):
+        data = replace(data, in_one_block=True)
+    if model.anchor is None or backend.traced:
+        return data, model
+    if model.spec.terms and data.dims.n_rows:
+        _check_narrowing(data, given_model, model)
+    # Measuring from the anchor costs a copy of each block, so a large dataset first asks. In wider
+    # arithmetic it is always needed, since the intercept has fewer digits than the anchor's value.
+    if data.dims.is_small or data.precision.working != data.precision.result:
+        return data, model
+    cancels = _cancels(
+        data.precision, model, data.precision.eps**-0.25, 0.0
+    )  # a quarter of the digits
+    return data, model if backend.any(cancels) else model._replace(anchor=None)
+
+
+def _check_narrowing(data: Dataset, given_model: Model, model: Model) -> None:
+    backend, given_eps = data.backend, backend_of(given_model.coef).eps(given_model.coef.dtype)
+    if not model.narrowed and backend.eps(model.coef.dtype) <= given_eps:
+        return
+    if backend.any(_cancels(data.precision, model, _FATAL_CANCELLATION, _swing(data, model))):
+        raise ValueError(
+            "In float32 the terms of this fit cancel to nothing, and there is no float64: the device "
+            "lacks it, or the fit was converted. Predict in float64, or fit again with centred "
+            "columns or with Polynomial's center=."
+        )
+
+
+def anchored(data: Dataset, model: Model) -> tuple[Dataset, Params]:
+    """The rows and the model, both about its anchor if it has one."""
+    shift, params = about_anchor(data.precision, model)
+    return data if shift is None else data.standardized(Coordinates(x_shift=shift)), params
+
+
+def about_anchor(precision: Precision, model: Model) -> tuple[Array | None, Params]:
+    """The point nearest to the anchor that the working dtype holds, and the params about that."""
+    backend, xp = precision.backend, precision.backend.xp
+    if model.anchor is None:
+        return None, Params(model.coef, model.intercept)
+    origin, value, coef, intercept = map(backend.upcast, backend.detach(model.anchor))
+    here = backend.upcast(backend.cast(origin, precision.working))
+    # The value only restores what rounding took. If it says more, its arrays have been changed.
+    plain, terms = intercept + origin @ coef, xp.abs(intercept) + xp.abs(origin) @ xp.abs(coef)
+    rounding = _ANCHOR_ROUNDINGS * backend.eps(model.anchor.coef.dtype) * terms
+    value = xp.where(xp.abs(value - plain) <= rounding, value, plain) + (here - origin) @ coef
+    change = here @ (backend.upcast(model.coef) - coef) + (
+        backend.upcast(model.intercept) - intercept
+    )
+    return here, Params(model.coef, value + change)
+
+
+@kernel
+def _cancels(precision: Precision, model: Model, factor: float, swing: Operand) -> Array:
+    """Whether at the anchor, the terms of X·coef are `factor` times the prediction plus `swing`."""
+    backend, (origin, params) = precision.backend, about_anchor(precision, model)
+    terms = backend.norm(given(origin).mT * backend.upcast(model.coef))
+    return terms > factor * (backend.xp.abs(params.centred_intercept) + swing)
+
+
+@kernel
+def _swing(data: Dataset, model: Model) -> Array:
+    """How far the predictions stray from that at the anchor."""
+    rows, (coef, centred) = anchored(data.without_targets(), model)
+    slopes = Params(coef, 0 * centred)
+    return rows.reduce(lambda block: block.largest(block.predict(slopes)), data.backend.xp.maximum)

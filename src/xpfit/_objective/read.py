@@ -1,0 +1,113 @@
+"""A caller's penalties and starting point, checked against the shape of the coefficients."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+from xpfit._backend import Backend
+from xpfit._data.coordinates import Params
+from xpfit._inputs.arrays import broadcasts, read_array
+from xpfit._inputs.options import check_flag, check_number
+from xpfit._objective.penalty import Penalty
+from xpfit._stats.sample import Sample
+from xpfit._types import Array, Shape
+
+
+class CoefLayout(NamedTuple):
+    backend: Backend
+    #: An array on the device that the arguments must be on.
+    beside: Array
+    batch: Shape
+    n_features: int
+    n_targets: int
+    #: Whether y came without an axis for its targets.
+    flat: bool
+
+    @staticmethod
+    def of(backend: Backend, sample: Sample, flat: bool) -> CoefLayout:
+        _, n_features, n_targets, batch, *_ = sample.dims
+        return CoefLayout(backend, sample.any_array, batch, n_features, n_targets, flat)
+
+    @property
+    def shape(self) -> Shape:
+        """Of the public coef."""
+        return (*self.batch, self.n_features) + (() if self.flat else (self.n_targets,))
+
+    def read(self, value: Any, name: str) -> Array:
+        return self.backend.upcast(read_array(self.backend, value, name, self.beside))
+
+
+def read_penalty(
+    layout: CoefLayout, l1: Any, l2: Any, positive: Any = False, standardize: Any = False
+) -> Penalty:
+    return Penalty(
+        _read_strength(layout, l1, "l1"),
+        _read_strength(layout, l2, "l2"),
+        check_flag("positive", positive),
+        check_flag("standardize", standardize),
+    )
+
+
+def _read_strength(layout: CoefLayout, value: Any, name: str) -> Array | None:
+    backend, n_features, n_targets = layout.backend, layout.n_features, layout.n_targets
+    if isinstance(value, (int, float)):
+        if value is not False and value == 0:
+            return None
+        return backend.full((n_features, 1), check_number(name, value))
+    if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
+        raise TypeError(
+            f"{name} has labels, but penalties are matched by position. Pass a plain array."
+        )
+    strength = layout.read(value, name)
+    shape = tuple(strength.shape)
+    if strength.ndim < 2:
+        strength = backend.xp.reshape(strength, (-1, 1))
+    elif layout.flat and strength.ndim == len(layout.batch) + 1:  # shaped like coef
+        strength = strength[..., None]
+    *batch, rows, columns = strength.shape
+    fits = rows in (1, n_features) and columns in (1, n_targets)
+    if not fits or not broadcasts(tuple(batch), layout.batch):
+        raise ValueError(
+            f"{name} has shape {shape}, but coef has shape {layout.shape}. Give a number, one "
+            f"value per feature ({n_features},), or values per target (1, {n_targets})."
+        )
+    strength = checked_strength(backend, strength, name, value)
+    is_known = not backend.traced and not backend.may_differentiate(strength)
+    if is_known and not backend.any(strength != 0):
+        return None
+    return backend.xp.broadcast_to(strength, (*batch, n_features, columns))
+
+
+def checked_strength(backend: Backend, strength: Array, name: str, value: Any) -> Array:
+    """Under a trace nothing can be raised, so a bad value becomes NaN."""
+    bad = ~((strength >= 0) & (strength < math.inf))
+    if backend.traced:
+        return backend.xp.where(bad, math.nan, strength)
+    if backend.any(bad):
+        raise ValueError(f"{name} must be zero or positive and finite, but is {value}.")
+    return strength
+
+
+def read_start(layout: CoefLayout, init: Any, has_intercept: bool) -> Params:
+    """About the origin, so that its centred intercept is the intercept."""
+    if not isinstance(init, (tuple, list)) or len(init) != 2:
+        raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
+    xp, batch, own_shape = layout.backend.xp, layout.batch, layout.shape[len(layout.batch) :]
+    coef = _read_like(layout, init[0], "coef", own_shape, exact_axes=len(own_shape))
+    intercept = _read_like(layout, init[1], "intercept", own_shape[1:], exact_axes=0)
+    coef = xp.reshape(coef, (*batch, layout.n_features, layout.n_targets))
+    intercept = xp.reshape(intercept, (*batch, 1, layout.n_targets))
+    return Params(coef, intercept if has_intercept else 0 * intercept)
+
+
+def _read_like(layout: CoefLayout, value: Any, name: str, own: Shape, exact_axes: int) -> Array:
+    """One number fills it, but an array that is short in its last `exact_axes` is a mistake."""
+    backend, array, full = layout.backend, layout.read(value, "init"), (*layout.batch, *own)
+    shape = tuple(array.shape)
+    fits = all(size in (1, want) for size, want in zip(shape[::-1], full[::-1], strict=False))
+    if not fits or len(shape) > len(full) or (shape and exact_axes and shape[-exact_axes:] != own):
+        raise ValueError(f"The {name} in init has shape {shape}, but the fit's has {full}.")
+    if not backend.traced and backend.any(~backend.xp.isfinite(array)):
+        raise ValueError(f"The {name} in init has a NaN or an infinity. It must be finite.")
+    return backend.xp.broadcast_to(array, full)

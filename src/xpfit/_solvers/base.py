@@ -1,0 +1,143 @@
+"""What a solver is, and what becomes of its solutions."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from xpfit._backend import Backend, map_arrays
+from xpfit._backend.batches import broadcast_batch, map_problems, problems_at_once
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Problem, Solution
+from xpfit._types import Array, Shape, given
+
+#: The exact methods. Their codes are arrays, since values decide which one runs, even under a trace.
+_EXACT = ("cholesky", "qr", "dual cholesky", "dual qr", "active set")
+METHODS = tuple(name + suffix for name in _EXACT for suffix in ("", " + refinement"))
+
+
+def method_code(name: str, like: Array) -> Array:
+    return 0 * like + METHODS.index(name)
+
+
+def with_refinement(code: Array) -> Array:
+    return code + (1 - code % 2)
+
+
+class Solver(ABC):
+    """A base for a way to minimise the cost, which `fit` then takes as its `solver`.
+
+    A subclass gets weights, terms, scaling, several targets, chunks and derivatives for free.
+
+    Attributes
+    ----------
+    needs
+        What `solve` reads. "statistics" is `problem.stats` and `problem.hessian`, which any data has.
+        "products" is `problem.operator`, and builds no d × d matrix. "rows" is `problem.data`, which
+        `Moments` and generators cannot give.
+
+    Examples
+    --------
+    >>> import xpfit
+    >>> class ByElimination(Solver):
+    ...     def solve(self, problem, progress):
+    ...         solve = problem.backend.xp.linalg.solve
+    ...         return problem.solution(solve(problem.hessian, problem.stats.xy))
+    >>> xpfit.fit([0.0, 1.0, 2.0], [0.0, 2.0, 4.0], solver=ByElimination()).coef
+    array([2.])
+    """
+
+    needs: ClassVar[Literal["statistics", "products", "rows"]] = "statistics"
+    #: Whether it stops near the minimum, and so cannot see the flattest directions.
+    is_descent: ClassVar[bool] = False
+    #: Whether it takes l1 and `positive`. Any solver must take l2.
+    takes_l1: ClassVar[bool] = False
+
+    @abstractmethod
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        """Minimise the cost."""
+
+    def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
+        """`solve`, for problems that share X. Only a few at a time hold matrices of their own."""
+        backend, batch = problem.backend, problem.batch
+        at_once = problems_at_once(backend, self.matrix_size(problem))
+        if backend.traced or math.prod(batch) <= at_once:
+            return self.solve(problem, progress)
+        each = backend.arange(math.prod(batch))
+        groups = map_problems(backend, self.solve, (problem, progress), batch, each, at_once)
+        return _joined(backend, groups, batch)
+
+    def matrix_size(self, problem: Problem) -> int:
+        """About how many numbers the largest matrix has that it makes for each problem."""
+        return int(problem.dims.n_features ** (2 if problem.has_gram else 1))
+
+    @property
+    def is_unrolled(self) -> bool:
+        """Whether derivatives follow its steps. If not, they are those of the minimum."""
+        return False
+
+    @property
+    def inputs(self) -> tuple[Any, ...]:
+        """Settings that may be arrays."""
+        return ()
+
+    @property
+    def rows_per_step(self) -> int | None:
+        """If its steps follow batches of rows, their size, so that chunks can be cut to match."""
+        return None
+
+    @property
+    def traceable_alternative(self) -> str | None:
+        """If it loops until a test on values holds: what to pass where that cannot be traced."""
+        return None
+
+
+class Outcome(NamedTuple):
+    """A solution in the user's units, whose centred intercept refers to `origin`."""
+
+    solution: Solution
+    origin: Array | None
+    #: On coef as it is, also if it was given for standardised columns.
+    penalty: Penalty
+
+
+def completed(backend: Backend, solution: Solution, batch: Shape) -> Solution:
+    """An exact solution with every part, for every problem, so that it can be joined to others."""
+    zero = 0 * solution.params.centred_intercept[..., :1]
+    solution = solution._replace(
+        rank=given(solution.rank) + zero,
+        n_iter=zero if solution.n_iter is None else solution.n_iter,
+        converged=zero == 0 if solution.converged is None else solution.converged,
+    )
+    return broadcast_batch(backend, solution, batch)
+
+
+def across_targets(backend: Backend, solution: Solution, axis: int, keepdims: bool) -> Solution:
+    """With one of each count and flag, where each target along `axis` has had its own."""
+    xp = backend.xp
+
+    def reduced(reduce: Any, value: Any) -> Any:
+        has_axis = getattr(value, "ndim", 0) >= -axis
+        return reduce(value, axis=axis, keepdims=keepdims) if has_axis else value
+
+    reductions = xp.min, xp.sum, xp.max, xp.all, xp.max  # rank, history, n_iter, converged, method
+    return Solution(solution.params, solution.intercept, *map(reduced, reductions, solution[2:]))
+
+
+def _joined(backend: Backend, groups: list[Solution], batch: Shape) -> Solution:
+    """Solutions of consecutive problems as one. A short history is padded with its last cost."""
+    xp = backend.xp
+
+    def join(*parts: Array) -> Array:
+        length = max(part.shape[-1] for part in parts)
+        whole = xp.concat([padded(part, length) for part in parts])
+        return xp.reshape(whole, (*batch, *whole.shape[-2:]))
+
+    def padded(part: Array, length: int) -> Array:
+        if part.shape[-1] == length:
+            return part
+        last = xp.broadcast_to(part[..., -1:], (*part.shape[:-1], length - part.shape[-1]))
+        return xp.concat([part, last], axis=-1)
+
+    return map_arrays(join, *groups)

@@ -1,0 +1,159 @@
+"""Iterative refinement for the lasso: further steps, from gradients that are summed precisely.
+
+A search cannot see a gradient that is smaller than its own rounding. Beside a large column that may
+be all of the gradient of a small one, whose coefficient is then wrong, or wrongly zero.
+Errors are squared, and among columns of unit variance.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xpfit._backend import kernel
+from xpfit._backend.batches import problems_at_once, update_where
+from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_CONTRACTION, cholesky_error
+from xpfit._objective.problem import Problem
+from xpfit._solvers.base import with_refinement
+from xpfit._solvers.exact import working_set
+from xpfit._solvers.exact.working_set import Point, kkt_margin
+from xpfit._types import Array
+
+#: Enough for a face that is barely fit to refine on, and for a few changes of the working set.
+_MOST_STEPS = 24
+#: If even by QR a step leaves more than this share as error, the face is singular.
+_MAX_QR_CONTRACTION = 0.5
+#: A search overstates its condition, and the noise in its gradient, by at least these factors.
+_CONDITION_MARGIN, _NOISE_MARGIN = 4, 8
+
+
+class _State(NamedTuple):
+    coef: Array
+    going: Array
+    #: Whether its face is too ill-conditioned for Cholesky.
+    by_qr: Array
+
+
+def refine(
+    problem: Problem, point: Point, condition: Array, error: Array, eligible: Array, method: Array
+) -> tuple[Array, Array]:
+    """coef to the tolerance, and its method, for the `eligible` problems. The rest is a search's."""
+    backend = problem.backend
+    needed = _needs_refinement(problem, point, condition, error) & eligible
+    if not backend.traced and not backend.any(needed):
+        return point.coef, method
+    # Picking problems would repeat the rows of a dataset that is a batch of its own.
+    picks = problem.dims.batch in ((), problem.batch)
+    # Sums in the working dtype take a fifth of the time.
+    precisely = backend.traced or backend.any(needed & _needs_precision(problem, point, condition))
+
+    def advance(state: _State) -> _State:
+        inputs, blank = (
+            (problem, state.coef, precisely),
+            Point(state.coef, 0 * state.coef, 0 * state.coef),
+        )
+        point = (
+            update_where(backend, state.going, _point, inputs, blank) if picks else _point(*inputs)
+        )
+        size = working_set.common_size(problem, _wanted_size(problem, point))
+        for by_qr in (False, True):
+            mask, arguments = state.going & (state.by_qr == by_qr), (problem, point, size, by_qr)
+            state = update_where(
+                backend, mask, _step, arguments, state, problems_at_once(backend, size**2)
+            )
+        return state
+
+    first = _State(point.coef, needed, backend.xp.zeros_like(needed))
+    last = backend.flow.while_loop(advance, first, lambda state: state.going, _MOST_STEPS)
+    return last.coef, backend.xp.where(needed, with_refinement(method), method)
+
+
+def _allowed(problem: Problem, coef: Array, free: Array) -> Array:
+    """The error that is within the tolerance.
+
+    A coefficient is what l1 leaves of a larger one, and can only be as accurate as that.
+    """
+    xp, l1 = problem.backend.xp, problem.penalty.l1
+    size = coef if l1 is None else xp.where(free, xp.abs(coef) + l1 / problem.diagonal, 0.0)
+    return problem.precision.tolerance**2 * problem.error_scale(size, free)
+
+
+@kernel
+def _needs_refinement(problem: Problem, point: Point, condition: Array, error: Array) -> Array:
+    """Whether rounding may have moved a coefficient, or kept one at zero, by too much."""
+    backend, xp, diagonal = problem.backend, problem.backend.xp, problem.diagonal
+    condition, moved = condition / _CONDITION_MARGIN, error / _CONDITION_MARGIN**2
+    terms = problem.size(point.coef) + problem.stats.var_y
+    if problem.has_gram:
+        moved = moved + cholesky_error(condition, problem.eps) ** 2 * terms
+    else:
+        moved = moved + problem.refinement_floor(point.coef, condition)
+    if problem.rounds_features:
+        moved = moved + condition * terms * backend.sum(
+            backend.safe_divide(problem.stats.noise, diagonal)
+        )
+    noise, active = point.noise, point.coef != 0
+    if problem.stats.eps is not None:
+        noise = working_set.gradient_noise(problem, point.coef, problem.eps)
+    unseen = kkt_margin(problem, point) + noise / _NOISE_MARGIN
+    near = (unseen > 0) & (unseen < math.inf) & ~active
+    allowed = _allowed(problem, point.coef, active | near)
+
+    def with_unseen() -> Array:
+        # Beside an active column, which it may nearly equal, the faintest gradient can move a zero
+        # far. Only if none is active does gradient / diagonal bound the move.
+        alone = backend.sum(xp.where(near, unseen * unseen / diagonal, 0.0)) > allowed
+        return alone | backend.any_per_problem(active)
+
+    return backend.flow.cond(
+        backend.any_per_problem(near), with_unseen, (moved > allowed) & (allowed > 0)
+    )
+
+
+@kernel
+def _needs_precision(problem: Problem, point: Point, condition: Array) -> Array:
+    """Whether a pass in the working dtype would leave too much error, or hide a violation."""
+    backend, active = problem.backend, point.coef != 0
+    is_unclear = backend.xp.abs(kkt_margin(problem, point)) < point.noise
+    hides = backend.any_per_problem(~active & is_unclear & (point.noise < math.inf))
+    floor = problem.refinement_floor(point.coef, condition / _CONDITION_MARGIN)
+    return (floor > _allowed(problem, point.coef, active)) | hides | problem.rounds_features
+
+
+@kernel
+def _point(problem: Problem, coef: Array, precisely: bool) -> Point:
+    """From the rows."""
+    found, l1 = (
+        problem.residual_stats(problem.with_best_intercept(coef), precisely),
+        problem.penalty.l1,
+    )
+    eps = problem.operator.precise_eps if precisely else problem.precision.working_eps
+    noise = working_set.gradient_noise(problem, coef, eps)
+    if (
+        l1 is not None
+    ):  # a gradient that equals l1 to the digits of the results leaves a zero as it is
+        noise = noise + CLEAR_OF_ROUNDING * problem.precision.eps * l1
+    return Point(coef, problem.gradient(coef, found), noise)
+
+
+@kernel
+def _wanted_size(problem: Problem, point: Point) -> Array:
+    entering = (point.coef == 0) & (kkt_margin(problem, point) > point.noise)
+    return working_set.wanted_size(problem, point.coef, problem.backend.count(entering))
+
+
+@kernel
+def _step(problem: Problem, point: Point, size: int, by_qr: bool) -> _State:
+    backend, xp = problem.backend, problem.backend.xp
+    step = working_set.step(problem, point, size, 1.0, by_qr)
+    usable = step.sound & (step.error < (_MAX_QR_CONTRACTION if by_qr else MAX_CONTRACTION))
+    moved = problem.size(step.coef - point.coef)
+    # Gradients outside the working set are known only as they were before the step.
+    margin = kkt_margin(problem, point) + xp.sqrt(size * moved * problem.diagonal)
+    may_enter = backend.any_per_problem((step.coef == 0) & (margin > point.noise))
+    error = xp.where(may_enter, 1.0, step.error) ** 2 * moved
+    needed = error > _allowed(problem, step.coef, (step.coef != 0) | (point.coef != 0))
+    coef = xp.where(usable, step.coef, point.coef)
+    if by_qr:  # what QR cannot mend is left as it is
+        return _State(coef, usable & needed, xp.ones_like(usable))
+    return _State(coef, ~usable | needed, ~usable)

@@ -1,0 +1,229 @@
+"""Least squares and ridge by the normal equations, with as much care as each problem needs.
+
+    (gram + diag(l2))·coef = xy,    for gram (..., d, d) and xy (..., d, k).
+
+Each stage estimates its error, and only the problems that miss the tolerance go on:
+
+1. Cholesky.
+2. One step of iterative refinement against the rows, where that will be enough.
+3. Blocked QR and an SVD, where Cholesky is not fit to refine with.
+4. Refinement with compensated residuals, for as long as it is needed.
+
+Errors are squared, and among columns of unit variance: see `_stats/accuracy.py`.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xpfit._backend import kernel
+from xpfit._backend.batches import update_where
+from xpfit._data.coordinates import Params
+from xpfit._linalg.factorization import Factorization
+from xpfit._linalg.tolerances import MAX_REFINEMENTS
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers.base import method_code, with_refinement
+from xpfit._solvers.exact import factorize
+from xpfit._stats import precise
+from xpfit._stats.accuracy import rounded_terms
+from xpfit._types import Array, given
+
+#: The error estimate allows for long sums. Those of a small dataset round five times less.
+_SHORT_SUMS = 5**2
+#: The last stages aim this far under the tolerance, or under eps where passes are cheap.
+_MARGIN, _CHEAP_MARGIN = 4, 1000
+#: A tracer that cannot stop a loop pays for every step, so it takes only this many.
+FIXED_REFINEMENTS = 2
+
+
+class Iterate(NamedTuple):
+    """What refinement changes."""
+
+    params: Params
+    intercept: Array
+    method: Array
+    needs_refinement: Array
+
+
+class Estimate(NamedTuple):
+    iterate: Iterate
+    factorization: Factorization
+    #: The means of the features, to the accuracy of the factorisation.
+    mean_x: Array
+
+    def solution(self) -> Solution:
+        params, intercept, method, _ = self.iterate
+        return Solution(params, intercept, self.factorization.rank, method=method)
+
+
+def estimate(problem: Problem, keep: Array | None) -> Estimate:
+    """The minimum over the coefficients in `keep`, or over all if that is None."""
+    first = _by_cholesky(problem, keep)
+    mask = first.iterate.needs_refinement
+    return update_where(problem.backend, mask, _improve, (problem, keep, first), first)
+
+
+def _improve(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
+    found = found._replace(iterate=_refine_if_easy(problem, keep, found))
+    found = _with_trusted_factorization(problem, keep, found, found.iterate.needs_refinement)
+    return found._replace(iterate=_refine_fully(problem, keep, found))
+
+
+def refined(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
+    """Stages 2 and 4 alone, for a factorisation that is trusted."""
+
+    def refine(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+        return _refine_fully(
+            problem, keep, found._replace(iterate=_refine_if_easy(problem, keep, found))
+        )
+
+    mask, inputs = found.iterate.needs_refinement, (problem, keep, found)
+    return found._replace(
+        iterate=update_where(problem.backend, mask, refine, inputs, found.iterate)
+    )
+
+
+def trusted_factorization(problem: Problem, keep: Array | None) -> Factorization:
+    """The cheapest one that is fit to refine with."""
+    first = _by_cholesky(problem, keep)
+    everywhere = problem.backend.xp.ones_like(first.iterate.needs_refinement)
+    return _with_trusted_factorization(problem, keep, first, everywhere).factorization
+
+
+def _with_trusted_factorization(
+    problem: Problem, keep: Array | None, found: Estimate, wanted: Array
+) -> Estimate:
+    untrusted = wanted & ~found.factorization.is_trusted
+    return update_where(problem.backend, untrusted, _by_qr, (problem, keep), found)
+
+
+# Stage 1
+
+
+@kernel
+def _by_cholesky(problem: Problem, keep: Array | None) -> Estimate:
+    factorization = factorize.by_cholesky(problem, keep)
+    coef = factorization.solve(problem.backend, problem.stats.xy)
+    return judge_cholesky(problem, keep, factorization, coef)
+
+
+def judge_cholesky(
+    problem: Problem, keep: Array | None, factorization: Factorization, coef: Array
+) -> Estimate:
+    """For a solution from the Gram matrix."""
+    backend, stats, n_rows = problem.backend, problem.stats, problem.dims.n_rows
+    params = problem.with_best_intercept(coef)
+    intercept, sizes = problem.coordinates.intercept(params), coef * coef * problem.diagonal
+    # In tolerances, so that it is compared with plain sizes.
+    error = (factorization.error / problem.precision.tolerance) ** 2
+    error = error * rounded_terms(stats, n_rows, backend.sum(sizes))
+    accurate = error <= problem.error_scale(coef, keep, in_data=True)
+    if (
+        problem.has_cheap_passes
+    ):  # then each coefficient must be, by itself or to its standard error
+        error = error / _SHORT_SUMS
+        certain = backend.all_per_problem(error * n_rows <= problem.residual_variance(coef))
+        accurate = accurate & backend.flow.cond(
+            ~certain, lambda: _each_is_accurate(problem, sizes, intercept, error), certain
+        )
+    method = method_code("cholesky", factorization.rank)
+    iterate = Iterate(params, intercept, method, ~backend.all_per_problem(accurate))
+    return Estimate(iterate, factorization, stats.mean_x)
+
+
+def _each_is_accurate(problem: Problem, sizes: Array, intercept: Array, error: Array) -> Array:
+    backend, shift, accurate = problem.backend, problem.coordinates.x_shift, error <= sizes
+    if shift is not None:
+        leverage = 1 + backend.sum(backend.safe_divide(shift.mT**2, problem.diagonal))
+        accurate = accurate & (error * leverage <= intercept * intercept)
+    return backend.all_per_problem(accurate)
+
+
+# Stage 2
+
+
+def _refine_if_easy(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+    backend = problem.backend
+    if problem.has_cheap_passes or problem.rounds_features or not backend.can_stop:
+        return found.iterate
+    easy = _is_easy(problem, keep, found)
+    return update_where(backend, easy, _refine_once, (problem, found), found.iterate)
+
+
+@kernel
+def _is_easy(problem: Problem, keep: Array | None, found: Estimate) -> Array:
+    """Whether one step in the working dtype will reach the tolerance."""
+    coef, factorization = found.iterate.params.coef, found.factorization
+    size = problem.size(coef) + problem.residual_variance(coef)
+    error = factorization.error**4 * size + problem.refinement_floor(coef, factorization.condition)
+    allowed = problem.precision.tolerance**2 * problem.error_scale(coef, keep, in_data=True)
+    return found.iterate.needs_refinement & problem.backend.all_per_problem(error <= allowed)
+
+
+@kernel
+def _refine_once(problem: Problem, found: Estimate) -> Iterate:
+    backend, (params, _, method, needed) = problem.backend, found.iterate
+    params = problem.newton_step(params, lambda right: found.factorization.solve(backend, right))
+    intercept = problem.coordinates.intercept(params)
+    return Iterate(params, intercept, with_refinement(method), backend.xp.zeros_like(needed))
+
+
+# Stage 3
+
+
+@kernel
+def _by_qr(problem: Problem, keep: Array | None) -> Estimate:
+    problem = problem.with_qr()
+    (factorization, svd), (r, c, _) = factorize.by_qr(problem, keep), given(problem.stats.factor)
+    coef = factorization.root @ (svd.u[..., : r.shape[-2], :].mT @ c)
+    return judge_qr(problem, keep, factorization, coef)
+
+
+def judge_qr(
+    problem: Problem, keep: Array | None, factorization: Factorization, coef: Array
+) -> Estimate:
+    """For a solution from the QR factor. Its residual meets the condition once more."""
+    backend, stats, params = problem.backend, problem.stats, problem.with_best_intercept(coef)
+    residual = given(stats.factor).residual_square(backend, coef)
+    size = problem.size(coef) + stats.mean_y**2
+    error = factorization.error**2 * (size + factorization.condition * residual)
+    method, needed = method_code("qr", factorization.rank), _misses_goal(problem, keep, coef, error)
+    iterate = Iterate(params, problem.coordinates.intercept(params), method, needed)
+    return Estimate(iterate, factorization, stats.mean_x)
+
+
+def _misses_goal(problem: Problem, keep: Array | None, coef: Array, error: Array) -> Array:
+    precision = problem.precision
+    goal = (
+        precision.eps / _CHEAP_MARGIN if problem.has_cheap_passes else precision.tolerance / _MARGIN
+    )
+    return problem.backend.any_per_problem(error > goal**2 * problem.error_scale(coef, keep))
+
+
+# Stage 4
+
+
+def _refine_fully(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+    return problem.backend.flow.while_loop(
+        lambda iterate: _refine_precisely(problem, keep, found._replace(iterate=iterate)),
+        found.iterate,
+        lambda iterate: iterate.needs_refinement,
+        limit=MAX_REFINEMENTS if problem.backend.can_stop else FIXED_REFINEMENTS,
+    )
+
+
+@kernel
+def _refine_precisely(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+    backend, factorization, params = problem.backend, found.factorization, found.iterate.params
+    problem = problem._replace(stats=problem.stats._replace(mean_x=found.mean_x))
+    residuals = problem.residual_stats(params, precisely=True)
+    gradient = problem.gradient(params.coef, residuals)
+    change = problem.correction(-factorization.solve(backend, gradient), residuals)
+    intercept = precise.intercept(backend, problem.coordinates, params, change)
+    params = params.plus(change)
+
+    # A share of the step is left as error, perhaps all of it in the flattest direction.
+    step_size = backend.xp.abs(backend.sum(gradient * change.coef))
+    error = factorization.error**2 * factorization.condition * step_size
+    needed = _misses_goal(problem, keep, params.coef, error)
+    return Iterate(params, intercept, with_refinement(found.iterate.method), needed)

@@ -1,0 +1,91 @@
+"""The exact minimum at every point of a grid of penalties.
+
+Ridge is one batch of problems, whose factorisations `exact/ridge_path.py` shares. With l1 or
+`positive`, the points are solved in turn from the strongest l1 down, each starting from the last.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from xpfit._backend import map_arrays
+from xpfit._backend.batches import in_order, problems_at_once, take_problems
+from xpfit._data.coordinates import Params
+from xpfit._objective.penalty import Grid, Penalty
+from xpfit._objective.problem import Problem, Solution
+from xpfit._progress import track
+from xpfit._solvers import targets
+from xpfit._solvers.base import Outcome, Solver, completed
+from xpfit._solvers.exact import lasso
+from xpfit._solvers.lost_terms import check_terms
+from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
+from xpfit._solvers.select import select
+from xpfit._stats.sample import Sample
+from xpfit._types import given
+
+
+def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Outcome:
+    """The grid's points are the first leading axis."""
+    backend, n_axes = sample.backend, len(sample.dims.batch)
+    if grid.is_smooth:
+        return minimise(sample, grid.stacked(backend, n_axes))
+    solver, gram, _ = select(sample, grid.pattern, is_path=True)
+    problem, users_pattern = scale_problem(sample, sample.statistics(gram), grid.pattern)
+    check_terms(problem, sample.spec)
+    problem, ridge = lasso.prepared(problem), select(sample, Penalty()).solver
+    if sample.dims.n_targets == 1:
+        solution = _along_path(problem, grid, ridge, progress)
+    else:
+        each, count = targets.apart(problem), sample.dims.n_targets
+        at_once = problems_at_once(backend, solver.matrix_size(each))  # each has its own Hessian
+        groups = np.array_split(np.arange(count), math.ceil(count / at_once))
+        parts = [
+            _along_path(
+                take_problems(backend, each, (count,), backend.from_host(group)),
+                grid,
+                ridge,
+                progress,
+            )
+            for group in groups
+        ]
+        joined = map_arrays(lambda *arrays: backend.xp.concat(arrays, axis=1), *parts)
+        solution = targets.together(backend, joined)
+    outcome = in_users_units(problem._replace(penalty=Penalty()), solution)
+    return Outcome(*outcome, grid._replace(pattern=users_pattern).stacked(backend, n_axes))
+
+
+def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | None) -> Solution:
+    """`problem` has the grid's pattern as its penalty. `ridge` solves the points without l1."""
+    backend, grid = problem.backend, grid._replace(pattern=problem.penalty)
+    is_smooth = (grid.l1 == 0) & (not grid.pattern.positive)
+    repeats_l2 = len(set(grid.l2)) < len(grid.l2)  # then each value of l2 has a path of its own
+    order = np.lexsort((-grid.l1, -grid.l2)) if repeats_l2 else np.argsort(-grid.l1)
+    points = [order[~is_smooth[order]]]
+    parts = [_warm_started(problem, grid.take(points[0]), progress)]
+    if is_smooth.any():
+        points.append(np.flatnonzero(is_smooth))
+        penalty = grid.take(points[1]).stacked(backend, len(problem.batch))
+        parts.append(ridge.solve_batch(problem._replace(penalty=penalty), False))
+    parts = [
+        completed(backend, part, (len(own), *problem.batch))
+        for own, part in zip(points, parts, strict=True)
+    ]
+    return in_order(backend, parts, points)
+
+
+def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Solution:
+    """Each search starts where the last ended. One pass then refines all that need it."""
+    backend, pattern, start, searches = problem.backend, grid.pattern, None, []
+    strengths = zip(grid.l1.tolist(), grid.l2.tolist(), strict=True)
+    for l1, l2 in track(strengths, len(grid.l1), "penalty", backend, progress):
+        penalty = pattern._replace(
+            l1=l1 * given(pattern.l1) if l1 else None, l2=l2 * given(pattern.l2) if l2 else None
+        )
+        searches.append(lasso.search(problem._replace(penalty=penalty, start=start)))
+        start = Params(searches[-1].point.coef, problem.stats.mean_y)  # only its coef is read
+    stacked = map_arrays(lambda *arrays: backend.stack(list(arrays)), *searches)
+    return lasso.finish(
+        problem._replace(penalty=grid.stacked(backend, len(problem.batch))), stacked
+    )

@@ -1,0 +1,112 @@
+"""The choice of a route. Every choice among methods by shape and size is made here.
+
+Size decides only the speed: each route is held to the same accuracy. Within a route, values decide
+how much care is taken, as in `exact/normal.py`.
+
+    penalty        shape          solver            reads
+    none or l2     tall           NormalEquations   the Gram matrix
+    none or l2     wide           DualEquations     products
+    l1, positive   any            ActiveSet         the Gram matrix if it repays, or else products
+    any            any            BatchGD           the same
+    none or l2     any            SGD, MiniBatchGD  rows
+"""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+from xpfit._backend import NARROW
+from xpfit._data.source import Dims
+from xpfit._objective.penalty import Penalty
+from xpfit._solvers.base import Solver
+from xpfit._solvers.descent.batch import BatchGD
+from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
+from xpfit._solvers.exact import ActiveSet, DualEquations, NormalEquations
+from xpfit._stats.sample import Sample
+
+SolverName = Literal["normal", "batch", "sgd", "minibatch"]
+
+#: "normal" stands for whichever exact solver the problem calls for.
+SOLVERS: dict[str, Solver] = {
+    "normal": NormalEquations(),
+    "batch": BatchGD(),
+    "sgd": SGD(),
+    "minibatch": MiniBatchGD(),
+}
+_DUAL, _ACTIVE_SET = DualEquations(), ActiveSet()
+
+#: Conjugate gradients seldom need more steps than this on z-scored columns.
+_TYPICAL_STEPS = 40
+#: A Gram matrix costs as much as a few passes, and one more for each so many features.
+_GRAM_PASSES, _FEATURES_PER_PASS = 3, 30
+#: A descent builds one up to this size, or beyond it if it stays a small share of X.
+_LIGHT_GRAM, _LIGHT_SHARE = 512, 1 / 80
+
+
+class Route(NamedTuple):
+    solver: Solver
+    #: Whether the first pass builds the d × d Gram matrix.
+    gram: bool
+    #: Whether the solver may build it later, by what it finds.
+    may_hold_gram: bool
+
+
+def select(
+    sample: Sample, penalty: Penalty, solver: Solver = SOLVERS["normal"], is_path: bool = False
+) -> Route:
+    """`is_path` says that many penalties will be solved in turn."""
+    dims = sample.dims
+    if solver is SOLVERS["normal"]:
+        if not penalty.is_smooth:
+            is_repaid = is_path or sample.summary is not None or _lasso_repays_gram(dims, penalty)
+            return Route(_ACTIVE_SET, is_repaid and not dims.is_wide, not dims.is_wide)
+        return Route(_DUAL, False, False) if dims.is_wide else Route(solver, True, True)
+    if not penalty.is_smooth and not solver.takes_l1:
+        raise ValueError(
+            f"{type(solver).__name__} takes neither l1 nor positive=True. "
+            'Use solver="normal" or solver="batch".'
+        )
+    gram = solver.needs == "statistics" or (
+        isinstance(solver, BatchGD) and _descent_repays_gram(dims, solver)
+    )
+    return Route(solver, gram, gram)
+
+
+def _lasso_repays_gram(dims: Dims, penalty: Penalty) -> bool:
+    """A sparse solution needs few of the covariances of many features, unless targets share them."""
+    is_narrow = dims.n_features <= NARROW * dims.n_targets
+    return is_narrow or dims.is_small or dims.is_computed or penalty.l1 is None
+
+
+def _descent_repays_gram(dims: Dims, solver: BatchGD) -> bool:
+    """It gives the same steps at O(d²) each."""
+    n_steps = solver.epoch_limit if solver.is_unrolled else min(solver.epoch_limit, _TYPICAL_STEPS)
+    is_light = dims.n_features <= max(_LIGHT_GRAM, _LIGHT_SHARE * dims.n_rows)
+    cost = _GRAM_PASSES + dims.n_features / _FEATURES_PER_PASS
+    return is_light and not dims.is_wide and n_steps >= cost
+
+
+def summary_is_smaller(n_rows: int, n_features: int) -> bool:
+    """Whether a summary is under half the size of the rows, and so can take their place."""
+    return n_rows > 2 * (n_features + 1)
+
+
+def repays_summary(dims: Dims) -> bool:
+    """For many fits of the same rows. A small dataset is read again more quickly than summarised."""
+    return summary_is_smaller(dims.n_rows, dims.n_features) and not dims.is_small
+
+
+def leverages_need_dual(sample: Sample) -> bool:
+    """With as many parameters as rows, all leverages are near one. The dual form does not mind."""
+    return sample.dims.n_rows <= sample.dims.n_features + sample.intercept
+
+
+def read_solver(solver: object) -> Solver:
+    if isinstance(solver, str) and solver in SOLVERS:
+        return SOLVERS[solver]
+    if isinstance(solver, Solver):
+        return solver
+    raise ValueError(
+        f"solver must be one of {', '.join(map(repr, SOLVERS))}, or a solver with its settings, "
+        f"such as BatchGD(learning_rate=0.1), but is {solver!r}."
+    )

@@ -1,0 +1,1 @@
+"""What the rows are reduced to: sufficient statistics, summaries that merge, and products."""

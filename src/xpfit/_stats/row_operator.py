@@ -1,0 +1,260 @@
+"""What solvers may ask of the rows: products with the weighted, centred features.
+
+With weights w that sum to one, let Z = √w·(X − mean of X) and z = √w·(y − mean of y), in the
+coordinates of the statistics. Then ZᵀZ is the Gram matrix, and the cost is ½·‖Z·coef − z‖².
+Neither is ever formed, except by `centred_rows`. `FactorOperator` gives the same without the rows.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xpfit._backend import Backend, kernel
+from xpfit._data.coordinates import Params
+from xpfit._data.dataset import Dataset
+from xpfit._data.source import Block, Source
+from xpfit._data.weights import effective_rows
+from xpfit._linalg.qr import QRFactor
+from xpfit._matrix import RowRange
+from xpfit._stats import precise
+from xpfit._stats.residuals import CentredRows, Probe, ResidualStats, copies_for
+from xpfit._stats.statistics import Statistics, centre_and_measure
+from xpfit._types import Array, Index, Operand, given
+
+#: Each block of columns adds an n × n matrix, so it has at least this many, or 1/32 of them all.
+_FEWEST_COLUMNS, _MOST_COLUMN_BLOCKS = 1024, 32
+
+
+class RowOperator(NamedTuple):
+    data: Source
+    stats: Statistics
+
+    @property
+    def backend(self) -> Backend:
+        return self.data.backend
+
+    @property
+    def effective_rows(self) -> Operand:
+        """How many rows their rounding averages over."""
+        return effective_rows(self.data)
+
+    @property
+    def precise_eps(self) -> float:
+        return precise.precise_eps(self.data)
+
+    def _features(self, columns: Array | None) -> Source:
+        """All of them, or those at `columns`, (..., 1, m), in the statistics' coordinates."""
+        data, coordinates = self.data.without_targets(), self.stats.coordinates
+        if columns is not None:
+            data = data.take_columns(columns)
+            coordinates = coordinates.take_columns(self.backend, columns)
+        return data.in_coordinates(coordinates)
+
+    # One pass over any source
+
+    def residual_stats(self, *probes: Probe) -> list[ResidualStats]:
+        return _residual_stats(self, probes)
+
+    def precise_residual_stats(self, params: Params) -> ResidualStats:
+        """To `precise_eps`."""
+        if precise.needs_splitting(self.data):
+            return precise.residual_stats(self.data, self.stats, params)
+        return self._replace(data=self.data.upcast()).residual_stats(Probe(params))[0]
+
+    def gram(self, columns: Array | None = None) -> Array:
+        backend, mean = self.backend, self.stats.mean_x
+        mean = mean if columns is None else backend.gather(mean, columns, -1)
+        upper = self._features(columns).reduce(
+            lambda block: block.X.gram(backend, block.weights), gram=True
+        )
+        gram = backend.products.mirror(upper / self.data.n_samples, self.data.dims.n_rows)
+        return gram - mean.mT * mean if self.stats.intercept else gram
+
+    def with_qr(self) -> Statistics:
+        """The statistics with their d × d QR factor, and with means that are as accurate."""
+        factor, mean_x, mean_y = _qr(
+            self.data.in_coordinates(self.stats.coordinates), self.stats.intercept
+        )
+        return self.stats._replace(factor=factor, mean_x=mean_x, mean_y=mean_y)
+
+    def root(self, columns: Array | None = None) -> Array:
+        """A matrix with as few rows as can be had, whose Gram matrix is that of these columns."""
+        if self.stats.factor is not None:
+            r = self.stats.factor.r
+            return r if columns is None else self.backend.gather(r, columns, -1)
+        features = self._features(columns)
+        if not features.dims.is_wide:
+            return _qr(features, self.stats.intercept)[0].r
+        rows = centred_rows(in_memory(features), self.stats.intercept)
+        return self.backend.xp.sqrt(rows.weights) * rows.x
+
+    def centred_statistics(self) -> Statistics:
+        """About the means, with or without an intercept, and with the rows' derivatives."""
+        return centre_and_measure(self.data, self.stats.coordinates, True, False)[0]
+
+    # Products with one entry for each row, which must be in memory
+
+    @property
+    def root_weights(self) -> Array:
+        """√w, (..., n, 1)."""
+        backend, weights, n_rows = self.backend, self.data.meta.weights, self.data.dims.n_rows
+        if weights is None:
+            return backend.full((n_rows, 1), n_rows**-0.5)
+        return backend.xp.sqrt(backend.upcast(weights.values) / (weights.mean * weights.n_positive))
+
+    @property
+    def is_centred(self) -> bool:
+        """Whether √w is a null vector of Z·Zᵀ, because the means are subtracted."""
+        return self.stats.intercept
+
+    def centred_rows(self) -> CentredRows:
+        rows = in_memory(self.data).standardized(self.stats.coordinates)
+        return centred_rows(rows, self.stats.intercept)
+
+    def targets(self) -> Array:
+        """z."""
+        rows = in_memory(self.data).standardized(self.stats.coordinates)
+        y = self.backend.upcast(rows.targets_alone().block().x)
+        return self.root_weights * (y - self.stats.mean_y)
+
+    def matvec(self, coef: Array) -> Array:
+        """Z·coef."""
+        params = Params(coef, -self.stats.mean_x @ coef)
+        values = in_memory(self._features(None)).map(lambda block: block.predict(params))
+        return self.root_weights * self.backend.upcast(values)
+
+    def residuals(self, coef: Array, precisely: bool) -> Array:
+        """Z·coef − z."""
+        data, stats, roots = in_memory(self.data), self.stats, self.root_weights
+        params = Params(coef, stats.mean_y - stats.mean_x @ coef)
+        if precisely and precise.needs_splitting(data):
+            values = roots * precise.residuals(data, stats, params)
+        else:
+            rows = (data.upcast() if precisely else data).standardized(stats.coordinates)
+            values = roots * self.backend.upcast(rows.map(lambda block: block.residuals(params)))
+        # The intercept was only as accurate as the means.
+        return values - roots * (roots.mT @ values) if precisely and stats.intercept else values
+
+    def rmatvec(self, values: Array, precisely: bool) -> Array:
+        """Zᵀ·values."""
+        backend, values = self.backend, self.root_weights * values
+        if precisely and precise.needs_splitting(self.data):
+            return precise.rmatvec(in_memory(self.data), self.stats, values)
+        rows = in_memory(self._features(None))
+        rows = rows.upcast() if precisely else rows
+
+        def of_block(start: Index, count: int) -> Array:
+            part = backend.cast(backend.slice_rows(values, start, count), rows.precision.working)
+            return rows.block(RowRange(start, count)).X.rmatvec(backend, part)
+
+        total = backend.flow.reduce_blocks(
+            of_block, rows.dims.n_rows, rows.block_rows(), parallel=rows.is_thread_safe
+        )
+        return total - self.stats.mean_x.mT * backend.sum(values)
+
+    def outer_gram(self, scale: Array) -> Array:
+        """Z·diag(scale²)·Zᵀ, added up over blocks of columns."""
+        backend, data = self.backend, in_memory(self.data)
+        n_rows, n_features, *_ = data.dims
+        scale, mean = [
+            backend.cast(one, data.precision.working) for one in (scale, self.stats.mean_x.mT)
+        ]
+
+        def of_columns(start: Index, count: int) -> Array:
+            part = in_memory(self._features((start + backend.arange(count))[None, :]))
+            columns = part.block().x.mT - backend.slice_rows(mean, start, count)
+            return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
+
+        size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))
+        size = (
+            n_features
+            if data.in_one_block
+            else max(size, backend.sizes.block_bytes // (8 * n_rows))
+        )
+        upper, roots = backend.flow.reduce_blocks(of_columns, n_features, size), self.root_weights
+        return roots * backend.products.mirror(upper, n_features) * roots.mT
+
+
+def in_memory(data: Source) -> Dataset:
+    assert isinstance(data, Dataset), "a wide problem is selected only for rows in memory"
+    return data
+
+
+@kernel
+def _residual_stats(operator: RowOperator, probes: tuple[Probe, ...]) -> list[ResidualStats]:
+    backend, data, coordinates = operator.backend, operator.data, operator.stats.coordinates
+    shift = coordinates.x_shift if coordinates.shifts_afterwards else None
+    if shift is not None:
+        coordinates = coordinates._replace(x_shift=None)
+        probes = tuple(
+            [Probe(Params(coef, middle - shift @ coef), aimed) for (coef, middle), aimed in probes]
+        )
+
+    def sums(block: Block, probe: Probe) -> ResidualStats:
+        residual = (block.residuals if probe.with_targets else block.predict)(probe.params)
+        weighted = block.weighted(residual)
+        square = backend.products.column_dots(weighted, residual)
+        product = block.X.rmatvec(backend, weighted)
+        return ResidualStats(square, product, backend.products.column_sums(weighted))
+
+    totals = data.in_coordinates(coordinates).reduce(
+        lambda block: tuple([sums(block, probe) for probe in probes]),
+        copies=copies_for(data, probes[0].params),
+    )
+    means = [ResidualStats(*[total / data.n_samples for total in one]) for one in totals]
+    if shift is None:
+        return means
+    return [one._replace(product=one.product - shift.mT * one.mean) for one in means]
+
+
+@kernel
+def _qr(rows: Source, intercept: bool) -> tuple[QRFactor, Array, Array]:
+    """Blocked QR: each block is stacked under the triangle so far. Also the means that it finds."""
+    backend, xp, dims = rows.backend, rows.backend.xp, rows.dims
+    lead = int(intercept)  # a first column of ones takes the means out of the others
+
+    def absorb(state: QRFactor, block: Block) -> QRFactor:
+        x, y = block.x, 0 * block.x[..., :1] if block.targets is None else block.y
+        x = xp.concat([xp.ones_like(x[..., :1]), x], axis=-1) if lead else x
+        if block.weights is not None:
+            x, y = xp.sqrt(block.weights) * x, xp.sqrt(block.weights) * y
+        x, y = backend.concat([state.r, x], -2), backend.concat([state.c, y], -2)
+        return QRFactor(x, y, state.rest).reduced(backend)
+
+    size, n_targets = dims.n_features + lead, max(1, dims.n_targets)
+    shapes = (
+        (*dims.x_batch, size, size),
+        (*dims.batch, size, n_targets),
+        (*dims.batch, 1, n_targets),
+    )
+    r, c, rest = rows.upcast().fold(absorb, QRFactor(*[backend.full(shape, 0) for shape in shapes]))
+    tops = r[..., :1, lead:], c[..., :1, :]
+    mean_x, mean_y = [top / r[..., :1, :1] if lead else 0 * top for top in tops]
+    scale = rows.n_samples**-0.5
+    factor = QRFactor(r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, rest * scale)
+    return factor, mean_x, mean_y
+
+
+def centred_rows(rows: Dataset, intercept: bool) -> CentredRows:
+    block = rows.upcast().block()
+    x, y = block.x, block.x[..., :0] if block.targets is None else block.y
+    weights = block.weighted(rows.backend.xp.ones_like(x[..., :1])) / rows.n_samples
+    mean_x, mean_y = [weights.mT @ side * float(intercept) for side in (x, y)]
+    return CentredRows(x - mean_x, y - mean_y, weights, mean_x, mean_y)
+
+
+def shifting_afterwards(data: Source, stats: Statistics, digits: float | None = None) -> Statistics:
+    """Marked so, if the features' distance from zero costs only `digits`, or a sixth of them all."""
+    backend = data.backend
+    if backend.traced or data.dims.is_small or not stats.intercept:
+        return stats
+    limit = data.meta.precision.working_eps ** (-1 / 6) if digits is None else 10.0**digits
+    is_near = not backend.any(
+        _is_far(backend, given(stats.coordinates.x_shift), stats.var_x, limit)
+    )
+    return stats._replace(coordinates=stats.coordinates._replace(shifts_afterwards=is_near))
+
+
+@kernel
+def _is_far(backend: Backend, shift: Array, variance: Array, limit: float) -> Array:
+    return (shift.mT / limit) ** 2 > variance

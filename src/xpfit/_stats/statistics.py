@@ -1,0 +1,285 @@
+"""The first pass: means, variances and covariances, in coordinates where they keep their digits.
+
+The sums are taken about a guess at the means from a few pilot rows. If the result shows that the
+guess was far off, or that squares came near the ends of the type's range, the pass is made again.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from xpfit._backend import Backend, kernel
+from xpfit._data.coordinates import Coordinates
+from xpfit._data.faults import raise_on_bad_value
+from xpfit._data.source import Block, Source
+from xpfit._data.spec import ModelSpec
+from xpfit._linalg.qr import QRFactor
+from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, Precision
+from xpfit._types import Array, Operand, given
+
+#: The mean of this many rows is usually within a sixteenth of a deviation of that of all rows.
+_PILOT_ROWS = 256
+#: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
+_DWARFED_ROUNDINGS = 64
+
+
+class Statistics(NamedTuple):
+    """Weighted averages over the rows, in `coordinates` and in the accumulation dtype.
+
+    Without an intercept the means are zero, and the rest is taken about zero.
+    """
+
+    coordinates: Coordinates
+    #: What the shifts leave of the means: (..., 1, d) and (..., 1, k).
+    mean_x: Array
+    mean_y: Array
+    #: Variances: (..., d, 1) and (..., 1, k).
+    var_x: Array
+    var_y: Array
+    #: The covariances of the features with the targets, (..., d, k).
+    xy: Array
+    #: The variance that rounding alone could give each feature, (..., d, 1).
+    noise: Array
+    #: The covariances of the features, (..., d, d), if the route needs them.
+    gram: Array | None = None
+    #: Which features vary by more than their noise, or None if all do.
+    varies: Array | None = None
+    #: How far each feature strays from its mean, (..., d, 1), if any varies faintly enough to ask.
+    peak: Array | None = None
+    #: The QR factor of the centred rows, if it is at hand.
+    factor: QRFactor | None = None
+    #: The relative rounding of the sums, if that is not simply that of the working dtype.
+    eps: Array | None = None
+
+    @property
+    def intercept(self) -> bool:
+        return self.coordinates.x_shift is not None
+
+    def deviations(self, backend: Backend) -> Array:
+        """The population deviation of each feature, or one of the user's units if it is constant."""
+        xp, varies = backend.xp, self.var_x > self.noise
+        deviation = xp.sqrt(xp.where(varies, self.var_x, 1.0))
+        return xp.where(varies, deviation, 1 / self.coordinates.x_unit)
+
+
+def compute_statistics(data: Source, spec: ModelSpec, intercept: bool, gram: bool) -> Statistics:
+    """Raises on a NaN or an infinity, which shows in the sums and only then is looked for."""
+    backend = data.backend
+    if backend.traced:
+        stats = _under_trace(data, intercept, gram)
+    else:
+        stats, unusual = centre_and_measure(data, Coordinates(), intercept, gram, True)
+        if not backend.any(unusual):
+            return stats
+        if backend.any(_is_out_of_range(data, stats)):
+            sizes = _sizes(backend.detach(data))
+            if any(backend.any(backend.xp.isinf(size)) for size in sizes):
+                for part in data.parts():
+                    raise_on_bad_value(part, spec)
+            if needs_scales(data.meta.precision, sizes):
+                stats, _ = centre_and_measure(
+                    data, scales_for(backend, sizes), intercept, gram, True
+                )
+        if not data.dims.is_small and backend.any(_is_off_centre(data.meta.precision, stats)):
+            stats, _ = centre_and_measure(data, stats.coordinates, intercept, gram)
+    stats = _with_rare_steps(data, stats)
+    return stats._replace(varies=stats.var_x > stats.noise)
+
+
+def _under_trace(data: Source, intercept: bool, gram: bool) -> Statistics:
+    """Always scaled, since the division costs nothing once it is compiled."""
+    backend, fixed = data.backend, data.backend.detach(data)
+
+    def attempt(guess: bool) -> Statistics:
+        scales = scales_for(backend, _sizes(fixed.sample(_PILOT_ROWS) if guess else fixed))
+        return centre_and_measure(data, scales, intercept, gram, guess)[0]
+
+    if not backend.can_stop or data.dims.is_small:  # a second attempt could not be skipped
+        return attempt(guess=False)
+    stats = attempt(guess=True)
+    first = backend.detach(stats)
+    missed = _is_out_of_range(fixed, first) | _is_off_centre(data.meta.precision, first)
+    # Problems that share X share its shift, so they all try again.
+    missed = backend.xp.reshape(backend.xp.any(missed), (1, 1))
+    return backend.flow.cond(missed, lambda: attempt(guess=False), stats)
+
+
+@kernel
+def centre_and_measure(
+    data: Source, scales: Coordinates, intercept: bool, gram: bool, guess: bool = False
+) -> tuple[Statistics, Array]:
+    """The statistics under these scales, and whether they need a closer look.
+
+    With `guess`, the shifts may come from pilot rows.
+    """
+    backend, coordinates = data.backend, Coordinates(scales.x_scale, scales.y_scale)
+    # The weights could all lie outside the pilot rows.
+    guess = guess and data.meta.weights is None and not data.dims.is_small
+    if intercept:
+        pilot = data.sample(min(_PILOT_ROWS, data.meta.block_rows())) if guess else data
+        coordinates = _about_means(backend.detach(pilot), coordinates)
+    stats = measure(data, coordinates, gram)
+    low, high = data.meta.precision.safe_variances
+    floor_x = CLEAR_OF_ROUNDING**2 * stats.noise + low
+    floor_y: Operand = low
+    if guess:
+        floor_x, floor_y = floor_x + stats.mean_x.mT**2, floor_y + stats.mean_y**2
+    usual_x = backend.all_per_problem((stats.var_x > floor_x) & (stats.var_x < high))
+    usual_y = backend.all_per_problem((stats.var_y > floor_y) & (stats.var_y < high))
+    return stats, ~(usual_x & usual_y)
+
+
+def _about_means(data: Source, scales: Coordinates) -> Coordinates:
+    backend, working = data.backend, data.meta.precision.working
+
+    def sums(block: Block) -> tuple[Array, Array]:
+        x = block.X.column_moments(backend, block.weights, 1)
+        return x, backend.products.column_sums(block.y, block.weights)
+
+    x, y = (data if scales.x_scale is None else data.in_coordinates(scales)).reduce(sums)
+    x, y = x / data.n_samples, y / data.n_samples
+    if data.meta.has_integer_targets:  # a whole shift, so that subtracting it is exact
+        y = backend.xp.round(y * scales.y_unit) / scales.y_unit
+    if not data.meta.precision.is_upcast:
+        x, y = [backend.upcast(backend.cast(mean, working)) for mean in (x, y)]
+    return Coordinates(scales.x_scale, scales.y_scale, x, y)
+
+
+class _Sums(NamedTuple):
+    #: The Gram matrix, or only its diagonal, as a row.
+    xx: Array
+    xy: Array
+    yy: Array
+    #: With an intercept.
+    x: Array | None
+    y: Array | None
+    #: In float32, the largest square of y in each block.
+    peaks: Array | None
+
+
+@kernel
+def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
+    """The statistics about shifts that are near the means."""
+    backend, precision, eps = data.backend, data.meta.precision, None
+    xx, xy, yy, mean_x, mean_y, peaks = _averages(data, coordinates, gram)
+    if peaks is not None:
+        # Rounding averages out, except where one row dwarfs the many that are added after it.
+        dominance = backend.max(backend.safe_divide(peaks, yy), -1)
+        eps = precision.working_eps * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
+    if mean_x is None or mean_y is None:
+        mean_x, mean_y = [backend.xp.zeros_like(part[..., :1, :]) for part in (xx, yy)]
+    else:
+        xx = xx - (mean_x.mT if gram else mean_x) * mean_x
+        xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
+    var_x = backend.diagonal(xx) if gram else xx.mT
+    squares = var_x + (mean_x + coordinates.x_origin).mT ** 2
+    noise = squares * data.meta.X.input_eps(precision) ** 2
+    stats = Statistics(coordinates, mean_x, mean_y, var_x, yy, xy, noise, xx if gram else None)
+    return stats if eps is None else stats._replace(eps=eps)
+
+
+def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
+    """The pass itself."""
+    backend, products, n_samples = data.backend, data.backend.products, data.n_samples
+    intercept, is_float32 = coordinates.x_shift is not None, data.meta.precision.is_float32
+
+    def sums(block: Block) -> _Sums:
+        X, y, weights = block.X, block.y, block.weights
+        weighted_y = block.weighted(y)
+        return _Sums(
+            X.gram(backend, weights) if gram else X.column_moments(backend, weights, 2),
+            X.rmatvec(backend, weighted_y),
+            products.column_dots(weighted_y, y),
+            X.column_moments(backend, weights, 1) if intercept else None,
+            products.column_sums(y, weights) if intercept else None,
+            backend.upcast(backend.max(weighted_y * y)) if is_float32 else None,
+        )
+
+    xx, xy, yy, *optional = data.in_coordinates(coordinates).reduce(sums, gram=gram)
+    xx = products.mirror(xx, data.dims.n_rows) if gram else xx
+    x, y, peaks = [None if total is None else total / n_samples for total in optional]
+    return _Sums(xx / n_samples, xy / n_samples, yy / n_samples, x, y, peaks)
+
+
+# The range of the squares
+
+
+@kernel
+def _is_out_of_range(data: Source, stats: Statistics) -> Array:
+    """False where every variance is safe, or small only because its column is constant."""
+    backend, precision = data.backend, data.meta.precision
+    low, high = precision.safe_variances
+    squares_x = stats.noise / data.meta.X.input_eps(precision) ** 2
+    squares_y = stats.var_y + stats.coordinates.y_origin**2
+    x, y = [backend.all_per_problem((one > low) & (one < high)) for one in (squares_x, squares_y)]
+    return ~(x & y)
+
+
+@kernel
+def _sizes(data: Source) -> tuple[Array, Array]:
+    """The largest magnitude of each feature and target."""
+    return data.reduce(
+        lambda block: (block.largest(block.x), block.largest(block.y)), data.backend.xp.maximum
+    )
+
+
+def needs_scales(precision: Precision, sizes: tuple[Array, Array]) -> bool:
+    """Whether columns of these magnitudes have squares near the ends of the type's range."""
+    low, high = [math.sqrt(limit) for limit in precision.safe_variances]
+    any_true = precision.backend.any
+    return any(any_true((size > high / 2) | ((size > 0) & (size < low * 2))) for size in sizes)
+
+
+def scales_for(backend: Backend, sizes: tuple[Array, Array]) -> Coordinates:
+    x, y = [backend.upcast(backend.power_of_two(size)) for size in sizes]
+    return Coordinates(x, y)
+
+
+@kernel
+def _is_off_centre(precision: Precision, stats: Statistics) -> Array:
+    """Whether the pilot rows missed a mean by so much that the sums about their guess cancel."""
+    backend, coordinates = precision.backend, stats.coordinates
+    # No shift comes nearer to the mean than its own rounding, nor a whole one nearer than a half,
+    # which is within two deviations of all but the rarest counts.
+    rounding = CLEAR_OF_ROUNDING * precision.working_eps
+    near_x = stats.mean_x**2 <= stats.var_x.mT + (rounding * coordinates.x_origin) ** 2
+    near_y = stats.mean_y**2 <= 2**2 * stats.var_y + (rounding * coordinates.y_origin) ** 2
+    return ~(backend.all_per_problem(near_x) & backend.all_per_problem(near_y)) & stats.intercept
+
+
+# Variances that are as small as rounding
+
+
+def _with_rare_steps(data: Source, stats: Statistics) -> Statistics:
+    """A variance below that of rounding may come from a few large steps, which only rows show."""
+    backend = data.backend
+    variance, noise = backend.detach((stats.var_x, stats.noise))
+    faint = (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
+    peak = backend.flow.cond(
+        backend.any_per_problem(faint), lambda: _peaks(*backend.detach((data, stats))), 0 * variance
+    )
+    return stats._replace(noise=noise * relevant_share(backend, variance, noise, peak), peak=peak)
+
+
+def relevant_share(backend: Backend, variance: Array, noise: Array, peak: Array) -> Array:
+    """The share of `noise` that matters: where few rows hold a column's variance, only theirs."""
+    xp, limit = backend.xp, CLEAR_OF_ROUNDING**2 * noise
+    rare = (variance > 0) & (variance < limit) & (peak * peak > limit)
+    return xp.where(rare, variance / xp.where(rare, peak * peak, 1.0), 1.0)
+
+
+@kernel
+def _peaks(data: Source, stats: Statistics) -> Array:
+    backend, rows = data.backend, data.without_targets().in_coordinates(stats.coordinates)
+    mean = backend.cast(stats.mean_x, data.meta.precision.working)
+    largest = rows.reduce(lambda block: block.largest(block.x - mean), backend.xp.maximum)
+    return backend.upcast(largest).mT
+
+
+def column_moments(data: Source, spec: ModelSpec) -> tuple[Array, Array, Array]:
+    """The mean, the variance and the deviation of each feature, as rows, in the user's units."""
+    stats = compute_statistics(data, spec, intercept=True, gram=False)
+    unit, mean = stats.coordinates.x_unit, given(stats.coordinates.x_shift) + stats.mean_x
+    deviation = stats.deviations(data.backend)
+    return (mean.mT * unit).mT, (stats.var_x * unit * unit).mT, (deviation * unit).mT

@@ -1,1 +1,0 @@
-"""Data that is not in memory all at once: chunks, Dask collections, and their moments."""
