@@ -74,7 +74,10 @@ def kernel(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(holder: Any, *arguments: Any) -> Any:
-        return holder.backend.flow.call(function, holder, *arguments)
+        backend = holder.backend
+        if not backend.sizes.compiles:
+            return function(holder, *arguments)
+        return backend.flow.call(function, holder, *arguments)
 
     return cast("Function", run)
 
@@ -94,6 +97,8 @@ def adopt(backend: Backend, tree: T, beside: Any) -> T:
 
     def convert(array: Array) -> Array:
         source = backend_of(array)
+        if source is HOST is backend:
+            return array
         if source.name == backend.name:
             return backend.move(array, beside)
         return backend.from_host(source.to_host(array))

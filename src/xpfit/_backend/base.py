@@ -171,7 +171,8 @@ class Backend:
     def norm(self, matrix: Array) -> Array:
         """The Euclidean length of each column, even if its squares are out of range."""
         largest = self.max(self.xp.abs(matrix))
-        return largest * self.xp.sqrt(self.sum(self.safe_divide(matrix, largest) ** 2))
+        scaled = matrix / self.xp.where(largest > 0, largest, 1.0)
+        return largest * self.xp.sqrt(self.sum(scaled * scaled))
 
     def any_per_problem(self, mask: Array) -> Array:
         return self.xp.any(mask, axis=(-2, -1), keepdims=True)

@@ -15,28 +15,25 @@ from xpfit._backend.products import AddProduct, Products
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
 from xpfit._types import DType, Shape
 
-_EPS = {code: float(np.finfo(code).eps) for code in "efdg"}
+#: The flags of a single problem, read-only. Counting takes a quarter of the time of a reduction.
+_TRUE, _FALSE = np.broadcast_to(True, (1, 1)), np.broadcast_to(False, (1, 1))
 #: NumPy's loops are slow over short rows, so this many are joined into one.
 _JOINED_ROWS = 128
 #: Up to this many problems, a Python loop of `take` beats `take_along_axis`.
 _FEW_PROBLEMS = 16
 #: OpenBLAS runs a product of up to this many multiplications on the calling thread.
 _SERIAL_PRODUCT = 500_000
-#: With this few values, choosing how to cut up a product takes longer than the product.
+#: With this few values, the calls around a product take longer than it does, and `dot` has fewest.
 _TINY_PRODUCT = 2048
 #: OpenBLAS's kernels work on panels of this many columns, or of half as many.
 _PANEL = 32
 #: For column-major blocks, its fast small kernel takes results of up to this many entries.
 _SMALL_KERNEL_ENTRIES = 1200
 
-# Once glibc has freed a chunk this large, it keeps the memory of smaller ones for reuse. Otherwise
-# every block's temporaries go back to the system, and paging them in again doubles the time.
-np.empty(2**24, np.uint8)
-
 
 class NumpyBackend(Backend):
     traced = False
-    accum_eps = _EPS["d"]
+    accum_eps = float(np.finfo(float).eps)
 
     def __init__(self) -> None:
         # NumPy follows the standard as it is, and skipping the wrappers speeds up small fits.
@@ -46,10 +43,13 @@ class NumpyBackend(Backend):
         self.linalg = NumpyLinalg(self)
 
     def any(self, mask: Any) -> bool:
-        return bool(np.count_nonzero(mask))
+        return bool(mask if mask.size == 1 else np.count_nonzero(mask))
+
+    def all(self, mask: Any) -> bool:
+        return bool(mask if mask.size == 1 else np.count_nonzero(mask) == mask.size)
 
     def eps(self, dtype: DType) -> float:
-        return _EPS[np.dtype(dtype).char]
+        return _eps(dtype)
 
     def is_float(self, dtype: DType) -> bool:
         return bool(dtype.kind == "f")
@@ -86,9 +86,13 @@ class NumpyBackend(Backend):
         return np.maximum.reduce(matrix, axis, keepdims=True)
 
     def any_per_problem(self, mask: Any) -> Any:
+        if mask.ndim == 2:
+            return _TRUE if self.any(mask) else _FALSE
         return np.logical_or.reduce(mask, (-2, -1), keepdims=True)
 
     def all_per_problem(self, mask: Any) -> Any:
+        if mask.ndim == 2:
+            return _TRUE if self.all(mask) else _FALSE
         return np.logical_and.reduce(mask, (-2, -1), keepdims=True)
 
     def at_least(self, array: Any, floor: float) -> Any:
@@ -160,9 +164,14 @@ class _Products(Products):
 
     def crossprod(self, left: Any, right: Any) -> Any:
         is_tiny = left.size + right.size <= _TINY_PRODUCT
-        if is_tiny and right.ndim == 2 and len(right) <= PARTIAL_SUM_ROWS:
-            return (left.mT @ right).astype(float, copy=False)
+        if is_tiny and left.ndim == 2 == right.ndim and len(right) <= PARTIAL_SUM_ROWS:
+            return left.T.dot(right).astype(self.backend.accum_dtype, copy=False)
         return super().crossprod(left, right)
+
+    def matmul(self, left: Any, right: Any) -> Any:
+        if left.size + right.size <= _TINY_PRODUCT and left.ndim == 2 == right.ndim:
+            return left.dot(right)
+        return super().matmul(left, right)
 
     def column_sums(self, matrix: Any, weights: Any = None) -> Any:
         ones = _ones(matrix.shape[-2], matrix.dtype) if weights is None else weights
@@ -213,6 +222,11 @@ class _Products(Products):
             return _SMALL_KERNEL_ENTRIES // columns if column_major else _PANEL
         # One strip would go to `syrk`, which is slow on narrow matrices.
         return _PANEL // 2 if columns > _PANEL // 2 else max(1, columns - 1)
+
+
+@functools.cache
+def _eps(dtype: DType) -> float:
+    return float(np.finfo(dtype).eps)
 
 
 @functools.lru_cache(maxsize=8)

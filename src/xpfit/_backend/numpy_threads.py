@@ -19,6 +19,8 @@ from xpfit._types import Merge, T
 
 #: Each thread holds a block, and more of them would only wait for memory.
 _MOST_THREADS = 4
+#: Four blocks.
+_LARGER_THAN_A_BLOCK = 2**24
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -54,6 +56,7 @@ def _each_block(
     compute: Callable[[int, int], T], rows: int, size: int, parallel: bool
 ) -> Iterator[T]:
     """Results in row order, so that their sum does not depend on the number of threads."""
+    _let_blocks_reuse_memory()
     starts = range(0, rows, size)
     threads = min(_threads(), len(starts) // 2) if parallel else 1
     if threads <= 1:
@@ -67,6 +70,17 @@ def _each_block(
         )
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+@functools.cache
+def _let_blocks_reuse_memory() -> None:
+    """glibc keeps freed memory for reuse only up to twice the largest array that it has seen freed.
+
+    A block's temporaries exceed that together, so each block would page them in anew. Weighted and
+    ill-conditioned fits then take nearly three times as long. Freeing one larger array, as most
+    programs have long since done, prevents it. It is never touched, and so costs no memory.
+    """
+    np.empty(_LARGER_THAN_A_BLOCK, np.uint8)
 
 
 def _threads() -> int:

@@ -18,20 +18,24 @@ class Node:
     __match_args__: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        register_pytree(Pytree(cls, lambda node: (_fields(node), None), lambda _, own: cls(*own)))
+        register_pytree(Pytree(cls, lambda node: (_branches(node), None), lambda _, own: cls(*own)))
 
 
-def _fields(node: Node) -> list[Any]:
-    return [getattr(node, name) for name in node.__match_args__]
+def _branches(tree: Any) -> Any:
+    return (
+        tree if isinstance(tree, tuple) else [getattr(tree, name) for name in tree.__match_args__]
+    )
 
 
 def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
     """Apply `function` to matching arrays of the trees, and keep all else from the first."""
     mapped: Any = tree
     if isinstance(tree, (tuple, Node)):
-        trees: Any = (tree, *others)
-        groups = zip(*(trees if isinstance(tree, tuple) else map(_fields, trees)), strict=True)
-        items = [map_arrays(function, *group) for group in groups]
+        if others:
+            groups = zip(*map(_branches, (tree, *others)), strict=True)
+            items = [map_arrays(function, *group) for group in groups]
+        else:
+            items = [one if one is None else map_arrays(function, one) for one in _branches(tree)]
         mapped = tuple(items) if type(tree) is tuple else type(mapped)(*items)
     elif tree is not None and is_array(tree):
         mapped = function(tree, *others)
@@ -40,8 +44,7 @@ def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
 
 def leaves(tree: object) -> list[Any]:
     if isinstance(tree, (tuple, Node)):
-        branches = tree if isinstance(tree, tuple) else _fields(tree)
-        return [leaf for branch in branches for leaf in leaves(branch)]
+        return [leaf for branch in _branches(tree) for leaf in leaves(branch)]
     return [tree]
 
 

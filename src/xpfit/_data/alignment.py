@@ -22,7 +22,7 @@ def unite(first: ModelSpec, second: ModelSpec) -> ModelSpec:
         raise ValueError(
             f"The targets differ: {list(second.targets)} here, and {list(first.targets)} before."
         )
-    if first == replace(second, targets=first.targets):
+    if (first.inputs, first.terms, first.schema) == (second.inputs, second.terms, second.schema):
         return first
     kinds = [
         {field.name: field.levels is None for field in one.schema or ()} for one in (first, second)

@@ -47,11 +47,15 @@ class Dataset(Source):
     in_one_block: bool = False
 
     def __post_init__(self) -> None:
-        X, y, shape = self.X, self.y, self.X.shape
-        n_targets = 0 if y is None else y.shape[-1]
-        weights = None if self.weights is None else self.weights.values
-        batches = batch_shape(X, y, weights), batch_shape(X, weights)
-        self.dims = Dims(shape[-2], shape[-1], n_targets, *batches, X.is_computed)
+        X, y, weights = self.X, self.y, None if self.weights is None else self.weights.values
+        *leading, n_rows, n_features = X.shape
+        *y_leading, _, n_targets = (0, 0) if y is None else y.shape
+        batches = (
+            (batch_shape(X, y, weights), batch_shape(X, weights))
+            if leading or y_leading
+            else ((), ())
+        )
+        self.dims = Dims(n_rows, n_features, n_targets, *batches, X.is_computed)
 
     @property
     def meta(self) -> Dataset:
@@ -113,7 +117,7 @@ class Dataset(Source):
 
     def targets_alone(self) -> Dataset:
         """For a pass that need not read X: the targets are its matrix."""
-        return replace(self, X=given(self.y), y=None)
+        return Dataset(self.precision, given(self.y), None, self.weights, self.in_one_block)
 
     def inputs_alone(self) -> Dataset:
         """For a pass that needs neither terms nor targets."""

@@ -115,7 +115,7 @@ def _with_targets(
         y = backend.xp.take(y, backend.from_host(order), axis=1)
     if shape[-2] == 0 == math.prod(y.shape):
         raise NoRows(f"X has no rows: its shape is {shape}.")
-    if not isinstance(X, Frame) and 0 in (*shape[:-2], shape[-1]):
+    if 0 in (*shape[:-2], shape[-1]) and not isinstance(X, Frame):
         raise ValueError(f"X has no {'members' if shape[-1] else 'columns'}: its shape is {shape}.")
     # A list takes the type of X, and so do labels and counts.
     has_a_say = not isinstance(given_y, (list, tuple)) and backend.is_float(y.dtype)
@@ -182,7 +182,7 @@ def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
     functions = [term for term in spec.terms if isinstance(term, Function)]
     if functions and (is_small or any(term.live for term in functions)):
         return data.materialised()  # as plain arrays they can be compiled and differentiated
-    return data.materialised() if is_small and isinstance(data.X, Frame) else data
+    return data.materialised() if is_small and type(data.X) is Frame else data
 
 
 def _has_long_integers(data: Dataset) -> bool:

@@ -103,12 +103,14 @@ class DesignMatrix(Node, ABC):
         return self if self.dtype == dtype else Dense(backend.cast(self.to_dense(backend), dtype))
 
     def standardized(
-        self, backend: Backend, scale: Array | None, shift: Array | None, overwrite: bool
+        self, backend: Backend, scale: Array | None, shift: Array | None, overwrite: bool = False
     ) -> DesignMatrix:
-        """X / scale − shift, for rows of its own type. Centring before a product keeps its digits."""
+        """X / scale − shift, in its own type. Centring before a product keeps its digits."""
         x = self.to_dense(backend)
-        x = x if scale is None else x / scale
-        return Dense(x if shift is None else backend.minus_row(x, shift, overwrite))
+        x = x if scale is None else x / backend.cast(scale, x.dtype)
+        return Dense(
+            x if shift is None else backend.minus_row(x, backend.cast(shift, x.dtype), overwrite)
+        )
 
 
 @dataclass(frozen=True)

@@ -21,14 +21,8 @@ class Standardized(Wrapper):
     shift: Array | None = None
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
-        return self._apply(backend, self.inner.row_block(backend, rows, dtype), dtype, self.shift)
-
-    def _apply(
-        self, backend: Backend, block: DesignMatrix, dtype: DType, shift: Array | None
-    ) -> DesignMatrix:
-        scale = None if self.scale is None else backend.cast(self.scale, dtype)
-        shift = None if shift is None else backend.cast(shift, dtype)
-        return block.astype(backend, dtype).standardized(backend, scale, shift, self.owns_blocks)
+        block = self.inner.row_block(backend, rows, dtype).astype(backend, dtype)
+        return block.standardized(backend, self.scale, self.shift, self.inner.owns_blocks)
 
 
 @dataclass(frozen=True)
@@ -38,6 +32,8 @@ class StandardizedIntegers(Standardized):
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
         values = self.inner.row_block(backend, rows, dtype).to_dense(backend)
         low = values & _LOW_BITS
-        centred = self._apply(backend, Dense(values - low), dtype, self.shift)
-        rest = self._apply(backend, Dense(low), dtype, None)
-        return Dense(centred.to_dense(backend) + rest.to_dense(backend))
+        high = Dense(backend.cast(values - low, dtype)).standardized(
+            backend, self.scale, self.shift
+        )
+        rest = Dense(backend.cast(low, dtype)).standardized(backend, self.scale, None)
+        return Dense(high.to_dense(backend) + rest.to_dense(backend))

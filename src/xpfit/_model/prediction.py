@@ -132,11 +132,14 @@ def about_anchor(precision: Precision, model: Model) -> tuple[Array | None, Para
     if model.anchor is None:
         return None, Params(model.coef, model.intercept)
     origin, value, coef, intercept = map(backend.upcast, backend.detach(model.anchor))
-    here = backend.upcast(backend.cast(origin, precision.working))
+    here = (
+        origin if precision.is_upcast else backend.upcast(backend.cast(origin, precision.working))
+    )
     # The value only restores what rounding took. If it says more, its arrays have been changed.
     plain, terms = intercept + origin @ coef, xp.abs(intercept) + xp.abs(origin) @ xp.abs(coef)
     rounding = _ANCHOR_ROUNDINGS * backend.eps(model.anchor.coef.dtype) * terms
-    value = xp.where(xp.abs(value - plain) <= rounding, value, plain) + (here - origin) @ coef
+    value = xp.where(xp.abs(value - plain) <= rounding, value, plain)
+    value = value if here is origin else value + (here - origin) @ coef
     change = here @ (backend.upcast(model.coef) - coef) + (
         backend.upcast(model.intercept) - intercept
     )

@@ -17,8 +17,8 @@ _EXACT = ("cholesky", "qr", "dual cholesky", "dual qr", "active set")
 METHODS = tuple(name + suffix for name in _EXACT for suffix in ("", " + refinement"))
 
 
-def method_code(name: str, like: Array) -> Array:
-    return 0 * like + METHODS.index(name)
+def method_code(backend: Backend, name: str) -> Array:
+    return backend.full((1, 1), METHODS.index(name))
 
 
 def with_refinement(code: Array) -> Array:

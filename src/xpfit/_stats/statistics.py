@@ -69,8 +69,8 @@ def compute_statistics(data: Source, spec: ModelSpec, intercept: bool, gram: boo
     if backend.traced:
         stats = _under_trace(data, intercept, gram)
     else:
-        stats, unusual = centre_and_measure(data, Coordinates(), intercept, gram, True)
-        if not backend.any(unusual):
+        stats, is_usual = centre_and_measure(data, Coordinates(), intercept, gram, True)
+        if backend.all(is_usual):
             return stats
         if backend.any(_is_out_of_range(data, stats)):
             sizes = _sizes(backend.detach(data))
@@ -109,7 +109,7 @@ def _under_trace(data: Source, intercept: bool, gram: bool) -> Statistics:
 def centre_and_measure(
     data: Source, scales: Coordinates, intercept: bool, gram: bool, guess: bool = False
 ) -> tuple[Statistics, Array]:
-    """The statistics under these scales, and whether they need a closer look.
+    """The statistics under these scales, and whether they are usual, and need no closer look.
 
     With `guess`, the shifts may come from pilot rows.
     """
@@ -125,9 +125,8 @@ def centre_and_measure(
     floor_y: Operand = low
     if guess:
         floor_x, floor_y = floor_x + stats.mean_x.mT**2, floor_y + stats.mean_y**2
-    usual_x = backend.all_per_problem((stats.var_x > floor_x) & (stats.var_x < high))
-    usual_y = backend.all_per_problem((stats.var_y > floor_y) & (stats.var_y < high))
-    return stats, ~(usual_x & usual_y)
+    usual_x = (stats.var_x > floor_x) & (stats.var_x < high)
+    return stats, backend.all_per_problem(usual_x & (stats.var_y > floor_y) & (stats.var_y < high))
 
 
 def _about_means(data: Source, scales: Coordinates) -> Coordinates:

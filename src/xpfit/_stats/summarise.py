@@ -116,7 +116,8 @@ def statistics_from(
 @kernel
 def _sizes(backend: Backend, summary: Summary) -> tuple[Array, Array]:
     (r, c, rest), (x, y) = summary.factor, summary.sides(summary.shift)
-    return backend.norm(backend.concat([r, x], -2)), backend.norm(backend.concat([c, rest, y], -2))
+    sides = backend.concat([r, x], -2), backend.concat([c, rest, y], -2)
+    return backend.max(backend.xp.abs(sides[0])), backend.max(backend.xp.abs(sides[1]))
 
 
 @kernel

@@ -70,7 +70,8 @@ class Summary(NamedTuple):
 def merge(backend: Backend, first: Summary, second: Summary) -> Summary:
     """Of the rows of both. A QR factor comes back as a stack of rows, yet to be reduced."""
     xp, weight = backend.xp, first.weight + second.weight
-    shares = backend.safe_divide(first.weight, weight), backend.safe_divide(second.weight, weight)
+    divisor = xp.where(weight > 0, weight, 1.0)
+    shares = first.weight / divisor, second.weight / divisor
     gap = (second.shift - first.shift) + (second.mean - first.mean)
     gap = xp.where(shares[0] * shares[1] > 0, gap, 0.0)
     # The mean stays nearer to the heavier part's shift, and so rounds less about that one.

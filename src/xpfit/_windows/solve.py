@@ -254,7 +254,9 @@ def _through_means(shared: _Shared, windows: Summary, estimate: _Estimate) -> Wi
         windows.sides, (middle, (windows.shift - middle) + windows.mean)
     )
     centred = middle_y + (rest_y - rest_x @ coef)
-    method = method_code("cholesky", rank) + shared.backend.upcast(estimate.needs_refinement)
+    method = method_code(shared.backend, "cholesky") + shared.backend.upcast(
+        estimate.needs_refinement
+    )
     return WindowFits(
         Params(coef, centred if shared.intercept else 0 * centred), origin, rank, method
     )

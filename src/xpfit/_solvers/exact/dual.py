@@ -60,7 +60,7 @@ def _in_working_dtype(problem: Problem, system: DualSystem) -> tuple[_Iterate, A
     """The solution, and which problems still need refinement."""
     backend, xp, factorization = problem.backend, problem.backend.xp, system.factorization
     coef, alpha = _correction(problem, system, problem.operator.targets(), precisely=False)
-    method = method_code("dual cholesky" if system.basis is None else "dual qr", factorization.rank)
+    method = method_code(backend, "dual cholesky" if system.basis is None else "dual qr")
     first = _Iterate(coef, alpha, _error_of_step(problem, system, coef), method)
 
     def floor(iterate: _Iterate) -> Array:

@@ -166,7 +166,7 @@ def _refined(problem: Problem, state: Search) -> _Found:
 def _verdict(problem: Problem, state: Search) -> tuple[Array, Array]:
     """Whether it has converged. Float32 may meet the conditions only because rounding hides them."""
     backend, l1, noise = problem.backend, problem.penalty.l1, state.point.noise
-    converged, method = state.streak > 0, method_code("active set", state.rounds)
+    converged, method = state.streak > 0, method_code(backend, "active set")
     if not problem.precision.is_float32:
         return converged, method
     is_flat = state.condition * problem.precision.working_eps > MAX_CONTRACTION

@@ -113,26 +113,30 @@ def judge_cholesky(
     """For a solution from the Gram matrix."""
     backend, stats, n_rows = problem.backend, problem.stats, problem.dims.n_rows
     params = problem.with_best_intercept(coef)
-    intercept, sizes = problem.coordinates.intercept(params), coef * coef * problem.diagonal
+    intercept = problem.coordinates.intercept(params)
     # In tolerances, so that it is compared with plain sizes.
     error = (factorization.error / problem.precision.tolerance) ** 2
-    error = error * rounded_terms(stats, n_rows, backend.sum(sizes))
+    error = error * rounded_terms(stats, n_rows, problem.size(coef))
     accurate = error <= problem.error_scale(coef, keep, in_data=True)
     if (
         problem.has_cheap_passes
     ):  # then each coefficient must be, by itself or to its standard error
-        error = error / _SHORT_SUMS
-        certain = backend.all_per_problem(error * n_rows <= problem.residual_variance(coef))
-        accurate = accurate & backend.flow.cond(
-            ~certain, lambda: _each_is_accurate(problem, sizes, intercept, error), certain
+        doubtful = backend.any_per_problem(
+            error * (n_rows / _SHORT_SUMS) > problem.residual_variance(coef)
         )
-    method = method_code("cholesky", factorization.rank)
+        accurate = backend.flow.cond(
+            doubtful,
+            lambda: accurate & _each_is_accurate(problem, params, intercept, error / _SHORT_SUMS),
+            accurate,
+        )
+    method = method_code(backend, "cholesky")
     iterate = Iterate(params, intercept, method, ~backend.all_per_problem(accurate))
     return Estimate(iterate, factorization, stats.mean_x)
 
 
-def _each_is_accurate(problem: Problem, sizes: Array, intercept: Array, error: Array) -> Array:
-    backend, shift, accurate = problem.backend, problem.coordinates.x_shift, error <= sizes
+def _each_is_accurate(problem: Problem, params: Params, intercept: Array, error: Array) -> Array:
+    backend, shift = problem.backend, problem.coordinates.x_shift
+    accurate = error <= params.coef**2 * problem.diagonal
     if shift is not None:
         leverage = 1 + backend.sum(backend.safe_divide(shift.mT**2, problem.diagonal))
         accurate = accurate & (error * leverage <= intercept * intercept)
@@ -187,7 +191,7 @@ def judge_qr(
     residual = given(stats.factor).residual_square(backend, coef)
     size = problem.size(coef) + stats.mean_y**2
     error = factorization.error**2 * (size + factorization.condition * residual)
-    method, needed = method_code("qr", factorization.rank), _misses_goal(problem, keep, coef, error)
+    method, needed = method_code(backend, "qr"), _misses_goal(problem, keep, coef, error)
     iterate = Iterate(params, problem.coordinates.intercept(params), method, needed)
     return Estimate(iterate, factorization, stats.mean_x)
 
