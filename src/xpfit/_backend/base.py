@@ -205,15 +205,8 @@ class Backend:
         power = xp.prod(xp.where(count[..., None] & bits != 0, factors, 1.0), axis=-1)
         return xp.where(exponent < 0, 1 / power, power)
 
-    def minus_row(self, matrix: Array, row: Array, overwrite: bool = False) -> Array:
+    def minus_row(self, matrix: Array, row: Array) -> Array:
         return matrix - row
-
-    def plus_row(self, scratch: Array, row: Array) -> Array:
-        """The sum, for which `scratch` may be overwritten."""
-        return scratch + row
-
-    def times_row(self, matrix: Array, row: Array) -> Array:
-        return matrix * row
 
     # Parts of arrays
 
@@ -251,9 +244,6 @@ class Backend:
             batch = batch_shape(*parts)
             parts = [xp.broadcast_to(part, (*batch, *part.shape[-2:])) for part in parts]
         return xp.concat(parts, axis=axis)
-
-    def stack(self, arrays: list[Array]) -> Array:
-        return self.xp.stack(arrays)
 
     def unstack(self, stack: Array) -> Any:
         return self.xp.unstack(stack)

@@ -83,7 +83,7 @@ class Flow:
             outputs.append(output)
         if outputs[0] is None:
             return state, None
-        return state, map_arrays(lambda *arrays: backend.stack(list(arrays)), *outputs)
+        return state, map_arrays(lambda *arrays: backend.xp.stack(arrays), *outputs)
 
     def scan_while(
         self,

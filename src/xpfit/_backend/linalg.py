@@ -86,5 +86,5 @@ class Linalg:
             xp.reshape(xp.broadcast_to(one, (*batch, *one.shape[-2:])), (-1, *one.shape[-2:]))
             for one in stacks
         ]
-        result = backend.stack(list(map(function, *map(backend.unstack, flat))))
+        result = backend.xp.stack(list(map(function, *map(backend.unstack, flat))))
         return xp.reshape(result, (*batch, *result.shape[1:]))

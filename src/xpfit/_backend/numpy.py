@@ -11,7 +11,7 @@ import numpy as np
 from xpfit._backend.base import Backend
 from xpfit._backend.numpy_linalg import NumpyLinalg
 from xpfit._backend.numpy_threads import ThreadedFlow
-from xpfit._backend.products import AddProduct, Products
+from xpfit._backend.products import Products
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
 from xpfit._types import DType, Shape
 
@@ -101,26 +101,17 @@ class NumpyBackend(Backend):
     def power_of_two(self, size: Any) -> Any:
         return np.ldexp(size.dtype.type(1), np.frexp(size)[1] - 1)
 
-    def minus_row(self, matrix: Any, row: Any, overwrite: bool = False) -> Any:
-        if overwrite and matrix.flags.f_contiguous and row.ndim == 2:
-            return np.subtract(matrix, row, out=matrix)
-        return _with_row(np.subtract, matrix, row)
-
-    def plus_row(self, scratch: Any, row: Any) -> Any:
-        return np.add(scratch, row, out=scratch if row.ndim == 2 else None)
-
-    def times_row(self, matrix: Any, row: Any) -> Any:
-        return _with_row(np.multiply, matrix, row)
+    def minus_row(self, matrix: Any, row: Any) -> Any:
+        """With short rows joined into long ones, if there are enough."""
+        rows, columns = matrix.shape[-2:]
+        joins = rows >= 8 * _JOINED_ROWS and not rows % _JOINED_ROWS and 1 < columns < NARROW
+        if not joins or row.size != columns or not matrix.flags.c_contiguous:
+            return matrix - row
+        long_row = row.reshape(1, columns).repeat(_JOINED_ROWS, axis=0).reshape(-1)
+        return (matrix.reshape(-1, long_row.size) - long_row).reshape(matrix.shape)
 
     def diagonal(self, matrix: Any) -> Any:
         return matrix.diagonal(0, -2, -1)[..., None]
-
-    def add_diagonal(self, matrix: Any, column: Any) -> Any:
-        if np.ndim(column) < 2 or column.shape[:-2] not in ((), matrix.shape[:-2]):
-            return super().add_diagonal(matrix, column)
-        result = matrix.copy()
-        result.reshape(*matrix.shape[:-2], -1)[..., :: matrix.shape[-1] + 1] += column[..., 0]
-        return result
 
     def take_rows(self, matrix: Any, index: Any) -> Any:
         # `take` is the faster, but first copies the whole of an array in any other layout.
@@ -137,9 +128,6 @@ class NumpyBackend(Backend):
             return np.array([self.gather(*pair, axis) for pair in zip(array, index, strict=True)])
         return super().gather(array, index, axis)
 
-    def stack(self, arrays: list[Any]) -> Any:
-        return np.array(arrays)
-
     def unstack(self, stack: Any) -> Any:
         return stack
 
@@ -147,16 +135,6 @@ class NumpyBackend(Backend):
         if array.ndim == 3 and {source % 3, destination % 3} == {0, 1}:  # far cheaper to call
             return array.swapaxes(0, 1)
         return np.moveaxis(array, source, destination)
-
-
-def _with_row(operation: np.ufunc, matrix: Any, row: Any) -> Any:
-    """Broadcast `row` over `matrix`, with short rows joined into long ones if there are enough."""
-    rows, columns = matrix.shape[-2:]
-    joins = rows >= 8 * _JOINED_ROWS and not rows % _JOINED_ROWS and 1 < columns < NARROW
-    if not joins or row.size != columns or not matrix.flags.c_contiguous:
-        return operation(matrix, row)
-    long_row = row.reshape(1, columns).repeat(_JOINED_ROWS, axis=0).reshape(-1)
-    return operation(matrix.reshape(-1, long_row.size), long_row).reshape(matrix.shape)
 
 
 class _Products(Products):
@@ -192,14 +170,10 @@ class _Products(Products):
             return super().upper_gram(np.sqrt(weights) * matrix)
         return super().upper_gram(matrix, weights)
 
-    def add_product(self, like: Any) -> AddProduct:
+    def add_product(self, like: Any) -> Any:
         if like.ndim > 2:
             return super().add_product(like)
-
-        def add(c: Any, a: Any, b: Any, sign: int) -> Any:
-            return c + a.dot(b) if sign > 0 else c - a.dot(b)
-
-        return add
+        return lambda c, a, b, sign: c + a.dot(b) if sign > 0 else c - a.dot(b)
 
     def transposed(self, matrix: Any) -> Any:
         return matrix.mT.copy()

@@ -76,7 +76,7 @@ class Block(NamedTuple):
     def predict(self, params: Params) -> Array:
         backend, dtype = self.backend, self.X.dtype
         values = self.X.matvec(backend, backend.cast(params.coef, dtype))
-        return backend.plus_row(values, backend.cast(params.centred_intercept, dtype))
+        return values + backend.cast(params.centred_intercept, dtype)
 
     def residuals(self, params: Params) -> Array:
         """The predictions less the targets."""

@@ -53,11 +53,6 @@ class DesignMatrix(Node, ABC):
         """Whether its entries are computed as they are read, so that reading costs and rounds."""
         return True
 
-    @property
-    def owns_blocks(self) -> bool:
-        """Whether each block is new memory, which may be overwritten."""
-        return False
-
     def input_eps(self, precision: Precision) -> Operand:
         """The relative error that its entries may carry: one number, or a column with one each."""
         return precision.eps
@@ -75,7 +70,7 @@ class DesignMatrix(Node, ABC):
         return self.row_block(backend, everything, self.dtype).to_dense(backend)
 
     def matvec(self, backend: Backend, coef: Array) -> Array:
-        """X·coef, as new memory."""
+        """X·coef."""
         return backend.products.matmul(self.to_dense(backend), coef)
 
     def rmatvec(self, backend: Backend, values: Array) -> Array:
@@ -103,14 +98,12 @@ class DesignMatrix(Node, ABC):
         return self if self.dtype == dtype else Dense(backend.cast(self.to_dense(backend), dtype))
 
     def standardized(
-        self, backend: Backend, scale: Array | None, shift: Array | None, overwrite: bool = False
+        self, backend: Backend, scale: Array | None, shift: Array | None
     ) -> DesignMatrix:
         """X / scale − shift, in its own type. Centring before a product keeps its digits."""
         x = self.to_dense(backend)
         x = x if scale is None else x / backend.cast(scale, x.dtype)
-        return Dense(
-            x if shift is None else backend.minus_row(x, backend.cast(shift, x.dtype), overwrite)
-        )
+        return Dense(x if shift is None else backend.minus_row(x, backend.cast(shift, x.dtype)))
 
 
 @dataclass(frozen=True)

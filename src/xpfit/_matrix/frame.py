@@ -29,10 +29,6 @@ class Frame(DesignMatrix):
     def is_computed(self) -> bool:
         return False
 
-    @property
-    def owns_blocks(self) -> bool:
-        return True
-
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
         key = slice(rows.start, rows.start + rows.length) if isinstance(rows, RowRange) else rows
         return Dense(self.columns.to_array(key))

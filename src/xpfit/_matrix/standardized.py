@@ -22,7 +22,7 @@ class Standardized(Wrapper):
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
         block = self.inner.row_block(backend, rows, dtype).astype(backend, dtype)
-        return block.standardized(backend, self.scale, self.shift, self.inner.owns_blocks)
+        return block.standardized(backend, self.scale, self.shift)
 
 
 @dataclass(frozen=True)

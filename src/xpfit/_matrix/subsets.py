@@ -28,10 +28,6 @@ class Wrapper(DesignMatrix):
     def is_computed(self) -> bool:
         return self.inner.is_computed
 
-    @property
-    def owns_blocks(self) -> bool:
-        return self.inner.owns_blocks
-
     def input_eps(self, precision: Precision) -> Operand:
         return self.inner.input_eps(precision)
 

@@ -26,10 +26,6 @@ class WithTerms(DesignMatrix):
     def dtype(self) -> DType:
         return self.inputs.dtype
 
-    @property
-    def owns_blocks(self) -> bool:
-        return True
-
     def without_terms(self) -> DesignMatrix:
         return self.inputs
 

@@ -81,7 +81,7 @@ def _read_axis(sample: Sample, fixed: Penalty, kind: str, value: Any) -> HostArr
     def read(one: Any) -> Array:
         return backend.upcast(read_array(backend, one, name, sample.any_array))
 
-    axis = backend.stack([read(one) for one in value]) if is_list else read(value)
+    axis = backend.xp.stack([read(one) for one in value]) if is_list else read(value)
     if axis.ndim != 1 or not axis.shape[0]:
         raise ValueError(
             f"{name} must be a sequence of numbers, but has shape {tuple(axis.shape)}."

@@ -85,7 +85,7 @@ def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Soluti
         )
         searches.append(lasso.search(problem._replace(penalty=penalty, start=start)))
         start = Params(searches[-1].point.coef, problem.stats.mean_y)  # only its coef is read
-    stacked = map_arrays(lambda *arrays: backend.stack(list(arrays)), *searches)
+    stacked = map_arrays(lambda *arrays: backend.xp.stack(arrays), *searches)
     return lasso.finish(
         problem._replace(penalty=grid.stacked(backend, len(problem.batch))), stacked
     )

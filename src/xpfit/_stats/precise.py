@@ -123,7 +123,7 @@ class _Splitter(NamedTuple):
 
     def split_features(self, block: Block) -> Split:
         backend = self.backend
-        x = split_at_integers(backend, backend.times_row(block.x, 1 / self.grid))
+        x = split_at_integers(backend, block.x * (1 / self.grid))
         return x if self.x_shift is None else Split(*map(backend.minus_row, x, self.x_shift))
 
     def split_coef(self, coef: Array) -> Split:
