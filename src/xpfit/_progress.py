@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from xpfit._backend import Backend
 from xpfit._types import T
 
+#: Seconds before a bar appears unasked: about when a person starts to wonder.
 _PATIENCE = 2.0
 
 

@@ -45,7 +45,8 @@ def _load(options: argparse.Namespace) -> Any:
     if options.csv is None:
         with needs("scikit-learn", "The demo"):
             from sklearn.datasets import load_diabetes  # noqa: PLC0415
-        frame, target = load_diabetes(as_frame=True, scaled=False).frame, options.target or "target"
+        frame = load_diabetes(as_frame=True, scaled=False).frame
+        target = options.target or "target"
     else:
         frame = pandas.read_csv(
             options.csv,

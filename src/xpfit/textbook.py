@@ -72,7 +72,8 @@ class LinearRegression:
         with backend.full_precision():
             rows, self._inputs, self._flat = read_data(backend, data, labels)
             refuse_stack(rows, "LinearRegression")
-            dtype, moments = rows.precision.result, column_moments(rows, self._inputs)
+            dtype = rows.precision.result
+            moments = column_moments(rows, self._inputs)
             mean, _, deviation = [backend.cast(row[0, :], dtype) for row in moments]
         self.features_mean: Any = mean if self._normalize else 0 * mean
         self.features_deviation: Any = deviation if self._normalize else 0 * mean + 1
@@ -107,10 +108,8 @@ class LinearRegression:
         theta, cost_history : array
             The new `theta`, and the cost after each iteration.
         """
-        rate, epochs = (
-            check_number("alpha", alpha, zero=False),
-            check_count("num_iterations", num_iterations),
-        )
+        rate = check_number("alpha", alpha, zero=False)
+        epochs = check_count("num_iterations", num_iterations)
         solver = (
             BatchGD(rate, epochs, precondition=False)
             if batch_size is None
@@ -179,10 +178,8 @@ class LinearRegression:
             One value per row.
         """
         backend = backend_of(data)
-        data, theta = (
-            as_matrix(read_array(backend, data, "data")),
-            read_array(backend, theta, "theta"),
-        )
+        data = as_matrix(read_array(backend, data, "data"))
+        theta = read_array(backend, theta, "theta")
         if theta.ndim not in (1, 2) or theta.shape[0] - data.shape[-1] not in (0, 1):
             raise ValueError(
                 f"data has {data.shape[-1]} columns, but theta has shape {tuple(theta.shape)}."

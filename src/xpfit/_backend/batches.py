@@ -90,10 +90,11 @@ def broadcast_batch(backend: Backend, tree: T, batch: Shape) -> T:
 
 def in_order(backend: Backend, groups: list[T], positions: list[Any]) -> T:
     """Groups of problems as one batch. `positions`, on the host, say where each one belongs."""
-    xp, places = backend.xp, backend.from_host(np.argsort(np.concatenate(positions)))
+    xp = backend.xp
+    places = backend.from_host(np.argsort(np.concatenate(positions)))
     return map_arrays(lambda *arrays: xp.take(xp.concat(arrays), places, axis=0), *groups)
 
 
-def problems_at_once(backend: Backend, matrix_size: int) -> int:
-    """As many as fill a block with their float64 matrices of this many entries."""
-    return max(1, backend.sizes.block_bytes // (8 * matrix_size))
+def count_per_block(backend: Backend, n_entries: int) -> int:
+    """How many problems, rows or columns fill a block, if each has this many float64 entries."""
+    return max(1, backend.sizes.block_bytes // (8 * n_entries))

@@ -22,9 +22,9 @@ class Linalg:
         try:
             return self.backend.xp.linalg.cholesky(matrix)
         except ValueError:
-            return (
-                matrix * math.nan if matrix.ndim == 2 else self._one_by_one(self.cholesky, matrix)
-            )
+            if matrix.ndim == 2:
+                return matrix * math.nan
+            return self._one_by_one(self.cholesky, matrix)
 
     def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
         xp = self.backend.xp

@@ -22,9 +22,9 @@ class Node:
 
 
 def _branches(tree: Any) -> Any:
-    return (
-        tree if isinstance(tree, tuple) else [getattr(tree, name) for name in tree.__match_args__]
-    )
+    if isinstance(tree, tuple):
+        return tree
+    return [getattr(tree, name) for name in tree.__match_args__]
 
 
 def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:

@@ -96,11 +96,9 @@ def _row_blocks(collection: Any) -> list[list[Any]]:
         raise ValueError(f"A Dask array must be (n,) or (n, d), but has shape {collection.shape}.")
     # Optimising each collection apart would read a source that they share once for each.
     blocks = collection.to_delayed(optimize_graph=False)
-    return (
-        blocks.reshape(len(blocks), -1).tolist()
-        if isinstance(blocks, np.ndarray)
-        else [[one] for one in blocks]
-    )
+    if isinstance(blocks, np.ndarray):
+        return blocks.reshape(len(blocks), -1).tolist()
+    return [[one] for one in blocks]
 
 
 def _like(X: Any, other: Any, name: str) -> Any:
@@ -118,8 +116,6 @@ def _like(X: Any, other: Any, name: str) -> Any:
         return other
     if X.shape[0] != other.shape[0]:
         raise ValueError(f"X has {X.shape[0]} rows but {name} has {other.shape[0]}.")
-    return (
-        other.rechunk({0: X.chunks[0]})
-        if is_dask(other)
-        else dask.array.from_array(other, {0: X.chunks[0]}, name=False)
-    )
+    if is_dask(other):
+        return other.rechunk({0: X.chunks[0]})
+    return dask.array.from_array(other, {0: X.chunks[0]}, name=False)

@@ -18,7 +18,7 @@ from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix, RowRange, Rows, select_rows
 from xpfit._matrix.standardized import Standardized, StandardizedIntegers
 from xpfit._matrix.subsets import RowSubset
-from xpfit._types import Array, Merge, Operand, T, given
+from xpfit._types import Array, Merge, Operand, Shape, T, given
 
 #: Fewest rows in a block: enough for BLAS to reuse a column, and in a batch for each small product.
 _FEWEST_ROWS, _FEWEST_BATCHED_ROWS = 8, 256
@@ -47,14 +47,13 @@ class Dataset(Source):
     in_one_block: bool = False
 
     def __post_init__(self) -> None:
-        X, y, weights = self.X, self.y, None if self.weights is None else self.weights.values
+        X, y = self.X, self.y
+        weights = None if self.weights is None else self.weights.values
         *leading, n_rows, n_features = X.shape
         *y_leading, _, n_targets = (0, 0) if y is None else y.shape
-        batches = (
-            (batch_shape(X, y, weights), batch_shape(X, weights))
-            if leading or y_leading
-            else ((), ())
-        )
+        batches: tuple[Shape, Shape] = (), ()
+        if leading or y_leading:
+            batches = batch_shape(X, y, weights), batch_shape(X, weights)
         self.dims = Dims(n_rows, n_features, n_targets, *batches, X.is_computed)
 
     @property
@@ -168,7 +167,8 @@ class Dataset(Source):
         """These rows, or all."""
         backend, dtype = self.precision.backend, self.precision.working
         rows = RowRange(0, self.dims.n_rows) if rows is None else rows
-        X, y, weights = self.X.row_block(backend, rows, dtype).astype(backend, dtype), None, None
+        X = self.X.row_block(backend, rows, dtype).astype(backend, dtype)
+        y, weights = None, None
         if self.y is not None:
             y = backend.cast(self.y.row_block(backend, rows, dtype).to_dense(backend), dtype)
         if self.weights is not None:
@@ -233,6 +233,11 @@ class Dataset(Source):
         # Equal blocks of whole partial sums, and a short rest.
         n_blocks = -(-n_rows // size)
         return max(1, n_rows // n_blocks // PARTIAL_SUM_ROWS) * PARTIAL_SUM_ROWS
+
+
+def in_memory(data: Source | None) -> Dataset:
+    assert isinstance(data, Dataset), "this route is selected only for rows in memory"
+    return data
 
 
 def fewest_block_rows(backend: Backend, dims: Dims, gram: bool) -> int:

@@ -57,12 +57,14 @@ class Pieces:
         return self.batch_size * max(1, _PIECE_ELEMENTS // (self.spec.inputs * self.batch_size))
 
     def __iter__(self) -> Iterator[Dataset]:
-        xp, inputs = self.precision.backend.xp, ModelSpec(self.spec.inputs, (), self.spec.schema)
+        xp = self.precision.backend.xp
+        inputs = ModelSpec(self.spec.inputs, (), self.spec.schema)
         held, seen = [], 0
         for number, chunk in numbered(self.chunks):
             with in_chunk(number):
                 read = read_chunk(*chunk, inputs, self.missing)
-            data, start = read and read.data.without_absent_rows(), 0
+            data = read and read.data.without_absent_rows()
+            start = 0
             while data is not None and start < data.dims.n_rows:
                 count = min(data.dims.n_rows - start, self._size - seen % self._size)
                 held.append(self._copy(data.subset(RowRange(start, count))))

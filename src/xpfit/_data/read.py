@@ -109,7 +109,8 @@ def _precision(backend: Backend, *typed: Any) -> Precision:
 def _with_targets(
     backend: Backend, X: DesignMatrix, given_y: Any, names: tuple[str, ...], known: ModelSpec | None
 ) -> tuple[Dataset, bool]:
-    y, shape = _read_targets(backend, given_y, X.any_array), tuple(X.shape)
+    y = _read_targets(backend, given_y, X.any_array)
+    shape = tuple(X.shape)
     if known and names != known.targets and sorted(names) == sorted(known.targets):
         order = [names.index(name) for name in known.targets]
         y = backend.xp.take(y, backend.from_host(order), axis=1)
@@ -130,7 +131,8 @@ def _read_targets(backend: Backend, y: Any, beside: Array) -> Array:
     if backend.accum_dtype != backend.xp.float64 and backend_of(y) is HOST:
         y = read_host(y, "y")
         if y.dtype.kind in "iu" and not fits_int32(y):  # they will move as float32
-            lost, spread = np.abs(y - y.astype(np.float32)).max(axis=0), y.std(axis=0)
+            lost = np.abs(y - y.astype(np.float32)).max(axis=0)
+            spread = y.std(axis=0)
             if ((lost > _SURVIVING_SHARE * spread) & (spread > 0)).any():
                 raise ValueError(
                     "y holds integers above 2**31 that vary too little for float32, and this device "
@@ -155,7 +157,8 @@ def _with_features(
     data: Dataset, columns: Columns | None, features: Any, intercept: bool
 ) -> tuple[Dataset, ModelSpec]:
     """With its terms, and with a frame's indicators for the levels that are present."""
-    inputs, is_new = data.X, not isinstance(features, ModelSpec)
+    inputs = data.X
+    is_new = not isinstance(features, ModelSpec)
     if columns is None:
         spec = read_spec(features, None, data.precision, inputs)
     else:
@@ -187,7 +190,8 @@ def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
 
 def _has_long_integers(data: Dataset) -> bool:
     """Whether it has targets that float32 may not hold."""
-    backend, xp, y = data.backend, data.backend.xp, given(data.y).to_dense(data.backend)
+    backend, xp = data.backend, data.backend.xp
+    y = given(data.y).to_dense(data.backend)
     if backend.is_float(y.dtype) or y.dtype == xp.bool or xp.iinfo(y.dtype).max < _WHOLE_IN_FLOAT32:
         return False
     if backend.traced or not xp.isdtype(y.dtype, "signed integer"):

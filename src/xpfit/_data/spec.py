@@ -95,7 +95,8 @@ def read_spec(
             labels = None if schema is None else bare.labels
             terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
-            backend, rows = precision.backend, RowRange(0, min(PROBE_ROWS, X.shape[-2]))
+            backend = precision.backend
+            rows = RowRange(0, min(PROBE_ROWS, X.shape[-2]))
             first = X.row_block(backend, rows, precision.result).to_dense(backend)
             function = Function(feature).bind(None, bare.inputs)
             terms.append(function.probed(backend, backend.cast(first, precision.result)))

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of, kernel
+from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset, Weights
 from xpfit._data.faults import NoRows, raise_on_bad_value, raise_on_bad_weight
 from xpfit._data.source import Block, Source
@@ -44,7 +45,7 @@ def checked_weights(backend: Backend, values: Array) -> Weights:
 def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
     """The mean and the count of the positive weights, and whether the weights are usable."""
     xp, n_rows = backend.xp, weights.shape[-2]
-    size = backend.sizes.block_bytes // 16  # two float64 columns are held at once
+    size = count_per_block(backend, 2)  # a weight, and what is made of it
 
     def read(start: Index, count: int) -> Array:
         return backend.upcast(backend.slice_rows(weights, start, count))
@@ -76,7 +77,8 @@ def log_weight_sum(data: Dataset) -> float:
     """The sum of the logarithms of the positive weights, scaled to average one."""
     if data.weights is None:
         return 0.0
-    xp, values = data.backend.xp, data.backend.upcast(data.weights.values)
+    xp = data.backend.xp
+    values = data.backend.upcast(data.weights.values)
     return float(xp.sum(xp.log(xp.where(values > 0, values / data.weights.mean, 1.0))))
 
 

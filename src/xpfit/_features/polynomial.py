@@ -114,8 +114,6 @@ class Polynomial(Term):
                 backend.take_rows(levels[-1], backend.from_host(below))
                 * backend.take_rows(inputs, backend.from_host(factor))
             )
-        return (
-            levels[1]
-            if self.degree == 2
-            else backend.xp.concat(levels[1:] or [inputs[..., :0, :]], axis=-2)
-        )
+        if self.degree == 2:
+            return levels[1]
+        return backend.xp.concat(levels[1:] or [inputs[..., :0, :]], axis=-2)

@@ -54,7 +54,8 @@ def robust(
     model: Fitted, classical: Covariance, cov_type: str, groups: Any, maxlags: int | None
 ) -> Covariance:
     """With the small-sample corrections of statsmodels."""
-    backend, rows, (*_, n_samples, freedom) = model.backend, model.rows, classical
+    backend, rows = model.backend, model.rows
+    *_, n_samples, freedom = classical
     spare = freedom or math.nan  # with no residual, there is nothing to estimate from
     if cov_type == "HAC":
         lags = _newey_west_lags(n_samples) if maxlags is None else int(maxlags)

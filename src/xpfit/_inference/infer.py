@@ -100,7 +100,8 @@ def infer(
     with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
         problem = _least_squares(observed, needs_rows)
         found = normal.estimate(problem, problem.determined)
-        params, whitening = found.iterate.params, whiten(problem, found.factorization)
+        params = found.iterate.params
+        whitening = whiten(problem, found.factorization)
         outcome = Outcome(*in_users_units(problem, found.solution()), Penalty())
         fit = assemble(observed, outcome)
 
@@ -108,9 +109,10 @@ def infer(
         rank = int(found.factorization.rank[0, 0]) + observed.sample.intercept
         residual = _residual_variance(problem, params)
         variance = residual * (n_samples / (n_samples - rank) if n_samples > rank else math.nan)
-        covariance, each_row = Covariance(variance, None, None, n_samples, n_samples - rank), None
+        covariance = Covariance(variance, None, None, n_samples, n_samples - rank)
+        each_row = None
         if needs_rows:
-            rows = observed.data.upcast().standardized(problem.coordinates)
+            rows = observed.sample.dataset.upcast().standardized(problem.coordinates)
             model = meat.Fitted(rows, params, whitening, observed.sample.intercept)
             if cov_type != "nonrobust":
                 covariance = robust(model, covariance, cov_type, groups, maxlags)
@@ -174,16 +176,15 @@ def _parameters(
 ) -> tuple[Array, Array]:
     """The estimates and their standard errors, in the user's units."""
     backend, xp, coordinates = problem.backend, problem.backend.xp, problem.coordinates
-    x, estimates = backend.eye(solution.params.coef.shape[-2]), solution.params.coef
+    x = backend.eye(solution.params.coef.shape[-2])
+    estimates = solution.params.coef
     ones = 0 * x[:, :1]
     units = ones + coordinates.x_unit
     if coordinates.x_shift is not None:  # the intercept is the prediction at zero
         one = 1 + ones[:1, :]
-        x, ones, units = (
-            xp.concat([-coordinates.x_shift, x]),
-            xp.concat([one, ones]),
-            xp.concat([one, units]),
-        )
+        x = xp.concat([-coordinates.x_shift, x])
+        ones = xp.concat([one, ones])
+        units = xp.concat([one, units])
         estimates = xp.concat([solution.intercept, estimates])
     u = whitening.rows(backend, x, ones)
     stderr = xp.sqrt(covariance.of(backend, u)) * coordinates.y_unit / units

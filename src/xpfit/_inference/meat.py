@@ -99,7 +99,8 @@ def lone_rows(model: Fitted) -> Array:
 
 def clustered(model: Fitted, codes: HostArray) -> Array:
     """With the scores summed in each cluster. `codes` is sorted, like the model's rows."""
-    backend, ends = model.backend, np.append(codes[1:] != codes[:-1], True)
+    backend = model.backend
+    ends = np.append(codes[1:] != codes[:-1], True)
     firsts = np.flatnonzero(np.append(True, ends[:-1]))[codes]
     flags = backend.from_host(ends[:, None], backend.accum_dtype)
     return _clustered(model, backend.from_host(firsts[:, None]), flags)
@@ -114,10 +115,8 @@ def _clustered(model: Fitted, firsts: Array, ends: Array) -> Array:
         # With the open cluster's sum in front, each row's cluster sums to a difference of two.
         scores = xp.concat([unfinished, model.scores(start, count)], axis=1)
         running = xp.cumulative_sum(scores, axis=1, include_initial=True)
-        first, end = (
-            backend.slice_rows(firsts, start, count)[:, 0] - start,
-            backend.slice_rows(ends, start, count),
-        )
+        first = backend.slice_rows(firsts, start, count)[:, 0] - start
+        end = backend.slice_rows(ends, start, count)
         sums = running[:, 2:, :] - xp.take(running, xp.where(first < 0, 0, first + 1), axis=1)
         return total + _outer(backend, sums * end), sums[:, -1:, :] * (1 - end[-1:, :])
 
@@ -133,7 +132,8 @@ def autocorrelated(model: Fitted, lags: int) -> Array:
 
     def absorb(state: tuple[Array, Array], scores: Array) -> tuple[Array, Array]:
         total, recent = state
-        joined, count = xp.concat([recent, scores], axis=1), scores.shape[1]
+        joined = xp.concat([recent, scores], axis=1)
+        count = scores.shape[1]
         running = xp.cumulative_sum(joined, axis=1, include_initial=True)
         windows = running[:, lags + 1 :, :] - running[:, :count, :]
         return total + _outer(backend, windows), joined[:, count:, :] if lags else recent

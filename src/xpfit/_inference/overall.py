@@ -30,24 +30,23 @@ def overall_statistics(
     from scipy.special import fdtrc  # noqa: PLC0415 (slow to import)
 
     backend, xp, n_samples = problem.backend, problem.backend.xp, covariance.n_samples
-    null, unit = _null_model(problem, whitening, residual), problem.coordinates.y_unit
+    null = _null_model(problem, whitening, residual)
+    unit = problem.coordinates.y_unit
     df_model = rank - null.n_constants
     f = _f_value(backend, covariance, null, df_model)
     f_pvalue = fdtrc(df_model, covariance.freedom, backend.to_host(f).astype(float))
     log_variance = xp.log(residual) + 2 * xp.log(unit + 0 * residual)
-    likelihood = (
-        observed.log_weights() - n_samples * (log_variance + math.log(2 * math.pi) + 1)
-    ) / 2
+    deviance = n_samples * (log_variance + math.log(2 * math.pi) + 1) - observed.log_weights()
+    inflation = (n_samples - null.n_constants) / (n_samples - rank or math.nan)
     return df_model, {
         "sigma": xp.sqrt(covariance.variance) * unit,
         "r2": null.r2,
-        "adj_r2": 1
-        - (1 - null.r2) * ((n_samples - null.n_constants) / (n_samples - rank or math.nan)),
+        "adj_r2": 1 - (1 - null.r2) * inflation,
         "fvalue": f,
         "f_pvalue": backend.from_host(f_pvalue, backend.accum_dtype),
-        "log_likelihood": likelihood,
-        "aic": 2 * rank - 2 * likelihood,
-        "bic": math.log(n_samples) * rank - 2 * likelihood,
+        "log_likelihood": -deviance / 2,
+        "aic": deviance + 2 * rank,
+        "bic": deviance + math.log(n_samples) * rank,
     }
 
 
@@ -79,11 +78,9 @@ def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Nul
 
 def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: int) -> Array:
     """Wald's test that the model explains no more than a constant does."""
-    xp, scale, variance = (
-        backend.xp,
-        covariance.n_samples / (df_model or math.nan),
-        covariance.variance,
-    )
+    xp = backend.xp
+    scale = covariance.n_samples / (df_model or math.nan)
+    variance = covariance.variance
     if covariance.meat is None:
         return scale * backend.sum(null.estimates**2) / variance
     others = backend.eye(null.tested.shape[0]) - null.tested
@@ -91,7 +88,6 @@ def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: in
     inverse = backend.linalg.invert_lower(backend.linalg.cholesky(relative + others))
     wald = xp.sum((inverse @ null.estimates.mT[:, :, None]) ** 2, axis=-2).mT / variance
     # With fewer clusters than slopes, say, the test does not exist.
-    exists = xp.sum(inverse * inverse, axis=(-2, -1))[None, :] < 1 / surely_rounding(
-        backend.accum_eps
-    )
+    condition = xp.sum(inverse * inverse, axis=(-2, -1))[None, :]
+    exists = condition * surely_rounding(backend.accum_eps) < 1
     return xp.where(exists & (covariance.unknown is None), scale * wald, math.nan)

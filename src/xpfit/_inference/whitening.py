@@ -45,9 +45,8 @@ class Whitening(NamedTuple):
         offsets = x - ones * self.mean_x
         along_null = backend.sum((offsets @ self.null) ** 2, -1)
         along_constants = backend.sum((offsets * given(self.fixed).mT) ** 2, -1)
-        return (along_null <= NULL_ROUNDINGS * backend.sum(u * u, -1)) & (
-            along_constants <= allowed
-        )
+        is_in_span = along_null <= NULL_ROUNDINGS * backend.sum(u * u, -1)
+        return is_in_span & (along_constants <= allowed)
 
 
 def whiten(problem: Problem, factorization: Factorization) -> Whitening:

@@ -143,15 +143,14 @@ def _solid(value: Any, schema: Schema | None) -> Solid | None:
     """A pandas frame that is one array of floats needs no look at each of its columns."""
     if not type(value).__module__.startswith("pandas") or value.ndim != 2 or 0 in value.shape:
         return None
-    first, names = value.iloc[:1].to_numpy(), list(map(str, value.columns.tolist()))
+    first = value.iloc[:1].to_numpy()
+    names = list(map(str, value.columns.tolist()))
     if first.dtype.kind != "f" or not np.may_share_memory(first, value.iloc[:, 0].to_numpy()):
         return None
     if schema is not None:
-        return (
-            Solid(schema, value.to_numpy())
-            if schema == tuple((name, None, None) for name in names)
-            else None
-        )
+        if schema == tuple((name, None, None) for name in names):
+            return Solid(schema, value.to_numpy())
+        return None
     plain = len(set(names)) == len(names) and not names[-1].startswith(_STORED_INDEX)
     return Solid(tuple(map(Field, names)), value.to_numpy()) if plain else None
 

@@ -11,6 +11,11 @@ from xpfit._inputs.arrays import is_missing
 from xpfit._inputs.frames import as_frame, is_frame
 from xpfit._inputs.series import level_name
 
+#: Integer labels below this many times the rows are counted, which is quicker than a sort.
+_DENSE_CODES = 4
+#: Up to here, float64 holds every integer.
+_WHOLE_IN_FLOAT64 = 2**53
+
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
     """The sorted labels of the `present` rows, and each row's position among them, on the host."""
@@ -23,7 +28,7 @@ def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[
     present = np.ones(rows, bool) if present is None else present
     if (gaps := missing_labels(labels) & present).any():
         raise ValueError(f"{name} has a missing value (NaN or null) at row {gaps.argmax()}.")
-    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < 4 * rows:  # needs no sort
+    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < _DENSE_CODES * rows:
         seen = np.bincount(labels[present].astype(np.intp), minlength=int(labels.max()) + 1) > 0
         return np.flatnonzero(seen).astype(labels.dtype), (np.cumsum(seen) - 1)[labels]
     try:
@@ -56,8 +61,9 @@ def _on_host(value: Any) -> Any:
     if isinstance(value, (list, tuple)) and len({isinstance(label, str) for label in value}) > 1:
         return np.array(value, object)  # NumPy would make text of a NaN
     labels = np.asarray(backend_of(value).to_host(value))
-    if isinstance(value, (list, tuple)) and labels.dtype == float and (abs(labels) > 2**53).any():
+    is_listed_floats = isinstance(value, (list, tuple)) and labels.dtype == float
+    if is_listed_floats and (abs(labels) > _WHOLE_IN_FLOAT64).any():
         return np.array(
             value, object
-        )  # NumPy has made floats of integers that none of its types holds
+        )  # NumPy has made floats of integers that no type of its holds
     return labels

@@ -14,6 +14,7 @@ import numpy as np
 from xpfit._inputs.columns import MISSING, Field
 from xpfit._types import HostArray
 
+#: Each level is a dense column, and text with more is nearly always an identifier.
 MOST_LEVELS = 1000
 
 _NUMBER = re.compile(r"[-+$€£ ]*[.,]?\d[\d.,]*([eE][-+]?\d+)?[% ]*")
@@ -22,6 +23,8 @@ _NUMBER_AS_TYPED = re.compile(r"[$€£]|\d,\d")
 _NO_VALUE = {"", "?", "-", "--", ".", "na", "n/a", "#n/a", "nan", "null", "missing"}
 #: More distinct numbers than this are unlikely to be labels.
 _FEW_LABELS = 10
+#: Among that many numbers, up to this share of other text is taken for misread values.
+_STRAY_SHARE = 1 / 5
 _NUMBER_TYPES = (numbers.Real, decimal.Decimal)
 
 
@@ -199,7 +202,7 @@ def _refuse_misread_numbers(values: list[str], where: str) -> None:
     others = [one for one in values if not _NUMBER.fullmatch(one)]
     if len(found) <= max(1, len(others)):
         return
-    many = len(values) > _FEW_LABELS and len(others) < len(values) / 5
+    many = len(values) > _FEW_LABELS and len(others) < _STRAY_SHARE * len(values)
     gaps = others and all(one.strip().lower() in _NO_VALUE for one in others)
     measured = others and any("." in one for one in found)
     if many or gaps or measured or any(_NUMBER_AS_TYPED.search(one) for one in found):

@@ -56,7 +56,8 @@ def _groups(backend: Backend, projector: Array, doubt: Array) -> tuple[Array, Ar
 def _least_norm_by_group(
     backend: Backend, root: Array, projector: Array, linked: Array, group: Array, scale: Array
 ) -> Array:
-    xp, identity = backend.xp, backend.eye(projector.shape[-1], projector.dtype)
+    xp = backend.xp
+    identity = backend.eye(projector.shape[-1], projector.dtype)
     # Each eigenvalue is minus the number of a group, or zero. So the basis comes group by group.
     within = linked & (scale > 0) & (scale.mT > 0)
     values, basis = backend.linalg.eigh(xp.where(within, (projector - identity) * group, 0.0))

@@ -47,6 +47,11 @@ class Precision(NamedTuple):
         """Whether the arithmetic is."""
         return bool(self.working == self.backend.xp.float32)
 
+    def rounded(self, values: Array) -> Array:
+        """The nearest that the working dtype holds, still in the accumulation dtype."""
+        backend = self.backend
+        return values if self.is_upcast else backend.upcast(backend.cast(values, self.working))
+
     def upcast(self) -> Precision:
         return Precision(self.backend, self.result, self.backend.accum_dtype, self.goal)
 
@@ -82,8 +87,9 @@ def arithmetic_noise(backend: Backend, eps: float, n_rows: int, n_columns: int) 
     A column that was computed from the others with a rounding of `eps` carries a random walk of
     them. So do the sums over the rows, much less, since they are blocked and in the widest float.
     """
-    computed = eps * (4 * n_columns**0.5 + CLEAR_OF_ROUNDING)
-    return computed + backend.accum_eps * n_rows**0.5 / 16  # type: ignore[no-any-return]
+    computed: float = eps * (4 * n_columns**0.5 + CLEAR_OF_ROUNDING)
+    summed: float = backend.accum_eps * n_rows**0.5 / 16
+    return computed + summed
 
 
 def surely_rounding(eps: float) -> float:

@@ -17,7 +17,8 @@ def assemble(
     observed: Observations, outcome: Outcome, nobs: Array | None = None, has_gaps: bool = False
 ) -> Fit[Any]:
     """`nobs`, (..., 1, 1), is for fits of parts of the rows. With `has_gaps`, some may be NaN."""
-    (solution, origin, penalty), sample, backend = outcome, observed.sample, observed.sample.backend
+    solution, origin, penalty = outcome
+    sample, backend = observed.sample, observed.sample.backend
     counts = observed.n_samples() if nobs is None else nobs
     arrays = _public_arrays(sample.precision, solution, counts, observed.flat)
     coef, intercept, rank, history, n_iter, converged, nobs, *matrices = arrays
@@ -40,10 +41,8 @@ def _public_arrays(
 ) -> tuple[Any, ...]:
     """Those of a `Fit` in their order, and then coef and the intercept with all their axes."""
     backend, xp, dtype = precision.backend, precision.backend.xp, precision.result
-    coef, intercept = (
-        backend.cast(solution.params.coef, dtype),
-        backend.cast(solution.intercept, dtype),
-    )
+    coef = backend.cast(solution.params.coef, dtype)
+    intercept = backend.cast(solution.intercept, dtype)
     batch = tuple(coef.shape[:-2])
 
     def per_problem(value: Any, default: int, dtype: DType) -> Array:
@@ -52,14 +51,14 @@ def _public_arrays(
         array = backend.cast(value[..., 0, 0] if value.ndim else value, dtype)
         return xp.broadcast_to(array, batch) if batch else backend.as_result(array)
 
-    history = solution.history
+    history = backend.full((*batch, 0), 0, dtype)
+    if solution.history is not None:
+        history = backend.cast(solution.history[..., 0, :], dtype)
     return (
         coef[..., 0] if flat else coef,
         backend.as_result(intercept[..., 0, 0]) if flat else intercept[..., 0, :],
         None if solution.rank is None else per_problem(solution.rank, 0, backend.index_dtype),
-        backend.full((*batch, 0), 0, dtype)
-        if history is None
-        else backend.cast(history[..., 0, :], dtype),
+        history,
         per_problem(solution.n_iter, 0, backend.index_dtype),
         per_problem(solution.converged, True, xp.bool),
         per_problem(nobs, 0, backend.index_dtype),

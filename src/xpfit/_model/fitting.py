@@ -111,7 +111,8 @@ def fit(
     >>> print(line.coef, round(line.intercept, 6))
     [2.] 1.0
     """
-    chosen, options = read_solver(solver), RowOptions(features, fit_intercept, missing, progress)
+    chosen = read_solver(solver)
+    options = RowOptions(features, fit_intercept, missing, progress)
     if progress is not None:
         check_flag("progress", progress)
     if not is_in_memory(X, y):
@@ -125,7 +126,8 @@ def fit(
         backend = backend_of(first, y, sample_weight, l1, l2, pair, chosen.inputs)
         with backend.full_precision():
             observed = streamed or read_rows(backend, X, y, sample_weight, options)
-            sample, layout = observed.sample, CoefLayout.of(backend, observed.sample, observed.flat)
+            sample = observed.sample
+            layout = CoefLayout.of(backend, observed.sample, observed.flat)
             penalty = read_penalty(layout, l1, l2, positive, standardize)
             route = select(sample, penalty, chosen)
             if not backend.can_stop and (instead := route.solver.traceable_alternative):

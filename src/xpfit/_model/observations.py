@@ -13,7 +13,6 @@ import numpy as np
 from xpfit._backend import Backend, backend_of
 from xpfit._data.chunks import check_reiterable, is_stream
 from xpfit._data.dask import Blocks, is_dask
-from xpfit._data.dataset import Dataset
 from xpfit._data.faults import refuse_stack
 from xpfit._data.limits import check_memory
 from xpfit._data.pieces import Pieces
@@ -29,7 +28,6 @@ from xpfit._solvers.base import Solver
 from xpfit._solvers.lost_terms import check_summarised_terms
 from xpfit._solvers.select import SOLVERS, summary_is_smaller
 from xpfit._stats.moments import Moments, add_up
-from xpfit._stats.row_operator import in_memory
 from xpfit._stats.sample import Sample
 from xpfit._stats.streaming import checked_pieces, moments_of, moments_of_chunks
 from xpfit._types import Operand, given
@@ -114,32 +112,23 @@ class Observations(NamedTuple):
     #: What the rows were reduced to, if they came as chunks or moments.
     moments: Moments | None = None
 
-    @property
-    def data(self) -> Dataset:
-        """For a caller that has asked for the rows."""
-        return in_memory(given(self.sample.data))
-
     def n_samples(self) -> Operand:
         """The rows that count, in each problem."""
-        return (
-            given(self.sample.data).n_samples if self.moments is None else float(self.moments.count)
-        )
+        if self.moments is None:
+            return given(self.sample.data).n_samples
+        return float(self.moments.count)
 
     def mean_weight(self) -> float:
         """Of the positive weights, as they were given."""
-        return (
-            self.data.mean_weight()
-            if self.moments is None
-            else self.moments.weight / self.moments.count
-        )
+        if self.moments is None:
+            return self.sample.dataset.mean_weight()
+        return self.moments.weight / self.moments.count
 
     def log_weights(self) -> float:
         """The sum of the logarithms of the positive weights, scaled to average one."""
-        return (
-            log_weight_sum(self.data)
-            if self.moments is None
-            else self.moments._log_of_scaled_weights()
-        )
+        if self.moments is None:
+            return log_weight_sum(self.sample.dataset)
+        return self.moments._log_of_scaled_weights()
 
     def read_penalty(
         self, l1: Any, l2: Any, positive: bool = False, standardize: bool = False
@@ -235,7 +224,7 @@ def observe(
         refuse_live(backend, (), caller)
     with backend.full_precision():
         observed = read_rows(backend, X, y, weights, options, labels)
-        refuse_stack(observed.data, caller)
+        refuse_stack(observed.sample.dataset, caller)
         if live is None:
-            refuse_live(backend, observed.data, caller)
+            refuse_live(backend, observed.sample.dataset, caller)
         yield observed

@@ -50,15 +50,13 @@ def take_in(
     backend = backend_of(X)
     with backend.full_precision():
         observed = read_rows(backend, X, y, weights, options)
-        data = backend.detach(observed.data)
+        data = backend.detach(observed.sample.dataset)
         mean, variance, _ = column_moments(data, observed.sample.spec)
     seen = Seen(data.count() * data.mean_weight(), mean, variance)
     if before is None:
         return observed, seen
-    weight, both = (
-        before.weight + seen.weight,
-        merge(backend, before.summary(backend), seen.summary(backend)),
-    )
+    weight = before.weight + seen.weight
+    both = merge(backend, before.summary(backend), seen.summary(backend))
     return observed, Seen(weight, both.shift + both.mean, both.spread[-1] / weight, before.steps)
 
 
@@ -70,7 +68,7 @@ def one_more_epoch(
     reading = RowOptions(features, options["fit_intercept"])
     observed, seen = take_in(X, y, options["sample_weight"], reading, before)
     # The coordinates and the rate depend on the rows, and are kept from one call to the next.
-    refuse_live(observed.sample.backend, observed.data, "partial_fit")
+    refuse_live(observed.sample.backend, observed.sample.dataset, "partial_fit")
     scaling = seen.scaling if solver.precondition else Scaling(0 * seen.mean, 0 * seen.mean + 1)
     given = solver.learning_rate
     safe = _safe_rate(observed, scaling, options["l2"]) if given is None else 0.0
@@ -86,7 +84,7 @@ def one_more_epoch(
 
 
 def steps_per_epoch(observed: Observations, solver: Any) -> int:
-    count = observed.data.count()
+    count = observed.sample.dataset.count()
     return int(-(-count // (solver.rows_per_step or count)))
 
 
@@ -94,7 +92,11 @@ def _safe_rate(observed: Observations, scaling: Scaling, l2: Any) -> float:
     """One over the curvature of the longest row, or of a typical one if that is more."""
     backend, preconditioner = observed.sample.backend, scaling.deviation.mT**-2
     l2 = read_penalty(CoefLayout.of(backend, observed.sample, observed.flat), 0, l2).l2
-    rows = backend.detach(observed.data).upcast().standardized(Coordinates(x_shift=scaling.mean))
+    rows = (
+        backend.detach(observed.sample.dataset)
+        .upcast()
+        .standardized(Coordinates(x_shift=scaling.mean))
+    )
     with backend.full_precision():
         longest = float(longest_row(rows, preconditioner, intercept=True)[0, 0])
     fastest_decay = 0.0 if l2 is None else float(backend.xp.max(l2 * preconditioner))

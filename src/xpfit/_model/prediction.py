@@ -102,14 +102,14 @@ def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:
     # arithmetic it is always needed, since the intercept has fewer digits than the anchor's value.
     if data.dims.is_small or data.precision.working != data.precision.result:
         return data, model
-    cancels = _cancels(
-        data.precision, model, data.precision.eps**-0.25, 0.0
-    )  # a quarter of the digits
+    factor = data.precision.eps**-0.25  # a quarter of the digits
+    cancels = _cancels(data.precision, model, factor, 0.0)
     return data, model if backend.any(cancels) else model._replace(anchor=None)
 
 
 def _check_narrowing(data: Dataset, given_model: Model, model: Model) -> None:
-    backend, given_eps = data.backend, backend_of(given_model.coef).eps(given_model.coef.dtype)
+    backend = data.backend
+    given_eps = backend_of(given_model.coef).eps(given_model.coef.dtype)
     if not model.narrowed and backend.eps(model.coef.dtype) <= given_eps:
         return
     if backend.any(_cancels(data.precision, model, _FATAL_CANCELLATION, _swing(data, model))):
@@ -132,18 +132,15 @@ def about_anchor(precision: Precision, model: Model) -> tuple[Array | None, Para
     if model.anchor is None:
         return None, Params(model.coef, model.intercept)
     origin, value, coef, intercept = map(backend.upcast, backend.detach(model.anchor))
-    here = (
-        origin if precision.is_upcast else backend.upcast(backend.cast(origin, precision.working))
-    )
+    here = precision.rounded(origin)
     # The value only restores what rounding took. If it says more, its arrays have been changed.
-    plain, terms = intercept + origin @ coef, xp.abs(intercept) + xp.abs(origin) @ xp.abs(coef)
+    plain = intercept + origin @ coef
+    terms = xp.abs(intercept) + xp.abs(origin) @ xp.abs(coef)
     rounding = _ANCHOR_ROUNDINGS * backend.eps(model.anchor.coef.dtype) * terms
     value = xp.where(xp.abs(value - plain) <= rounding, value, plain)
     value = value if here is origin else value + (here - origin) @ coef
-    change = here @ (backend.upcast(model.coef) - coef) + (
-        backend.upcast(model.intercept) - intercept
-    )
-    return here, Params(model.coef, value + change)
+    value = value + here @ (backend.upcast(model.coef) - coef)
+    return here, Params(model.coef, value + (backend.upcast(model.intercept) - intercept))
 
 
 @kernel

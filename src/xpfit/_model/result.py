@@ -233,12 +233,14 @@ class Fit(Generic[A]):
         _storage.write(path, "fit", self._spec, facts, arrays)
 
     def __repr__(self) -> str:
-        backend, coef = backend_of(self.coef, self._model()), self._model().coef
+        backend = backend_of(self.coef, self._model())
+        coef = self._model().coef
         kind = f"{backend.name} {str(coef.dtype).rpartition('.')[2]}"
         if backend.traced or coef.ndim > 2:
             return f"Fit(coef of shape {tuple(self.coef.shape)}, {kind})"
         values = np.vstack([backend.to_host(self.intercept).reshape(1, -1), backend.to_host(coef)])
-        names, targets = ["intercept", *self.feature_names], shown(values.shape[1], _TARGETS_SHOWN)
+        names = ["intercept", *self.feature_names]
+        targets = shown(values.shape[1], _TARGETS_SHOWN)
         rows = [
             [
                 "…" if at is None else names[at],
@@ -350,7 +352,7 @@ def restore_fit(facts: dict[str, Any], spec: ModelSpec, arrays: dict[str, Array]
     if (
         model.coef.shape[-2] != spec.n_features
         or model.intercept.shape[-1] != model.coef.shape[-1]
-        or not all(name in arrays for name in _ARRAYS[3:6])
+        or not {"cost_history", "n_iter", "converged"} <= set(arrays)
     ):
         raise ValueError("The arrays do not match the columns.")
     return fit

@@ -18,7 +18,6 @@ from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._model.observations import moments
 from xpfit._model.prediction import Model, about_anchor, anchored, prepare
 from xpfit._stats.residuals import copies_for
-from xpfit._stats.row_operator import in_memory
 from xpfit._stats.sample import Sample
 from xpfit._types import Array, Operand, given
 
@@ -68,7 +67,7 @@ def _evaluate(
             and not backend.traced
             and backend.any(~backend.xp.isfinite(value))
         ):
-            raise_on_bad_value(in_memory(sample.data), model.spec)
+            raise_on_bad_value(sample.dataset, model.spec)
         is_double = result_dtype(backend, model.coef) == backend.accum_dtype
         value = value if is_double else backend.cast(value, sample.precision.result)
         return backend.as_result(value[..., 0, 0])
@@ -79,7 +78,7 @@ def mean_squares(sample: Sample, model: Model) -> Array:
     """The weighted mean of the squared errors, (..., 1, k)."""
     if sample.data is None:
         return _summary_squares(sample, model, 1.0)
-    backend, (rows, params) = sample.backend, anchored(in_memory(sample.data), model)
+    backend, (rows, params) = sample.backend, anchored(sample.dataset, model)
 
     def squares(block: Block) -> Array:
         residual = block.residuals(params)
@@ -96,10 +95,8 @@ def _summary_squares(sample: Sample, model: Model, unit: Operand) -> Array:
     coef, (r, c, rest) = backend.upcast(params.coef), summary.factor
     offset = (x_shift if origin is None else x_shift - origin) + mean_x
     mean = offset @ coef + (backend.upcast(params.centred_intercept) - y_shift) - mean_y
-    return (
-        QRFactor(r, c / unit, rest / unit).residual_square(backend, coef / unit)
-        + (mean / unit) ** 2
-    )
+    variance = QRFactor(r, c / unit, rest / unit).residual_square(backend, coef / unit)
+    return variance + (mean / unit) ** 2
 
 
 @kernel
@@ -121,11 +118,7 @@ class _Squares(NamedTuple):
 @kernel
 def _score(sample: Sample, model: Model) -> Array:
     backend, xp = sample.backend, sample.backend.xp
-    found = (
-        _of_summary(sample, model)
-        if sample.data is None
-        else _of_rows(in_memory(sample.data), model)
-    )
+    found = _of_summary(sample, model) if sample.data is None else _of_rows(sample.dataset, model)
     residual, variance, rounding, extent = found
     # A rare step makes a small variance, but is no rounding.
     has_step = extent > CLEAR_OF_ROUNDING**2 * rounding
@@ -146,7 +139,8 @@ def _of_summary(sample: Sample, model: Model) -> _Squares:
     (_, c, rest), middle = summary.factor, summary.sides(summary.shift)[1]
     deviation = backend.norm(backend.xp.concat([c, rest]))
     unit = backend.power_of_two(backend.xp.hypot(deviation, middle))
-    rounding, variance = (sample.precision.eps * middle / unit) ** 2, (deviation / unit) ** 2
+    rounding = (sample.precision.eps * middle / unit) ** 2
+    variance = (deviation / unit) ** 2
     return _Squares(_summary_squares(sample, model, unit), variance, rounding, variance)
 
 
@@ -157,10 +151,8 @@ def _of_rows(data: Dataset, model: Model) -> _Squares:
 
     def sums(block: Block) -> tuple[Array, Array, Array]:
         residual, offset = block.residuals(params) / unit, (block.y - middle) / unit
-        weighted, squares = (
-            block.weighted(offset),
-            products.column_dots(block.weighted(residual), residual),
-        )
+        weighted = block.weighted(offset)
+        squares = products.column_dots(block.weighted(residual), residual)
         return squares, products.column_dots(weighted, offset), products.column_sums(weighted)
 
     residual, square, mean = [total / data.n_samples for total in rows.reduce(sums)]

@@ -93,7 +93,8 @@ def read_start(layout: CoefLayout, init: Any, has_intercept: bool) -> Params:
     """About the origin, so that its centred intercept is the intercept."""
     if not isinstance(init, (tuple, list)) or len(init) != 2:
         raise TypeError(f"init must be a Fit or a pair (coef, intercept), but is {init!r}.")
-    xp, batch, own_shape = layout.backend.xp, layout.batch, layout.shape[len(layout.batch) :]
+    xp, batch = layout.backend.xp, layout.batch
+    own_shape = layout.shape[len(layout.batch) :]
     coef = _read_like(layout, init[0], "coef", own_shape, exact_axes=len(own_shape))
     intercept = _read_like(layout, init[1], "intercept", own_shape[1:], exact_axes=0)
     coef = xp.reshape(coef, (*batch, layout.n_features, layout.n_targets))

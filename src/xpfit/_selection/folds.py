@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 
 from xpfit._backend import backend_of, map_arrays
-from xpfit._backend.batches import problems_at_once
+from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
 from xpfit._inputs.labels import read_labels
 from xpfit._solvers.lost_terms import check_summarised_terms, counts_in
 from xpfit._solvers.select import repays_summary, summary_is_smaller
-from xpfit._stats.row_operator import in_memory
 from xpfit._stats.sample import Sample
 from xpfit._stats.summarise import summarise
 from xpfit._stats.summary import Summary, merge_all
@@ -29,7 +28,7 @@ class Folds:
     """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all."""
 
     def __init__(self, sample: Sample, folds: Any, groups: Any) -> None:
-        self._sample, self._data = sample, in_memory(given(sample.data))
+        self._sample, self._data = sample, sample.dataset
         self._present = self._data.present_rows()
         self._tests, self._trains = _split(self._data, folds, groups, self._present)
         self._parts: list[Summary] = []
@@ -52,7 +51,7 @@ class Folds:
         if len({part.factor.r.shape[0] for part in self._parts}) != 1 or dims.n_targets > 1:
             yield from pairs
             return
-        at_once = min(_FEW_FOLDS, problems_at_once(backend, dims.n_features**2))
+        at_once = min(_FEW_FOLDS, count_per_block(backend, dims.n_features**2))
         while group := list(itertools.islice(pairs, at_once)):
             yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
 
@@ -96,7 +95,7 @@ def with_summary_if_repaid(sample: Sample) -> Sample:
     """For many fits of the same rows."""
     if sample.summary is not None or not repays_summary(sample.dims):
         return sample
-    return sample.with_summary(summarise(in_memory(given(sample.data)), sample.spec))
+    return sample.with_summary(summarise(sample.dataset, sample.spec))
 
 
 def _split(

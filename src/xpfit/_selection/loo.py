@@ -15,8 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, kernel, map_arrays
-from xpfit._backend.batches import take_problems
-from xpfit._data.dataset import Dataset
+from xpfit._backend.batches import count_per_block, take_problems
+from xpfit._data.dataset import Dataset, in_memory
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.factorization import Factorization
 from xpfit._linalg.tolerances import surely_rounding
@@ -30,7 +30,6 @@ from xpfit._solvers.exact.ridge_forms import DualForm
 from xpfit._solvers.lost_terms import check_summarised_terms, check_terms, counts_in
 from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
 from xpfit._solvers.select import leverages_need_dual, repays_summary
-from xpfit._stats.row_operator import in_memory
 from xpfit._stats.sample import Sample
 from xpfit._stats.summarise import summarise
 from xpfit._stats.summary import merge_all
@@ -62,7 +61,7 @@ class _Part(NamedTuple):
 
 def for_leverages(sample: Sample) -> Sample:
     """Leverages near one need all the digits that the device has."""
-    data = in_memory(given(sample.data)).upcast()
+    data = sample.dataset.upcast()
     sample = Sample.of(data, sample.spec, sample.intercept)
     if not repays_summary(sample.dims):
         return sample
@@ -76,7 +75,7 @@ class LeaveOneOut:
 
     def __init__(self, sample: Sample, grid: Grid) -> None:
         backend, is_dual = sample.backend, leverages_need_dual(sample)
-        data = in_memory(given(sample.data))
+        data = sample.dataset
         self._data: Dataset = data.materialised() if is_dual else data
         self._sample = sample = sample._replace(data=self._data)
         pattern = grid.pattern._replace(l1=None)
@@ -125,19 +124,17 @@ class LeaveOneOut:
         return errors
 
     def _parts(self) -> Iterator[_Part]:
-        problem, backend, (n_rows, n_features, *_) = (
-            self._family.problem,
-            self._data.backend,
-            self._data.dims,
-        )
+        problem, backend = self._family.problem, self._data.backend
+        n_rows, n_features, *_ = self._data.dims
         if self._unrefined is None:
             systems = tuple(form.system for _, form in self._bands if isinstance(form, DualForm))
             yield _Part(np.arange(n_rows), *_from_duals(problem, systems, self._places))
             return
         factorizations = tuple(form.factorization for _, form in self._bands)
         coef, centred = _side_by_side(backend, *self._unrefined.params)
-        size = backend.sizes.block_bytes // (8 * (coef.shape[-1] + n_features))
-        size, flags = max(size, min(_FEWEST_ROWS, n_features)), []
+        size = count_per_block(backend, coef.shape[-1] + n_features)
+        size = max(size, min(_FEWEST_ROWS, n_features))
+        flags = []
         for start in range(0, n_rows, size):
             numbers = np.arange(start, min(start + size, n_rows))
             rows = (
@@ -187,7 +184,7 @@ def _ratios(
     centred: Array,
 ) -> tuple[Array, Array, Array]:
     """The errors and the shares of some rows, and which are too near leverage one to tell."""
-    backend, xp, data = problem.backend, problem.backend.xp, in_memory(given(problem.data))
+    backend, xp, data = problem.backend, problem.backend.xp, in_memory(problem.data)
     block = data.standardized(problem.coordinates).block(rows)
 
     def distances(factorization: Factorization) -> Array:

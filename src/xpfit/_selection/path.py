@@ -118,10 +118,8 @@ def path(
            [1., 0.]])
     """
     X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
-    options, live = (
-        RowOptions(features, fit_intercept, missing, progress),
-        (l1, l2, l1_grid, l2_grid),
-    )
+    options = RowOptions(features, fit_intercept, missing, progress)
+    live = (l1, l2, l1_grid, l2_grid)
     with observe("xpfit.path", X, y, sample_weight, options, live=live) as observed:
         sample, backend = observed.sample, observed.sample.backend
         if not backend.can_stop:

@@ -212,7 +212,7 @@ def try_grid(
 
 
 def _leave_one_out(sample: Sample, make_grid: MakeGrid, per_target: bool) -> Trials:
-    grid, count = make_grid(sample), given(sample.data).meta.count()
+    grid, count = make_grid(sample), sample.dataset.count()
     if not grid.is_smooth or not sample.backend.all(given(grid.pattern.l2) == 1):
         raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
     if count < 2:
@@ -268,7 +268,8 @@ def _is_at_edge(values: Any, best: Any) -> bool:
 
 def _pick(backend: Backend, outcome: Outcome, slots: HostArray) -> Outcome:
     """For each target, the grid point in its slot."""
-    (solution, origin, penalty), index = outcome, backend.from_host(slots[None, None, :])
+    solution, origin, penalty = outcome
+    index = backend.from_host(slots[None, None, :])
 
     def pick(stack: Array) -> Array:
         return backend.gather(stack, index, 0)[0, ...]

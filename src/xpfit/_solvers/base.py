@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from xpfit._backend import Backend, map_arrays
-from xpfit._backend.batches import broadcast_batch, map_problems, problems_at_once
+from xpfit._backend.batches import broadcast_batch, count_per_block, map_problems
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._types import Array, Shape, given
@@ -61,7 +61,7 @@ class Solver(ABC):
     def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
         """`solve`, for problems that share X. Only a few at a time hold matrices of their own."""
         backend, batch = problem.backend, problem.batch
-        at_once = problems_at_once(backend, self.matrix_size(problem))
+        at_once = count_per_block(backend, self.matrix_size(problem))
         if backend.traced or math.prod(batch) <= at_once:
             return self.solve(problem, progress)
         each = backend.arange(math.prod(batch))

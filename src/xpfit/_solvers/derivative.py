@@ -17,6 +17,7 @@ from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import dual_system, normal, working_set
 from xpfit._types import Array, given
 
+#: For first and second derivatives.
 _NEWTON_STEPS = 2
 #: One for the value and one for each of two derivatives; twice, since absent rows lag by a step.
 _DUAL_STEPS = 6
@@ -48,10 +49,8 @@ def _spoiled_unless(problem: Problem, params: Params, unique: Array) -> Params:
 
 def _zeros_are_firm(problem: Problem, params: Params, active: Array) -> Array:
     """False if a zero is on the point of moving, as that of a duplicated column is."""
-    backend, gradient = (
-        problem.backend,
-        problem.gradient(params.coef, problem.residual_stats(params)),
-    )
+    backend = problem.backend
+    gradient = problem.gradient(params.coef, problem.residual_stats(params))
     everywhere = problem._replace(stats=problem.stats._replace(varies=None))
     noise = working_set.gradient_noise(everywhere, params.coef, problem.precision.working_eps)
     return backend.all_per_problem(
@@ -60,19 +59,19 @@ def _zeros_are_firm(problem: Problem, params: Params, active: Array) -> Array:
 
 
 def _tall_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
-    backend, factorization = (
-        problem.backend,
-        normal.trusted_factorization(problem.with_gram(), active),
-    )
+    backend = problem.backend
+    factorization = normal.trusted_factorization(problem.with_gram(), active)
     full_rank = problem.dims.n_features if active is None else backend.count(active)
     return lambda right: factorization.solve(backend, right), factorization.rank == full_rank
 
 
 def _wide_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
     """By Woodbury's identity. That needs some penalty everywhere; further steps undo it."""
-    backend, xp, damping = problem.backend, problem.backend.xp, math.sqrt(problem.backend.accum_eps)
+    backend, xp = problem.backend, problem.backend.xp
+    damping = math.sqrt(problem.backend.accum_eps)
     problem = problem.with_data(Dataset.materialised).upcast()
-    system, operator = dual_system.by_cholesky_of(problem, active, damping), problem.operator
+    system = dual_system.by_cholesky_of(problem, active, damping)
+    operator = problem.operator
 
     def solve_with(root: Array, scale: Array, right: Array) -> Array:
         values = operator.matvec(scale * scale * right)
@@ -101,7 +100,8 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Params, Array]:
     root = xp.where(unique, system.factorization.root, 0.0)  # a NaN here would spoil the value too
 
     x, y, weights, mean_x, mean_y = live.operator.centred_rows()
-    x, filler = x * scale.mT, system.filler * float(live.operator.is_centred)
+    x = x * scale.mT
+    filler = system.filler * float(live.operator.is_centred)
     # A square root has no derivative at zero, so absent rows stay out of the system. Each pulls on
     # the solution with its weight times its residual, which is zero but has a derivative.
     present = fixed.operator.root_weights > 0
@@ -114,10 +114,12 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Params, Array]:
         residual = y - x @ scaled_coef
         if live.data is not None and live.data.meta.has_absent_rows:
             new_pull = absent_weights * residual
-            scaled_coef, pull = scaled_coef + x.mT @ (new_pull - pull), new_pull
+            scaled_coef = scaled_coef + x.mT @ (new_pull - pull)
+            pull = new_pull
             residual = y - x @ scaled_coef
         damped = system.ridge * alpha + filler * roots * backend.sum(roots * alpha + pull)
         step = root @ (root.mT @ (roots * residual - damped))
-        alpha, scaled_coef = alpha + step, scaled_coef + x.mT @ (roots * step)
+        alpha = alpha + step
+        scaled_coef = scaled_coef + x.mT @ (roots * step)
     coef = scale * scaled_coef
     return Params(coef, mean_y - mean_x @ coef), unique

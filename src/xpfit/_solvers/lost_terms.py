@@ -79,9 +79,9 @@ def check_terms(
             doubts.append(_check_powers(problem, spec, term, columns, descent, counts))
         first += term.width()
     found = [one for one in doubts if one is not None]
-    return (
-        map_arrays(lambda *masks: functools.reduce(operator.or_, masks), *found) if found else None
-    )
+    if found:
+        return map_arrays(lambda *masks: functools.reduce(operator.or_, masks), *found)
+    return None
 
 
 def check_summarised_terms(sample: Sample, counts: Counts) -> None:
@@ -183,19 +183,16 @@ def _examine(problem: Problem, columns: Array, count: Array) -> tuple[Array, Arr
     root = problem.upcast().operator.root(xp.reshape(columns, (1, -1)))
     root = backend.concat([root, backend.full((degree, root.shape[-1]), 0)], -2)  # if it is short
     powers = xp.reshape(root.mT, (*root.shape[:-2], *columns.shape, root.shape[-2])).mT
-    (variance, noise), scale = (
-        _of_powers(problem, columns),
-        backend.safe_divide(1.0, backend.norm(powers)),
-    )
+    variance, noise = _of_powers(problem, columns)
+    scale = backend.safe_divide(1.0, backend.norm(powers))
     svd = scaled_svd(problem.precision, powers, scale.mT, noise, problem.dims[:2])
     # Without an intercept one value more counts, unless it is zero. Here it is left to the solver.
     varies = (variance > noise)[..., :1, :]
     needed = varies & (backend.arange(degree, count.dtype)[:, None] < count.mT[..., None] - 1)
     lost = _MARGIN * svd.threshold
     flat = lost + math.sqrt(problem.precision.eps / _FLAT_SHARE)
-    return xp.any(needed & (svd.values <= lost), axis=-2), xp.any(
-        needed & (svd.values <= flat), axis=-2
-    )
+    is_lost, is_flat = needed & (svd.values <= lost), needed & (svd.values <= flat)
+    return xp.any(is_lost, axis=-2), xp.any(is_flat, axis=-2)
 
 
 def _explain(problem: Problem, spec: ModelSpec, term: Polynomial, faulty: Array, who: str) -> str:
@@ -212,9 +209,8 @@ def _explain(problem: Problem, spec: ModelSpec, term: Polynomial, faulty: Array,
         f"Pass center={centers[0] if count == 1 else centers} to Polynomial, or lower the degree."
     )
     if math.isclose(term.center[column % len(term.center)], centers[column], rel_tol=_SAME_CENTER):
-        remedy = (
-            "Lower the degree" + ", or use float64" * (problem.precision.name == "float32") + "."
-        )
+        can_widen = problem.precision.name == "float32"
+        remedy = "Lower the degree, or use float64." if can_widen else "Lower the degree."
     return (
         f"The powers of {spec.labels[term.columns[column]]} up to degree {term.degree} are so alike "
         f"that {who} cannot tell them apart, and the curve would lose a term. {remedy}"

@@ -11,7 +11,7 @@ import math
 import numpy as np
 
 from xpfit._backend import map_arrays
-from xpfit._backend.batches import in_order, problems_at_once, take_problems
+from xpfit._backend.batches import count_per_block, in_order, take_problems
 from xpfit._data.coordinates import Params
 from xpfit._objective.penalty import Grid, Penalty
 from xpfit._objective.problem import Problem, Solution
@@ -39,7 +39,7 @@ def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Out
         solution = _along_path(problem, grid, ridge, progress)
     else:
         each, count = targets.apart(problem), sample.dims.n_targets
-        at_once = problems_at_once(backend, solver.matrix_size(each))  # each has its own Hessian
+        at_once = count_per_block(backend, solver.matrix_size(each))  # each has its own Hessian
         groups = np.array_split(np.arange(count), math.ceil(count / at_once))
         parts = [
             _along_path(
@@ -58,7 +58,8 @@ def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Out
 
 def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | None) -> Solution:
     """`problem` has the grid's pattern as its penalty. `ridge` solves the points without l1."""
-    backend, grid = problem.backend, grid._replace(pattern=problem.penalty)
+    backend = problem.backend
+    grid = grid._replace(pattern=problem.penalty)
     is_smooth = (grid.l1 == 0) & (not grid.pattern.positive)
     repeats_l2 = len(set(grid.l2)) < len(grid.l2)  # then each value of l2 has a path of its own
     order = np.lexsort((-grid.l1, -grid.l2)) if repeats_l2 else np.argsort(-grid.l1)

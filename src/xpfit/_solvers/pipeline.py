@@ -36,9 +36,9 @@ def minimise(
             data=sample.data.apply(lambda part: replace(part, in_one_block=True))
         )
     # A solver that finds the minimum works on detached arrays, and derivatives are attached after it.
-    sample, penalty, start = (
-        backend.detach((sample, penalty, start)) if is_implicit else (live, penalty, start)
-    )
+    sample = sample if is_implicit else live
+    if is_implicit:
+        sample, penalty, start = backend.detach((sample, penalty, start))
 
     problem, users_penalty = scale_problem(sample, sample.statistics(gram), penalty, start)
     # A given recurrence is right as it is, whatever its terms.
@@ -80,11 +80,8 @@ def scale_problem(
 ) -> tuple[Problem, Penalty]:
     """The problem in the coordinates of `stats`, and its penalty on coef in the user's units."""
     backend, coordinates = sample.backend, stats.coordinates
-    x_unit, y_unit, is_scaled = (
-        coordinates.x_unit,
-        coordinates.y_unit,
-        coordinates.x_scale is not None,
-    )
+    x_unit, y_unit = coordinates.x_unit, coordinates.y_unit
+    is_scaled = coordinates.x_scale is not None
     scaled = penalty
     if penalty.standardize:
         deviations = _deviations(Problem(sample.precision, stats, penalty, sample.data))
@@ -128,19 +125,14 @@ def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Arra
     sound = _is_representable(problem, coef, parts[0], parts[2])
     coef, centred, intercept = [problem.backend.xp.where(sound, part, math.nan) for part in parts]
     converged = sound if solution.converged is None else solution.converged & sound
-    return solution._replace(
-        params=Params(coef, centred), intercept=intercept, converged=converged
-    ), origin
+    solution = Solution(Params(coef, centred), intercept, *solution[2:])
+    return solution._replace(converged=converged), origin
 
 
 def _is_representable(problem: Problem, scaled_coef: Array, coef: Array, intercept: Array) -> Array:
     """Under a trace nothing was raised on bad values, and a result may be beyond its type's range."""
-    backend, xp, precision, stats = (
-        problem.backend,
-        problem.backend.xp,
-        problem.precision,
-        problem.stats,
-    )
+    backend, xp, precision = problem.backend, problem.backend.xp, problem.precision
+    stats = problem.stats
     coef, intercept = [backend.cast(part, precision.result) for part in (coef, intercept)]
     squares = scaled_coef * scaled_coef * stats.var_x
     matters = squares > precision.eps**2 * backend.sum(squares)

@@ -66,9 +66,9 @@ def select(
             f"{type(solver).__name__} takes neither l1 nor positive=True. "
             'Use solver="normal" or solver="batch".'
         )
-    gram = solver.needs == "statistics" or (
-        isinstance(solver, BatchGD) and _descent_repays_gram(dims, solver)
-    )
+    gram = solver.needs == "statistics"
+    if isinstance(solver, BatchGD):
+        gram = _descent_repays_gram(dims, solver)
     return Route(solver, gram, gram)
 
 

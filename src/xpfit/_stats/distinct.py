@@ -51,7 +51,8 @@ def count_in_windows(data: Dataset, term: Polynomial, window: int) -> Array:
         level = xp.take(level, xp.argsort(order))
         # The rows by level and then by position. A row counts once the last of its level has left.
         row = xp.argsort(level, stable=True)
-        level, usable = xp.take(level, row), xp.isfinite(xp.take(column, row))
+        level = xp.take(level, row)
+        usable = xp.isfinite(xp.take(column, row))
         after = xp.where(level[1:] == level[:-1], row[:-1] + window, 0)
         enters = xp.maximum(row, xp.concat([0 * row[:1], after]))
         enters, leaves = [xp.sort(xp.where(usable, at, n_rows)) for at in (enters, row + window)]

@@ -44,9 +44,11 @@ class FactorOperator(NamedTuple):
         return self._residual_stats(params, with_targets=True)
 
     def _residual_stats(self, params: Params, with_targets: bool) -> ResidualStats:
-        backend, stats, (r, c, rest) = self.backend, self.stats, self._factor
+        backend, stats = self.backend, self.stats
+        r, c, rest = self._factor
         misses = self.matvec(params.coef)
-        mean, unexplained = stats.mean_x @ params.coef + params.centred_intercept, 0 * rest
+        mean = stats.mean_x @ params.coef + params.centred_intercept
+        unexplained = 0 * rest
         if with_targets:
             misses, mean, unexplained = misses - c, mean - stats.mean_y, rest * rest
         square = backend.sum(misses * misses) + unexplained + mean * mean
@@ -58,9 +60,9 @@ class FactorOperator(NamedTuple):
         return self.backend.products.crossprod(root, root)
 
     def root(self, columns: Array | None = None) -> Array:
-        return (
-            self._factor.r if columns is None else self.backend.gather(self._factor.r, columns, -1)
-        )
+        if columns is None:
+            return self._factor.r
+        return self.backend.gather(self._factor.r, columns, -1)
 
     def centred_statistics(self) -> Statistics:
         """Without an intercept, the last row of the factor holds the means."""

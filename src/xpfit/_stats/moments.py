@@ -120,7 +120,8 @@ class Moments:
         """Each of which is a linear function of the present ones, such as one more indicator."""
         if self._summary is None or spec.schema == self._spec.schema:
             return self
-        backend, summary, (r, c, rest) = self._backend, self._summary, self._summary.factor
+        backend, summary = self._backend, self._summary
+        r, c, rest = self._summary.factor
         on_host = column_mapping(self._spec, spec)
         mapping, constant = [backend.from_host(one, backend.accum_dtype) for one in on_host]
         (x_shift, y_shift), (mean_x, mean_y) = map(summary.sides, (summary.shift, summary.mean))
@@ -223,5 +224,6 @@ def add_up(parts: Sequence[Moments]) -> Moments:
                 lambda *each: merged_values(backend, each, total._precision.eps),
                 *[moved(part._values) for part in parts],
             )
-    count, log_weights = sum(one.count for one in parts), sum(one._log_weights for one in parts)
+    count = sum(one.count for one in parts)
+    log_weights = sum(one._log_weights for one in parts)
     return replace(total, count=count, _summary=summary, _values=values, _log_weights=log_weights)

@@ -10,8 +10,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
+from xpfit._backend.batches import count_per_block
 from xpfit._data.coordinates import Params
-from xpfit._data.dataset import Dataset
+from xpfit._data.dataset import Dataset, in_memory
 from xpfit._data.source import Block, Source
 from xpfit._data.weights import effective_rows
 from xpfit._linalg.qr import QRFactor
@@ -166,18 +167,10 @@ class RowOperator(NamedTuple):
             return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
 
         size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))
-        size = (
-            n_features
-            if data.in_one_block
-            else max(size, backend.sizes.block_bytes // (8 * n_rows))
-        )
-        upper, roots = backend.flow.reduce_blocks(of_columns, n_features, size), self.root_weights
+        size = n_features if data.in_one_block else max(size, count_per_block(backend, n_rows))
+        upper = backend.flow.reduce_blocks(of_columns, n_features, size)
+        roots = self.root_weights
         return roots * backend.products.mirror(upper, n_features) * roots.mT
-
-
-def in_memory(data: Source) -> Dataset:
-    assert isinstance(data, Dataset), "a wide problem is selected only for rows in memory"
-    return data
 
 
 @kernel
@@ -214,7 +207,8 @@ def _qr(rows: Source, intercept: bool) -> tuple[QRFactor, Array, Array]:
     lead = int(intercept)  # a first column of ones takes the means out of the others
 
     def absorb(state: QRFactor, block: Block) -> QRFactor:
-        x, y = block.x, 0 * block.x[..., :1] if block.targets is None else block.y
+        x = block.x
+        y = 0 * block.x[..., :1] if block.targets is None else block.y
         x = xp.concat([xp.ones_like(x[..., :1]), x], axis=-1) if lead else x
         if block.weights is not None:
             x, y = xp.sqrt(block.weights) * x, xp.sqrt(block.weights) * y
@@ -237,7 +231,8 @@ def _qr(rows: Source, intercept: bool) -> tuple[QRFactor, Array, Array]:
 
 def centred_rows(rows: Dataset, intercept: bool) -> CentredRows:
     block = rows.upcast().block()
-    x, y = block.x, block.x[..., :0] if block.targets is None else block.y
+    x = block.x
+    y = block.x[..., :0] if block.targets is None else block.y
     weights = block.weighted(rows.backend.xp.ones_like(x[..., :1])) / rows.n_samples
     mean_x, mean_y = [weights.mT @ side * float(intercept) for side in (x, y)]
     return CentredRows(x - mean_x, y - mean_y, weights, mean_x, mean_y)

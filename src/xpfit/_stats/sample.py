@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, batch_shape
+from xpfit._data.dataset import Dataset, in_memory
 from xpfit._data.source import Dims, Source
 from xpfit._data.spec import ModelSpec
 from xpfit._linalg.qr import QRFactor
@@ -42,6 +43,11 @@ class Sample(NamedTuple):
     @property
     def backend(self) -> Backend:
         return self.precision.backend
+
+    @property
+    def dataset(self) -> Dataset:
+        """For a caller that has asked for rows in memory."""
+        return in_memory(self.data)
 
     @property
     def dims(self) -> Dims:

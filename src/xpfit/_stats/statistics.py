@@ -113,7 +113,8 @@ def centre_and_measure(
 
     With `guess`, the shifts may come from pilot rows.
     """
-    backend, coordinates = data.backend, Coordinates(scales.x_scale, scales.y_scale)
+    backend = data.backend
+    coordinates = Coordinates(scales.x_scale, scales.y_scale)
     # The weights could all lie outside the pilot rows.
     guess = guess and data.meta.weights is None and not data.dims.is_small
     if intercept:
@@ -130,7 +131,7 @@ def centre_and_measure(
 
 
 def _about_means(data: Source, scales: Coordinates) -> Coordinates:
-    backend, working = data.backend, data.meta.precision.working
+    backend, precision = data.backend, data.meta.precision
 
     def sums(block: Block) -> tuple[Array, Array]:
         x = block.X.column_moments(backend, block.weights, 1)
@@ -140,9 +141,7 @@ def _about_means(data: Source, scales: Coordinates) -> Coordinates:
     x, y = x / data.n_samples, y / data.n_samples
     if data.meta.has_integer_targets:  # a whole shift, so that subtracting it is exact
         y = backend.xp.round(y * scales.y_unit) / scales.y_unit
-    if not data.meta.precision.is_upcast:
-        x, y = [backend.upcast(backend.cast(mean, working)) for mean in (x, y)]
-    return Coordinates(scales.x_scale, scales.y_scale, x, y)
+    return Coordinates(scales.x_scale, scales.y_scale, precision.rounded(x), precision.rounded(y))
 
 
 class _Sums(NamedTuple):
@@ -270,7 +269,8 @@ def relevant_share(backend: Backend, variance: Array, noise: Array, peak: Array)
 
 @kernel
 def _peaks(data: Source, stats: Statistics) -> Array:
-    backend, rows = data.backend, data.without_targets().in_coordinates(stats.coordinates)
+    backend = data.backend
+    rows = data.without_targets().in_coordinates(stats.coordinates)
     mean = backend.cast(stats.mean_x, data.meta.precision.working)
     largest = rows.reduce(lambda block: block.largest(block.x - mean), backend.xp.maximum)
     return backend.upcast(largest).mT
@@ -279,6 +279,7 @@ def _peaks(data: Source, stats: Statistics) -> Array:
 def column_moments(data: Source, spec: ModelSpec) -> tuple[Array, Array, Array]:
     """The mean, the variance and the deviation of each feature, as rows, in the user's units."""
     stats = compute_statistics(data, spec, intercept=True, gram=False)
-    unit, mean = stats.coordinates.x_unit, given(stats.coordinates.x_shift) + stats.mean_x
+    unit = stats.coordinates.x_unit
+    mean = given(stats.coordinates.x_shift) + stats.mean_x
     deviation = stats.deviations(data.backend)
     return (mean.mT * unit).mT, (stats.var_x * unit * unit).mT, (deviation * unit).mT

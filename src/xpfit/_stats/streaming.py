@@ -69,7 +69,8 @@ def checked_pieces(
             with data.backend.full_precision():
                 compute_statistics(data, read.spec, intercept=True, gram=False)
             seen = _united(seen or read, read)
-        n_rows, is_weighted = n_rows + data.count(), is_weighted or data.weights is not None
+        n_rows = n_rows + data.count()
+        is_weighted = is_weighted or data.weights is not None
         weight += data.count() * data.mean_weight()
     if seen is None:
         raise ValueError("The chunks hold no rows.")
@@ -77,12 +78,9 @@ def checked_pieces(
     if not data.has_integer_targets:  # a small chunk was upcast, but the pieces are large
         precision = precision._replace(working=backend.working_dtype(precision.result))
     spec = seen.spec if intercept else seen.spec.without_intercept()
-    sizes = (
-        n_rows,
-        data.dims.n_targets,
-        backend.full((1, 1), weight / n_rows) if is_weighted else None,
-    )
-    return Pieces(chunks, missing, spec, precision, *sizes, batch_size=batch_size), seen.flat
+    mean_weight = backend.full((1, 1), weight / n_rows) if is_weighted else None
+    facts = n_rows, data.dims.n_targets, mean_weight
+    return Pieces(chunks, missing, spec, precision, *facts, batch_size=batch_size), seen.flat
 
 
 def _united(earlier: Read, read: Read) -> Read:

@@ -82,12 +82,14 @@ def _cholesky(data: Dataset, stats: Statistics) -> tuple[QRFactor, Params, Array
 
 @kernel
 def _in_users_units(data: Dataset, stats: Statistics) -> Summary:
-    backend, xp, (x_scale, y_scale, x_shift, y_shift, _) = data.backend, data.backend.xp, stats[0]
+    backend, xp = data.backend, data.backend.xp
+    x_scale, y_scale, x_shift, y_shift, _ = stats[0]
     weight = backend.full((1, 1), 1) * data.n_samples
     weight = weight if data.weights is None else weight * data.weights.mean
     shift = xp.concat([given(x_shift), given(y_shift)], axis=-1)
     mean = xp.concat([stats.mean_x, stats.mean_y], axis=-1)
-    factor, peak = given(stats.factor), 0 * stats.mean_x if stats.peak is None else stats.peak.mT
+    factor = given(stats.factor)
+    peak = 0 * stats.mean_x if stats.peak is None else stats.peak.mT
     if x_scale is not None and y_scale is not None:
         scale = xp.concat([x_scale, y_scale], axis=-1)
         shift, mean = shift * scale, mean * scale
@@ -105,7 +107,8 @@ def statistics_from(
     precision: Precision, summary: Summary, intercept: bool, gram: bool
 ) -> Statistics:
     """`compute_statistics` without a pass."""
-    backend, sizes = precision.backend, _sizes(precision.backend, summary)
+    backend = precision.backend
+    sizes = _sizes(precision.backend, summary)
     is_scaled = backend.traced or needs_scales(precision, sizes)
     scales = scales_for(backend, sizes) if is_scaled else Coordinates()
     stats = _statistics(precision, summary, scales, intercept, gram)
@@ -129,11 +132,13 @@ def _statistics(
     if scales.x_scale is not None:
         r, x_shift, mean_x = [one / scales.x_scale for one in (r, x_shift, mean_x)]
         c, rest, y_shift, mean_y = [one / scales.y_unit for one in (c, rest, y_shift, mean_y)]
-    coordinates, middle = scales._replace(x_shift=x_shift, y_shift=y_shift), x_shift + mean_x
+    coordinates = scales._replace(x_shift=x_shift, y_shift=y_shift)
+    middle = x_shift + mean_x
     if not intercept:  # the means are one more row
         r, c = backend.concat([r, middle], -2), backend.concat([c, y_shift + mean_y], -2)
         coordinates, middle, mean_x, mean_y = scales, 0 * middle, 0 * mean_x, 0 * mean_y
-    xx, xy = backend.products.crossprod(r, r) if gram else None, backend.products.crossprod(r, c)
+    xx = backend.products.crossprod(r, r) if gram else None
+    xy = backend.products.crossprod(r, c)
     var_x = backend.sum(r * r).mT if xx is None else backend.diagonal(xx)
     var_y = backend.sum(c * c) + rest * rest
     noise = (var_x + middle.mT**2) * _relevant_eps(precision, summary).mT ** 2

@@ -84,13 +84,14 @@ def merge(backend: Backend, first: Summary, second: Summary) -> Summary:
         return Summary(weight, shift, mean, _added(first, first.spread, second.spread, between))
 
     roots = [xp.sqrt(share) for share in shares]
-    one, two = first.factor.scaled(roots[0], roots[0]), second.factor.scaled(roots[1], roots[1])
+    one = first.factor.scaled(roots[0], roots[0])
+    two = second.factor.scaled(roots[1], roots[1])
     between_x, between_y = first.sides(roots[0] * roots[1] * gap)
-    r, c = (
-        backend.concat([one.r, two.r, between_x], -2),
-        backend.concat([one.c, two.c, between_y], -2),
+    r = backend.concat([one.r, two.r, between_x], -2)
+    c = backend.concat([one.c, two.c, between_y], -2)
+    peak, stored_eps, eps = map_arrays(
+        xp.maximum, *[(part.peak, part.stored_eps, part.eps) for part in (first, second)]
     )
-    peak, stored_eps, eps = map_arrays(xp.maximum, first[4:], second[4:])
     peak = xp.maximum(given(peak), xp.abs(first.sides(gap)[0]))
     factor = QRFactor(r, c, xp.hypot(one.rest, two.rest))
     return Summary(weight, shift, mean, factor, peak, stored_eps, eps)
@@ -113,11 +114,9 @@ def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
 def _merge_all(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
     total = _pairwise(backend, parts).recentred()
     n_rows, n_features = total.factor.r.shape
-    return (
-        total._replace(spread=total.factor.reduced_quickly(backend))
-        if n_rows > n_features
-        else total
-    )
+    if n_rows > n_features:
+        return total._replace(spread=total.factor.reduced_quickly(backend))
+    return total
 
 
 def _pairwise(backend: Backend, parts: tuple[Summary, ...]) -> Summary:

@@ -9,7 +9,7 @@ from typing import Any, Unpack, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from xpfit._backend.batches import broadcast_batch, in_order, problems_at_once
+from xpfit._backend.batches import broadcast_batch, count_per_block, in_order
 from xpfit._data.dataset import Dataset
 from xpfit._data.limits import check_results
 from xpfit._data.spec import Features
@@ -78,9 +78,10 @@ def grouped(
     """
     options = RowOptions(features, fit_intercept, missing)
     with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, (l1, l2)) as observed:
-        sample, data, backend = observed.sample, observed.data, observed.sample.backend
+        sample, data, backend = observed.sample, observed.sample.dataset, observed.sample.backend
         refuse_live(backend, (), "xpfit.grouped")  # under a trace
-        penalty, present = observed.read_penalty(l1, l2, positive, standardize), data.present_rows()
+        penalty = observed.read_penalty(l1, l2, positive, standardize)
+        present = data.present_rows()
         labels, codes = read_labels(groups, "groups", data.dims.n_rows, present)
         nobs = backend.from_host(np.bincount(codes[present])[:, None, None])
         if _keeps_absent_rows(data):
@@ -91,10 +92,8 @@ def grouped(
             gram=False
         )  # so that an error gives the row's number in X
 
-        sizes, rows = (
-            np.bincount(codes[present]),
-            np.flatnonzero(present)[_stable_order(codes[present])],
-        )
+        sizes = np.bincount(codes[present])
+        rows = np.flatnonzero(present)[_stable_order(codes[present])]
         starts, stacks, outcomes = np.cumsum(sizes) - sizes, list(_stacks(data, sizes)), []
         for chosen, height in stacks:
             stack = _stack(data, rows, starts[chosen], sizes[chosen], height)
@@ -103,9 +102,8 @@ def grouped(
                 solution=completed(backend, outcome.solution, (len(chosen),))
             )
             outcomes.append(broadcast_batch(backend, outcome, (len(chosen),)))
-        return labels, assemble(
-            observed, in_order(backend, outcomes, [chosen for chosen, _ in stacks]), nobs
-        )
+        outcome = in_order(backend, outcomes, [chosen for chosen, _ in stacks])
+        return labels, assemble(observed, outcome, nobs)
 
 
 def _keeps_absent_rows(data: Dataset) -> bool:
@@ -130,7 +128,7 @@ def _stacks(data: Dataset, sizes: HostArray) -> Iterator[tuple[HostArray, int]]:
         heights = np.maximum(sizes, np.ceil(_HEIGHT_STEP**steps).astype(int))
     for height in np.unique(heights):
         alike = np.flatnonzero(heights == height)
-        count = problems_at_once(data.backend, max(height, n_features) * (n_features + n_targets))
+        count = count_per_block(data.backend, max(height, n_features) * (n_features + n_targets))
         for at in range(0, len(alike), count):
             yield alike[at : at + count], height
 

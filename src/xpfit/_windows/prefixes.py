@@ -18,8 +18,10 @@ def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Ar
 
     This is `merge` with one row at a time, which is Welford's recurrence, written as running sums.
     """
-    xp, shift = backend.xp, first_present(backend, rows, weights)
-    rows, weight = rows - shift, xp.cumulative_sum(weights, axis=1)
+    xp = backend.xp
+    shift = first_present(backend, rows, weights)
+    rows = rows - shift
+    weight = xp.cumulative_sum(weights, axis=1)
     means = xp.cumulative_sum(weights * rows, axis=1) * backend.safe_divide(1.0, weight)
     earlier_weight, earlier_means = delayed(backend, (weight, means))
     gaps = (rows - earlier_means) * xp.sqrt(backend.safe_divide(weights * earlier_weight, weight))
@@ -43,11 +45,9 @@ def qr_prefixes(backend: Backend, n_features: int, rows: Array, weights: Array) 
 def merged(backend: Backend, first: Summary, second: Summary) -> Summary:
     """`merge`, with a result that has the shapes of its parts."""
     both = merge(backend, first, second)
-    return (
-        both._replace(spread=both.spread.reduced(backend))
-        if isinstance(both.spread, QRFactor)
-        else both
-    )
+    if isinstance(both.spread, QRFactor):
+        return both._replace(spread=both.spread.reduced(backend))
+    return both
 
 
 def _scan(backend: Backend, parts: Summary) -> Summary:

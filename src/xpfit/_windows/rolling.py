@@ -82,7 +82,9 @@ def rolling(
     """
     options = RowOptions(features, fit_intercept, missing)
     with observe("xpfit.rolling", X, y, sample_weight, options, needs_rows=True) as observed:
-        sample, data, n_rows = observed.sample, observed.data.upcast(), observed.sample.dims.n_rows
+        sample = observed.sample
+        data = observed.sample.dataset.upcast()
+        n_rows = observed.sample.dims.n_rows
         backend, xp = data.backend, data.backend.xp
         window = None if window is None else check_count("window", window)
         nobs, is_full = _count_rows(data, sample.intercept, window, min_rows)
@@ -117,7 +119,8 @@ def rolling(
 
 def _nearest_target(data: Dataset) -> Array | None:
     """Of integer targets, the one nearest to zero. Measured from it, long ones keep their last bits."""
-    backend, xp, y = data.backend, data.backend.xp, given(data.y).to_dense(data.backend)
+    backend, xp = data.backend, data.backend.xp
+    y = given(data.y).to_dense(data.backend)
     if y.dtype != backend.index_dtype:
         return None
     least = xp.min(y, axis=0, keepdims=True)

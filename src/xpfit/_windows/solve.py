@@ -26,7 +26,6 @@ from xpfit._solvers.exact import factorize, normal
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units, scale_problem
 from xpfit._stats.distinct import count_in_windows
-from xpfit._stats.row_operator import in_memory
 from xpfit._stats.sample import Sample
 from xpfit._stats.statistics import Statistics
 from xpfit._stats.summarise import stored_eps
@@ -82,7 +81,7 @@ class WindowSolver:
         self._sample, self._nobs, self.spans = sample, nobs, Spans(data, window)
         self._shared = _Shared(data.precision, penalty, sample.intercept, stored_eps(data))
         self._counts = functools.cache(
-            lambda term: count_in_windows(in_memory(given(sample.data)), term, window or len(nobs))
+            lambda term: count_in_windows(sample.dataset, term, window or len(nobs))
         )
 
     def solve(self, span: Span) -> WindowFits:
@@ -127,7 +126,8 @@ class WindowSolver:
             ) from None
         found = normal.estimate(problem, problem.determined)
         solution, origin = in_users_units(problem, found.solution())
-        estimate, method = _after_qr(problem, found, solution.params.coef), found.iterate.method
+        estimate = _after_qr(problem, found, solution.params.coef)
+        method = found.iterate.method
         return WindowFits(
             solution.params._replace(coef=self._refine(windows, sums, estimate)),
             windows.sides(windows.shift)[0] if origin is None else origin,
@@ -141,19 +141,15 @@ def _by_cholesky(
     shared: _Shared, windows: Summary, distance: Array, nobs: Array, length: int
 ) -> tuple[_Estimate, Array]:
     """The estimate of each window, and where its factorisation is not fit to refine with."""
-    backend, problem = (
-        shared.backend,
-        Problem(shared.precision, _statistics(shared, windows), shared.penalty),
-    )
+    backend = shared.backend
+    problem = Problem(shared.precision, _statistics(shared, windows), shared.penalty)
     factorization = factorize.by_cholesky(problem, problem.determined)
     coef = factorization.root @ (factorization.root.mT @ problem.stats.xy)
 
     factorization = factorization._replace(
         error=_error_of_running_sums(problem, factorization, distance, length)
     )
-    error = factorization.error**2 * (
-        backend.sum(problem.diagonal * coef * coef) + problem.stats.var_y
-    )
+    error = factorization.error**2 * (problem.size(coef) + problem.stats.var_y)
     # A coefficient that passes through zero is judged by its standard error.
     sampling = problem.residual_variance(coef) / backend.at_least(nobs, 1.0)
     scale = problem.error_scale(coef, problem.determined, in_data=True) + sampling
@@ -167,8 +163,10 @@ def _by_cholesky(
 def _statistics(shared: _Shared, windows: Summary) -> Statistics:
     backend, middle = shared.backend, windows.shift + windows.mean
     assert isinstance(windows.spread, Scatter)
-    (middle_x, middle_y), share = windows.sides(middle), backend.safe_divide(1.0, windows.weight)
-    products, var_y = given(windows.spread.products) * share, windows.spread.squares * share
+    middle_x, middle_y = windows.sides(middle)
+    share = backend.safe_divide(1.0, windows.weight)
+    products = given(windows.spread.products) * share
+    var_y = windows.spread.squares * share
     if not shared.intercept:
         products, var_y = products + middle_x.mT * middle, var_y + middle_y**2
     gram, xy = windows.sides(products)
@@ -216,9 +214,8 @@ def _after_qr(problem: Problem, found: normal.Estimate, users_coef: Array) -> _E
     root, _, condition, *_ = factorization
     relative = backend.xp.maximum(factorization.error, qr_error(backend, condition, root.shape[-2]))
     error = relative**2 * (problem.size(coef) + condition * problem.stats.var_y)
-    allowed = (_LENIENCY * problem.precision.tolerance) ** 2 * problem.error_scale(
-        coef, problem.determined
-    )
+    goal = _LENIENCY * problem.precision.tolerance
+    allowed = goal**2 * problem.error_scale(coef, problem.determined)
     factorization = factorization._replace(root=root / problem.coordinates.x_unit, error=relative)
     needed = backend.any_per_problem(error > allowed) & factorization.is_trusted
     square = problem.coordinates.y_unit**2
@@ -254,9 +251,8 @@ def _through_means(shared: _Shared, windows: Summary, estimate: _Estimate) -> Wi
         windows.sides, (middle, (windows.shift - middle) + windows.mean)
     )
     centred = middle_y + (rest_y - rest_x @ coef)
-    method = method_code(shared.backend, "cholesky") + shared.backend.upcast(
-        estimate.needs_refinement
-    )
+    method = method_code(shared.backend, "cholesky")
+    method = shared.backend.xp.where(estimate.needs_refinement, with_refinement(method), method)
     return WindowFits(
         Params(coef, centred if shared.intercept else 0 * centred), origin, rank, method
     )

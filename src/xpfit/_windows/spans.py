@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, kernel
-from xpfit._backend.batches import problems_at_once
+from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import Split
@@ -42,9 +42,10 @@ class Spans:
     """They are short enough that the summaries of their windows stay in the cache."""
 
     def __init__(self, data: Dataset, window: int | None) -> None:
-        self._data, self._window, (n_rows, n_features, n_targets, *_) = data, window, data.dims
+        self._data, self._window = data, window
+        n_rows, n_features, n_targets, *_ = data.dims
         size = (n_features + 1) * (n_features + n_targets)
-        budget = min(n_rows, problems_at_once(data.backend, size))
+        budget = min(n_rows, count_per_block(data.backend, size))
         #: The rows of a block, and so the terms of the longest running sum.
         self.length = window or budget
         self._count = -(-budget // self.length) * self.length
@@ -76,7 +77,8 @@ class Spans:
         backend, is_fixed = self._data.backend, self._window is not None
 
         def sums_of(rows: Array, weights: Array, shift: Array) -> Sums:
-            shift, n_features = shift if intercept else 0 * shift, self._data.dims.n_features
+            shift = shift if intercept else 0 * shift
+            n_features = self._data.dims.n_features
             return window_sums(backend, rows, weights, shift, n_features, is_fixed, self._sums)
 
         if is_fixed:
@@ -99,7 +101,8 @@ class Spans:
 
 @kernel
 def _blocks(data: Dataset, index: Array, length: int) -> tuple[Array, Array]:
-    xp, inside = data.backend.xp, (index >= 0) & (index < data.dims.n_rows)
+    xp = data.backend.xp
+    inside = (index >= 0) & (index < data.dims.n_rows)
     block = data.block(xp.where(inside, index, 0))
     weights = block.weighted(data.backend.upcast(inside[:, None]))
     rows = xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0)
@@ -126,7 +129,8 @@ def _windows(
     windows = of_prefixes(rows, weights)
     distance = backend.xp.abs(windows.mean)  # a shift is one row, which may be an outlier
     if before is not None:
-        windows, distance = merged(backend, before, windows), distance + backend.xp.abs(before.mean)
+        windows = merged(backend, before, windows)
+        distance = distance + backend.xp.abs(before.mean)
     return prefixes.flattened(backend, (windows, distance))
 
 
@@ -140,7 +144,8 @@ def _extended(
     shift = shares.mT @ rows
     mean = shares.mT @ (rows - shift)
     centred = xp.where(weights > 0, rows - shift - mean, 0.0)
-    scaled, peak = xp.sqrt(shares) * centred, backend.max(xp.abs(centred[:, :n_features]))
+    scaled = xp.sqrt(shares) * centred
+    peak = backend.max(xp.abs(centred[:, :n_features]))
     factor = QRFactor(scaled[:, :n_features], scaled[:, n_features:], 0 * mean[:, n_features:])
     block = Summary(backend.sum(weights), shift, mean, factor.reduced(backend), peak)
     return block if before is None else merged(backend, before, block)

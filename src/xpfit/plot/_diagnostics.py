@@ -16,6 +16,11 @@ from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
+#: More markers would merge into a thick line.
+_MOST_MARKERS = 40
+#: Over a wider ratio, a linear axis flattens the end of a descent.
+_LINEAR_RANGE = 20
+
 
 def costs(
     fits: Fit[Any] | Mapping[str, Any] | list[Any] | tuple[Any, ...],
@@ -64,10 +69,10 @@ def costs(
                 history / check_number("minimum", float(minimum), zero=False) - 1,
                 np.finfo(float).eps,
             )
-        marker = "o" if len(history) <= 40 else None
+        marker = "o" if len(history) <= _MOST_MARKERS else None
         ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
     drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
-    if drawn.min() > 0 and drawn.max() > 20 * drawn.min():
+    if drawn.min() > 0 and drawn.max() > _LINEAR_RANGE * drawn.min():
         ax.set_yscale("log")
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
@@ -145,7 +150,8 @@ def qq(
     """
     from scipy.special import ndtri  # noqa: PLC0415 (slow to import)
 
-    ax, errors = axes_or_new(ax), np.sort(_residuals(fit, X, y, sample_weight, target)[1])
+    ax = axes_or_new(ax)
+    errors = np.sort(_residuals(fit, X, y, sample_weight, target)[1])
     scatter(
         ax, ndtri((np.arange(len(errors)) + 0.5) / len(errors)), errors / (errors.std() or 1), None
     )

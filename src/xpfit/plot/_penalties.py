@@ -11,6 +11,9 @@ from xpfit._selection.path import Path
 from xpfit._selection.validation import CrossValidation
 from xpfit.plot._axes import axes_or_new, finish, on_host
 
+#: Matplotlib's cycle has this many, so no more curves can be told apart in a legend.
+_COLOURS = 10
+
 
 def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
     """Each coefficient against the penalty. The legend names the ten that grow largest.
@@ -49,10 +52,10 @@ def path(path: Path[Any], *, target: int = 0, ax: Axes | None = None) -> Axes:
         coef = coef * _deviations(path, name, int(strengths.argmax()), strengths.max())
     largest = np.argsort(-np.abs(coef).max(axis=0))
     moving = [at for at in largest if coef[:, at].any()]
-    if moving[10:]:
-        ax.plot(strengths[points], coef[points][:, moving[10:]], color="0.75", linewidth=0.7)
+    if moving[_COLOURS:]:
+        ax.plot(strengths[points], coef[points][:, moving[_COLOURS:]], color="0.75", linewidth=0.7)
     names = path.fits.feature_names
-    for at in moving[:10]:
+    for at in moving[:_COLOURS]:
         ax.plot(strengths[points], coef[points, at], label=names[at])
     _log_x(ax, strengths)
     label = "standardised coefficient" if standardized else "coefficient"
@@ -96,7 +99,7 @@ def validation(result: CrossValidation[Any], *, target: int = 0, ax: Axes | None
     name, strengths, series = _series(result)
     for label, points in series.items():
         (curve,) = ax.plot(
-            strengths[points], errors[points], label=label if len(series) <= 10 else None
+            strengths[points], errors[points], label=label if len(series) <= _COLOURS else None
         )
         band = errors[points] - stderr[points], errors[points] + stderr[points]
         ax.fill_between(

@@ -16,6 +16,9 @@ from xpfit._inputs.frames import check_indexes, is_frame, read_frame
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
+#: About one for each pixel of the default axes.
+_CURVE_POINTS = 400
+
 
 def data(
     X: Any,
@@ -111,7 +114,7 @@ def line(
     values = rows[:, column]
     if y is not None:
         scatter(ax, values, on_host(y, "y"), "data")
-    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (400, 1))
+    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (_CURVE_POINTS, 1))
     grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
     curve = on_host(fit.predict(backend_of(fit.coef).from_host(grid)), "the predictions")
     drawn = len(ax.lines)  # lines often coincide, so each has its own dashes

@@ -94,7 +94,8 @@ class GDRegressor(Estimator):
         if start and has_no_rows(X):
             return self
         X, y, weights = self._data(X, y, sample_weight, reset=start is None)
-        solver, before = self._solver(self.n_iter_ if start else 0), self._seen if start else None
+        solver = self._solver(self.n_iter_ if start else 0)
+        before = self._seen if start else None
         fit, seen = one_more_epoch(X, y, solver, start, before, **self._options(weights))
         history = fit.cost_history
         return self._record(

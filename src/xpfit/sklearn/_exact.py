@@ -26,7 +26,8 @@ class _Exact(Estimator):
         X, y, weights = self._data(X, y, sample_weight)
         if is_dask(X):
             return self._fit_moments(xpfit.moments(X, y, sample_weight=weights))
-        (rows, width), options = X.shape, self._options(total_weight(X, weights))
+        rows, width = X.shape
+        options = self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         kept: Any = None
         large = repays_summary(Dims(rows, width, 0))
@@ -287,7 +288,8 @@ class ElasticNet(_Exact):
         return csr_array(on_host(self.coef_).reshape(-1, self.coef_.shape[-1]))
 
     def _options(self, weight: float) -> dict[str, Any]:
-        alpha, ratio = check_number("alpha", self.alpha), check_ratio(self.l1_ratio)
+        alpha = check_number("alpha", self.alpha)
+        ratio = check_ratio(self.l1_ratio)
         return super()._options(weight) | {"l1": alpha * ratio, "l2": alpha * (1 - ratio)}
 
 

@@ -141,7 +141,8 @@ class RidgeCV(_Search):
         )
 
     def _score_each_row(self, observed: Observations, grid: Grid, apart: bool, routed: Any) -> Any:
-        data, errors = observed.data, LeaveOneOut(for_leverages(observed.sample), grid).errors()
+        data = observed.sample.dataset
+        errors = LeaveOneOut(for_leverages(observed.sample), grid).errors()
         y = on_host(data.backend.upcast(given(data.y).to_dense(data.backend)))
         weights = None if data.weights is None else on_host(data.weights.values)[:, 0]
         predictions = y[:, None, :] + errors
@@ -266,7 +267,8 @@ class ElasticNetCV(_Search):
                 folds.split(np.empty((X.shape[0], 0)), on_host(y), **routed.splitter.split)
             )
         ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
-        automatic, tried = isinstance(self.alphas, numbers.Integral), []
+        automatic = isinstance(self.alphas, numbers.Integral)
+        tried = []
 
         def make_grid(sample: Sample) -> Grid:
             fixed = Penalty(positive=self.positive)

@@ -104,11 +104,8 @@ class _Steps(NamedTuple):
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, Array | None]:
-        backend, preconditioner, (velocity, rate) = (
-            objective.backend,
-            objective.preconditioner,
-            memory,
-        )
+        backend, preconditioner = objective.backend, objective.preconditioner
+        velocity, rate = memory
         is_smooth, momentum = objective.problem.penalty.is_smooth, self.momentum
 
         def move(
@@ -124,7 +121,8 @@ class _Steps(NamedTuple):
             theta, velocity = move(point.theta, velocity, point.gradient, step_size)
             return objective.at(theta), (velocity, rate), None
 
-        hessian, add_product = given(objective.hessian), backend.products.add_product(point.theta)
+        hessian = given(objective.hessian)
+        add_product = backend.products.add_product(point.theta)
         at_zero = objective.anchor.gradient - hessian @ objective.anchor.theta
 
         def step(state: tuple[Array, Any], step_size: Array) -> tuple[tuple[Array, Any], Array]:

@@ -62,8 +62,5 @@ def minimise_along(
     decrease = length * backend.sum(step * (point.gradient + gradient)) / 2
     lowest = Point(point.theta - length * step, point.cost - decrease, gradient)
     # After a failure, start afresh: the next direction then counts in full.
-    return (
-        point,
-        lowest,
-        Directions(*[xp.where(sound, one[1:, ...], 0.0) for one in (steps, products)]),
-    )
+    kept = [xp.where(sound, one[1:, ...], 0.0) for one in (steps, products)]
+    return point, lowest, Directions(*kept)

@@ -97,7 +97,8 @@ class Descent(Solver):
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
         objective = preconditioned(self.prepared(problem), self.precondition, self.is_unrolled)
         objective = objective._replace(problem=objective.problem.for_many_passes())
-        method, tol = self.method(objective), float(self.tol or self.default_tol)
+        method = self.method(objective)
+        tol = float(self.tol or self.default_tol)
         start = begin(objective, method, self.is_unrolled)
         rule = Rule(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
         end, history = self._run(objective, method, start, rule, progress)
@@ -123,16 +124,15 @@ class Descent(Solver):
         progress: bool | None,
     ) -> tuple[State, Array]:
         """The last state, and the cost after each epoch."""
-        backend, at_once = objective.backend, 1 if rule else self.epochs_at_once(objective)
+        backend = objective.backend
+        at_once = 1 if rule else self.epochs_at_once(objective)
 
         def step(
             carry: tuple[State, Array], rates: Array | None
         ) -> tuple[tuple[State, Array], Array]:
             state, epoch, costs = advance(objective, method, *carry, rates)
-            return (
-                state if rule is None else check(objective, carry[0], state, rule),
-                epoch,
-            ), costs
+            state = state if rule is None else check(objective, carry[0], state, rule)
+            return (state, epoch), costs
 
         n_steps = self.steps_per_epoch(objective)
         each = rates(backend, self.learning_rate, self.epoch_limit, n_steps, at_once)

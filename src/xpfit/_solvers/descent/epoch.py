@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpfit._backend import Backend
+from xpfit._backend import Backend, map_arrays
 from xpfit._data.dataset import Dataset
 from xpfit._solvers.descent.objective import Objective, with_intercept
 from xpfit._solvers.descent.order import shuffled
@@ -67,7 +67,8 @@ def _run_part(
     schedule: Schedule,
 ) -> Progress:
     """`clock` is the epoch, and the steps that it has had before this part."""
-    backend, xp, (epoch, before) = objective.backend, objective.backend.xp, clock
+    backend, xp = objective.backend, objective.backend.xp
+    epoch, before = clock
     dtype, n_rows, size = data.precision.working, data.dims.n_rows, batching.batch_size
     l2, batch = objective.problem.penalty.l2, objective.problem.batch
     decay = None if l2 is None else objective.preconditioner * with_intercept(backend, l2, 0.0)
@@ -85,7 +86,8 @@ def _run_part(
         return backend.moveaxis(split, -3, 0) if batch else split
 
     def step_block(state: Progress, index: Index) -> Progress:
-        position, inside = backend.arange(block_steps * size) + index * (block_steps * size), None
+        position = backend.arange(block_steps * size) + index * (block_steps * size)
+        inside = None
         is_full = isinstance(index, int) and (index + 1) * block_steps * size <= n_rows
         if data.has_absent_rows or not is_full:
             inside = position < n_rows
@@ -94,27 +96,17 @@ def _run_part(
         counts = backend.full((1, 1), 1, dtype)
         shares = counts / size
         if inside is not None:
-            counted = (
-                inside[:, None] & (given(block.weights) != 0)
-                if data.has_absent_rows
-                else inside[:, None]
-            )
+            counted = inside[:, None]
+            if data.has_absent_rows:
+                counted = counted & (given(block.weights) != 0)
             shares, counts = _shares(backend, backend.cast(counted, dtype), size)
         number = backend.arange(block_steps)[:, None] + (before + index * block_steps)
-        emphasis = (
-            None
-            if schedule.emphasis is None
-            else backend.cast(schedule.emphasis(number), dtype) * counts
-        )
+        rates = backend.cast(schedule.rate(number), dtype) * counts
+        emphasis = None
+        if schedule.emphasis is not None:
+            emphasis = backend.cast(schedule.emphasis(number), dtype) * counts
         x = xp.concat([block.x, xp.ones_like(block.x[..., :1])], axis=-1)
-        arrays = (
-            x,
-            block.y,
-            block.weighted(shares),
-            backend.cast(schedule.rate(number), dtype) * counts,
-        )
-        x, y, shares, rates = map(in_runs, arrays)
-        steps = Steps(x, y, shares, rates, None if emphasis is None else in_runs(emphasis))
+        steps = map_arrays(in_runs, Steps(x, block.y, block.weighted(shares), rates, emphasis))
         theta, total = take_steps(backend, state.theta, steps, size, preconditioner, decay)
         if emphasis is None or total is None:
             return state._replace(theta=theta)
@@ -129,7 +121,8 @@ def _blocks_and_runs(data: Dataset, batching: Batching, n_problems: int) -> tupl
     """How many blocks, and runs in each. They are all alike: the last is filled up with idle rows."""
     n_rows, n_features, n_targets, *_ = data.dims
     run_rows = batching.run * batching.batch_size
-    n_runs, coupling = -(-n_rows // run_rows), run_rows // 2 if batching.run > 1 else 0
+    n_runs = -(-n_rows // run_rows)
+    coupling = run_rows // 2 if batching.run > 1 else 0
     run_bytes = _BYTES_PER_VALUE * n_problems * max(n_features + n_targets, coupling) * run_rows
     at_once = n_runs if data.in_one_block else max(1, data.backend.sizes.block_bytes // run_bytes)
     n_blocks = -(-n_runs // at_once)

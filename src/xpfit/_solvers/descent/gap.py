@@ -60,9 +60,8 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
         return backend.concat([coef, step[..., -1:, :] - mean @ coef], -2)
 
     def add_term(state: _Series) -> _Series:
-        product = (
-            z_scored(objective.hessian_product(as_theta(state.direction))) + floor * state.direction
-        )
+        product = z_scored(objective.hessian_product(as_theta(state.direction)))
+        product = product + floor * state.direction
         length = backend.safe_divide(state.square, xp.abs(backend.sum(state.direction * product)))
         residual = state.residual - length * product
         square, term = backend.sum(residual * residual), length * state.square / 2
@@ -83,11 +82,8 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
     residual = z_scored(gradient)
     square, size = backend.sum(residual * residual), residual.shape[-2]
     patient = backend.can_stop and (patient or problem.has_gram or problem.has_cheap_passes)
-    limit = (
-        min(_TERMS_PER_FEATURE * size + _FEW_TERMS, _MOST_TERMS)
-        if patient
-        else min(size + 3, _FEW_TERMS)
-    )
+    most_terms = min(_TERMS_PER_FEATURE * size + _FEW_TERMS, _MOST_TERMS)
+    limit = most_terms if patient else min(size + 3, _FEW_TERMS)
     first = _Series(residual, residual, square, *[0 * square] * 4)
     end = backend.flow.while_loop(add_term, first, undecided, limit)
     if not patient:

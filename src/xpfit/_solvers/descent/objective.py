@@ -66,7 +66,8 @@ class Objective(NamedTuple):
         """Read the rows again if the cost is so small beside its terms that their rounding shows."""
         if self.hessian is None:
             return self, point
-        backend, offset = self.backend, (point.theta - self.anchor.theta)[..., :-1, :]
+        backend = self.backend
+        offset = (point.theta - self.anchor.theta)[..., :-1, :]
         terms = self.anchor.cost + self.problem.size(offset) / 2
         share = self.problem.precision.working_eps ** (1 / 3) / 8  # about a third of the digits
         anchor, point = backend.flow.cond(
@@ -87,11 +88,9 @@ class Objective(NamedTuple):
         return [self._point(theta, one) for (theta, _), one in zip(asked, found, strict=True)]
 
     def _point(self, theta: Array, found: ResidualStats) -> Point:
-        backend, l2_only, coef = (
-            self.backend,
-            self.problem.penalty._replace(l1=None),
-            theta[..., :-1, :],
-        )
+        backend = self.backend
+        l2_only = self.problem.penalty._replace(l1=None)
+        coef = theta[..., :-1, :]
         mean = found.mean if self.problem.stats.intercept else 0 * found.mean
         gradient = backend.concat([l2_only.plus_l2_gradient(found.product, coef), mean], -2)
         return Point(theta, found.square / 2 + l2_only.value(backend, coef), gradient)

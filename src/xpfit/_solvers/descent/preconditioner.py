@@ -30,9 +30,7 @@ def preconditioned(problem: Problem, precondition: bool | Scaling, textbook: boo
     if (shift := problem.coordinates.x_shift) is not None:
         origin = shift + problem.stats.mean_x if precondition else 0 * shift
         origin = (precondition.mean.mT / unit).mT if isinstance(precondition, Scaling) else origin
-        problem = _moved(
-            problem, shift, backend.upcast(backend.cast(origin, problem.precision.working))
-        )
+        problem = _moved(problem, shift, problem.precision.rounded(origin))
 
     if isinstance(precondition, Scaling):
         diagonal = (unit / precondition.deviation.mT) ** 2
@@ -48,7 +46,8 @@ def preconditioned(problem: Problem, precondition: bool | Scaling, textbook: boo
 
 
 def _moved(problem: Problem, old: Array, new: Array) -> Problem:
-    coordinates, start = problem.coordinates._replace(x_shift=new), problem.start
+    coordinates = problem.coordinates._replace(x_shift=new)
+    start = problem.start
     stats = problem.stats._replace(
         coordinates=coordinates, mean_x=problem.stats.mean_x + (old - new)
     )

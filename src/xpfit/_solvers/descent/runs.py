@@ -48,7 +48,8 @@ def take_steps(
         return values if 1 in (size, values.shape[-1]) else xp.repeat(values, size, axis=-1)
 
     # All but u is transposed from here on: one column per row or step.
-    scale, factor = preconditioner, steps.shares.mT * per_row(steps.rates.mT)
+    scale = preconditioner
+    factor = steps.shares.mT * per_row(steps.rates.mT)
     decay: Array | None = None
     after: Array | None = None
     if l2_rate is not None:
@@ -68,10 +69,8 @@ def take_steps(
             coupling = coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
 
     averaging = steps.emphasis is not None
-    add_product, solve = (
-        backend.products.add_product(theta),
-        backend.linalg.unit_lower_solver(theta),
-    )
+    add_product = backend.products.add_product(theta)
+    solve = backend.linalg.unit_lower_solver(theta)
 
     def run(
         theta: Array, u: Array, y: Array, v: Array, coupling: Array | None, decay: Array | None

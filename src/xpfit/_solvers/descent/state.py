@@ -63,7 +63,8 @@ def advance(
     objective: Objective, method: Method, state: State, epoch: Array, rates: Array | None
 ) -> tuple[State, Array, Array]:
     """The next state, the next epoch's number, and the costs to record."""
-    backend, objective = objective.backend, objective._replace(anchor=state.anchor)
+    backend = objective.backend
+    objective = objective._replace(anchor=state.anchor)
     point, memory, iterates = method.advance(objective, state.point, state.memory, epoch, rates)
     objective, point = objective.anchored(point)
     count = 1 if iterates is None else iterates.shape[0]

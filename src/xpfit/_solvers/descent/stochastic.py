@@ -171,7 +171,9 @@ class _Given(NamedTuple):
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, None]:
-        xp, (theta, seen), each = objective.backend.xp, memory, given(rates)
+        xp = objective.backend.xp
+        theta, seen = memory
+        each = given(rates)
         last = each.shape[0] - 1
 
         def rate(step: Array) -> Array:
@@ -200,15 +202,15 @@ class _Tuned(NamedTuple):
         rate = _safe_rate(objective, size)
         if objective.problem.penalty.l2 is not None:  # as slow a decay as the longest run needs
             most_loss = 1 / max(2, _LONGEST_RUN_ROWS / _RUN_DECAY / size)
-            rate = rate / objective.backend.at_least(
-                rate * _fastest_decay(objective) / most_loss, 1.0
-            )
+            loss = rate * _fastest_decay(objective)
+            rate = rate / objective.backend.at_least(loss / most_loss, 1.0)
         return rate, no_directions(objective, point.theta)
 
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, None]:
-        backend, xp, (rate, past) = objective.backend, objective.backend.xp, memory
+        backend, xp = objective.backend, objective.backend.xp
+        rate, past = memory
         n_steps = self.batching.n_steps(objective.problem.dims.n_rows)
         ramp = backend.upcast(epoch == 0) * (n_steps * _BURN_IN) + 1
 
@@ -242,7 +244,8 @@ def _fastest_decay(objective: Objective) -> Array:
 def _safe_rate(objective: Objective, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
     backend, problem, data = objective.backend, objective.problem, given(objective.problem.data)
-    rows, preconditioner = data.in_coordinates(problem.coordinates), objective.preconditioner
+    rows = data.in_coordinates(problem.coordinates)
+    preconditioner = objective.preconditioner
     # A short last batch gives its rows more weight, but only once in an epoch.
     curvature = longest_row(rows, preconditioner[..., :-1, :], problem.stats.intercept) / batch_size
     if batch_size > 1:
@@ -255,7 +258,8 @@ def _safe_rate(objective: Objective, batch_size: int) -> Array:
 
 def longest_row(rows: Source, preconditioner: Array, intercept: bool) -> Array:
     """The largest weighted square of a preconditioned row's length."""
-    backend, scales = rows.backend, rows.backend.cast(preconditioner, rows.meta.precision.working)
+    backend = rows.backend
+    scales = rows.backend.cast(preconditioner, rows.meta.precision.working)
 
     def largest(block: Block) -> Array:
         return backend.max(block.weighted((block.x * block.x) @ scales + float(intercept)))

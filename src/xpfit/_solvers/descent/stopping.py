@@ -57,7 +57,8 @@ def _measure(
     objective: Objective, state: State, allowed: Array, patient: bool
 ) -> tuple[Array, Array, Array]:
     """The lowest cost known after a look at the gap, and whether it is above or within `allowed`."""
-    backend, gap = objective.backend, estimate_gap(objective, state.point, allowed, patient)
+    backend = objective.backend
+    gap = estimate_gap(objective, state.point, allowed, patient)
     lowest = backend.xp.minimum(state.lowest, objective.full_cost(state.point) - gap.least)
     near = backend.all_per_problem(gap.most <= allowed)
     return lowest, ~near, near
@@ -121,6 +122,7 @@ def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array
 @kernel
 def _is_steeper(objective: Objective, point: Point, limit: Any) -> Array:
     """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
-    backend, step = objective.backend, objective.preconditioner * point.gradient
+    backend = objective.backend
+    step = objective.preconditioner * point.gradient
     curvature = backend.sum(step * objective.hessian_product(step))
     return ~backend.all_per_problem(curvature <= limit * backend.sum(step * point.gradient))

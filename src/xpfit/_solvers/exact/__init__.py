@@ -19,9 +19,9 @@ class NormalEquations(Solver):
 
     def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
         family = ridge_path.as_family(problem, self.is_dual)
-        return (
-            super().solve_batch(problem, progress) if family is None else ridge_path.solve(family)
-        )
+        if family is None:
+            return super().solve_batch(problem, progress)
+        return ridge_path.solve(family)
 
 
 class DualEquations(NormalEquations):

@@ -85,10 +85,8 @@ def minimise(
             change = xp.where(wanted, -descent * descent / diagonal, 0.0)
             place = xp.argsort(xp.argsort(change, axis=-2, stable=False), axis=-2, stable=False)
             wanted = wanted & (backend.upcast(place) < room)
-        sign, going = (
-            xp.where(wanted, backend.sign(descent), face.sign),
-            backend.any_per_problem(wanted),
-        )
+        sign = xp.where(wanted, backend.sign(descent), face.sign)
+        going = backend.any_per_problem(wanted)
         return _Face(face.coef, face.gradient, face.active | wanted, sign, face.lower, going)
 
     def step(face: _Face) -> _Face:

@@ -66,7 +66,8 @@ def _in_working_dtype(problem: Problem, system: DualSystem) -> tuple[_Iterate, A
     def floor(iterate: _Iterate) -> Array:
         """The error that the rounding of a pass leaves."""
         terms = problem.stats.var_y + backend.sum(problem.stats.var_x * iterate.coef**2)
-        columns, spectrum = backend.sum(factorization.root**2).mT, factorization.spectrum
+        columns = backend.sum(factorization.root**2).mT
+        spectrum = factorization.spectrum
         trace = backend.sum(columns if spectrum is None else columns * spectrum)
         residuals = _RESIDUAL_ROUNDING * terms * trace / problem.dims.n_rows
         sums = _SUM_ROUNDING * system.filler * backend.sum(iterate.alpha**2)
@@ -88,7 +89,9 @@ def _in_working_dtype(problem: Problem, system: DualSystem) -> tuple[_Iterate, A
 
 @kernel
 def _precisely(problem: Problem, system: DualSystem, iterate: _Iterate) -> tuple[Array, Array]:
-    backend, problem, (coef, alpha, error, method) = problem.backend, problem.upcast(), iterate
+    backend = problem.backend
+    problem = problem.upcast()
+    coef, alpha, error, method = iterate
     # No residual shows what rounding has added outside the span of the rows, but Zᵀ·α does.
     spanned = system.scale * system.scale * problem.operator.rmatvec(alpha, precisely=True)
     if system.basis is None:
@@ -161,7 +164,8 @@ def _error_of_step(problem: Problem, system: DualSystem, step: Array) -> Array:
 
 def _needs_refinement(problem: Problem, system: DualSystem, coef: Array, error: Array) -> Array:
     """Whether an error is too much in the user's units, where refinement can mend it."""
-    backend, units = problem.backend, problem.coordinates.coef_units(problem.backend)
+    backend = problem.backend
+    units = problem.coordinates.coef_units(problem.backend)
     exposure = backend.max(units * _whole_scale(system)) ** 2
     allowed = problem.precision.tolerance**2 * backend.sum((units * coef) ** 2)
     usable = system.factorization.is_trusted | (system.basis is not None)

@@ -74,7 +74,8 @@ def outer_gram(problem: Problem, scale: Array) -> Array:
 @kernel
 def by_cholesky(problem: Problem, gram: Array, scale: Array, ridge: Array) -> DualSystem:
     backend, xp, operator = problem.backend, problem.backend.xp, problem.operator
-    roots, filler = operator.root_weights, backend.sum(backend.diagonal(gram)) / gram.shape[-1]
+    roots = operator.root_weights
+    filler = backend.sum(backend.diagonal(gram)) / gram.shape[-1]
     filler = xp.where(filler > 0, filler, 1.0)
     if operator.is_centred:
         gram = gram + filler * roots * roots.mT

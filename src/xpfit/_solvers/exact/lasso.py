@@ -15,7 +15,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
-from xpfit._backend.batches import problems_at_once, update_where
+from xpfit._backend.batches import count_per_block, update_where
 from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
 from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision
@@ -166,7 +166,8 @@ def _refined(problem: Problem, state: Search) -> _Found:
 def _verdict(problem: Problem, state: Search) -> tuple[Array, Array]:
     """Whether it has converged. Float32 may meet the conditions only because rounding hides them."""
     backend, l1, noise = problem.backend, problem.penalty.l1, state.point.noise
-    converged, method = state.streak > 0, method_code(backend, "active set")
+    converged = state.streak > 0
+    method = method_code(backend, "active set")
     if not problem.precision.is_float32:
         return converged, method
     is_flat = state.condition * problem.precision.working_eps > MAX_CONTRACTION
@@ -193,7 +194,7 @@ def _search_again(problem: Problem, found: _Found, backend: Backend) -> _Found:
         coef, rounds, method = map(problem.backend.upcast, (coef, rounds, method))
         return _Found(coef, rounds, converged, method)
 
-    at_once = problems_at_once(backend, working_set.matrix_size(problem))
+    at_once = count_per_block(backend, working_set.matrix_size(problem))
     return update_where(backend, ~found.converged, again, (wider,), found, at_once)
 
 

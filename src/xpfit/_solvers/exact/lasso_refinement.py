@@ -11,7 +11,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import kernel
-from xpfit._backend.batches import problems_at_once, update_where
+from xpfit._backend.batches import count_per_block, update_where
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_CONTRACTION, cholesky_error
 from xpfit._objective.problem import Problem
 from xpfit._solvers.base import with_refinement
@@ -48,18 +48,17 @@ def refine(
     precisely = backend.traced or backend.any(needed & _needs_precision(problem, point, condition))
 
     def advance(state: _State) -> _State:
-        inputs, blank = (
-            (problem, state.coef, precisely),
-            Point(state.coef, 0 * state.coef, 0 * state.coef),
-        )
+        inputs = (problem, state.coef, precisely)
+        blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
         point = (
             update_where(backend, state.going, _point, inputs, blank) if picks else _point(*inputs)
         )
         size = working_set.common_size(problem, _wanted_size(problem, point))
         for by_qr in (False, True):
-            mask, arguments = state.going & (state.by_qr == by_qr), (problem, point, size, by_qr)
+            mask = state.going & (state.by_qr == by_qr)
+            arguments = (problem, point, size, by_qr)
             state = update_where(
-                backend, mask, _step, arguments, state, problems_at_once(backend, size**2)
+                backend, mask, _step, arguments, state, count_per_block(backend, size**2)
             )
         return state
 
@@ -89,9 +88,8 @@ def _needs_refinement(problem: Problem, point: Point, condition: Array, error: A
     else:
         moved = moved + problem.refinement_floor(point.coef, condition)
     if problem.rounds_features:
-        moved = moved + condition * terms * backend.sum(
-            backend.safe_divide(problem.stats.noise, diagonal)
-        )
+        noise_share = backend.sum(backend.safe_divide(problem.stats.noise, diagonal))
+        moved = moved + condition * terms * noise_share
     noise, active = point.noise, point.coef != 0
     if problem.stats.eps is not None:
         noise = working_set.gradient_noise(problem, point.coef, problem.eps)
@@ -123,10 +121,8 @@ def _needs_precision(problem: Problem, point: Point, condition: Array) -> Array:
 @kernel
 def _point(problem: Problem, coef: Array, precisely: bool) -> Point:
     """From the rows."""
-    found, l1 = (
-        problem.residual_stats(problem.with_best_intercept(coef), precisely),
-        problem.penalty.l1,
-    )
+    found = problem.residual_stats(problem.with_best_intercept(coef), precisely)
+    l1 = problem.penalty.l1
     eps = problem.operator.precise_eps if precisely else problem.precision.working_eps
     noise = working_set.gradient_noise(problem, coef, eps)
     if (

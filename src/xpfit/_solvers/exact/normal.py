@@ -187,20 +187,21 @@ def judge_qr(
     problem: Problem, keep: Array | None, factorization: Factorization, coef: Array
 ) -> Estimate:
     """For a solution from the QR factor. Its residual meets the condition once more."""
-    backend, stats, params = problem.backend, problem.stats, problem.with_best_intercept(coef)
+    backend, stats = problem.backend, problem.stats
+    params = problem.with_best_intercept(coef)
     residual = given(stats.factor).residual_square(backend, coef)
     size = problem.size(coef) + stats.mean_y**2
     error = factorization.error**2 * (size + factorization.condition * residual)
-    method, needed = method_code(backend, "qr"), _misses_goal(problem, keep, coef, error)
+    method = method_code(backend, "qr")
+    needed = _misses_goal(problem, keep, coef, error)
     iterate = Iterate(params, problem.coordinates.intercept(params), method, needed)
     return Estimate(iterate, factorization, stats.mean_x)
 
 
 def _misses_goal(problem: Problem, keep: Array | None, coef: Array, error: Array) -> Array:
     precision = problem.precision
-    goal = (
-        precision.eps / _CHEAP_MARGIN if problem.has_cheap_passes else precision.tolerance / _MARGIN
-    )
+    is_cheap = problem.has_cheap_passes
+    goal = precision.eps / _CHEAP_MARGIN if is_cheap else precision.tolerance / _MARGIN
     return problem.backend.any_per_problem(error > goal**2 * problem.error_scale(coef, keep))
 
 

@@ -115,7 +115,8 @@ class DualForm(NamedTuple):
         problem: Problem, pattern: Array, max_error: float
     ) -> Callable[[float], tuple[DualForm, Array | None]]:
         """The pattern goes into the scale, so that D is the identity."""
-        backend, scale = problem.backend, 1 / problem.backend.xp.sqrt(pattern)
+        backend = problem.backend
+        scale = 1 / problem.backend.xp.sqrt(pattern)
         gram = dual_system.outer_gram(problem, scale)
 
         def at(strength: float) -> tuple[DualForm, Array | None]:
@@ -137,11 +138,8 @@ class DualForm(NamedTuple):
 
 @kernel
 def _shifted_dual(backend: Backend, system: DualSystem, shift: Shift) -> DualSystem:
-    (root, rank, condition, error, _), basis, vectors = (
-        system.factorization,
-        system.basis,
-        shift.vectors,
-    )
+    root, rank, condition, error, _ = system.factorization
+    basis, vectors = system.basis, shift.vectors
     if vectors is not None:
         root, basis = map_arrays(lambda matrix: matrix @ vectors, (root, basis))
     rank = backend.xp.where(shift.strengths > 0, float(system.scale.shape[-2]), rank)

@@ -56,11 +56,8 @@ def matrix_size(problem: Problem) -> int:
 
 def gradient_noise(problem: Problem, coef: Array, eps: Operand) -> Array:
     """What a relative rounding of `eps` can put into each coefficient's gradient."""
-    xp, determined, terms = (
-        problem.backend.xp,
-        problem.determined,
-        problem.stats.var_y + problem.size(coef),
-    )
+    xp, determined = problem.backend.xp, problem.determined
+    terms = problem.stats.var_y + problem.size(coef)
     noise = (_GRADIENT_ROUNDINGS * eps) * xp.sqrt(xp.abs(problem.diagonal * terms))
     return noise if determined is None else xp.where(determined, noise, math.inf)
 
@@ -110,9 +107,8 @@ def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: boo
     start, gradient, noise, diagonal, l1, l2 = columns
 
     # Just above the rounding of the Hessian.
-    damping = (
-        2 * (backend.accum_eps if by_qr else problem.precision.working_eps) * (math.sqrt(size) + 2)
-    )
+    eps = backend.accum_eps if by_qr else problem.precision.working_eps
+    damping = 2 * eps * (math.sqrt(size) + 2)
     share = caution * (damping**_QR_DAMPING_POWER if by_qr else damping)
     extra = xp.where(diagonal > 0, share * diagonal, 1.0)
     hessian = _hessian(problem, index, extra if l2 is None else extra + l2, by_qr)
@@ -128,21 +124,15 @@ def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: boo
         rest = backend.full((*coef.shape[:-2], n_features - size, 1), 0)
         places = xp.argsort(order, axis=-2, stable=False)
         coef = backend.gather(xp.concat([coef, rest], axis=-2), places, -2)
-    error = (
-        qr_error(backend, condition, n_features)
-        if by_qr
-        else cholesky_error(condition, problem.eps)
-    )
+    eps = problem.eps
+    error = qr_error(backend, condition, n_features) if by_qr else cholesky_error(condition, eps)
     return Step(coef, condition, share * condition + error, sound)
 
 
 def _hessian(problem: Problem, index: Array | None, extra: Array, by_qr: bool) -> Hessian:
     """Of the features at `index`, or of all, with `extra` on its diagonal."""
-    backend, gram, columns = (
-        problem.backend,
-        problem.stats.gram,
-        None if index is None else index.mT,
-    )
+    backend, gram = problem.backend, problem.stats.gram
+    columns = None if index is None else index.mT
     if by_qr:
         ridge = backend.eye(extra.shape[-2]) * backend.xp.sqrt(extra)
         root = backend.concat([problem.upcast().operator.root(columns), ridge], -2)
