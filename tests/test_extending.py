@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass
 
+import jax
 import numpy as np
 import pytest
 import statsmodels.api as sm
+import torch
 
 import xpfit
 from tests import oracles, reference
 from tests.libraries import Library, host
-from xpfit._matrix import Dense, DesignMatrix, select_rows
+from xpfit._matrix import Dense, DesignMatrix, row_indices, select_rows
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,106 @@ def test_a_kind_with_its_own_products_is_never_made_dense():
     fit = xpfit.fit(Counted(matrix.left, matrix.right), y, fit_intercept=False, l2=0.5)
     np.testing.assert_allclose(fit.coef, np.linalg.solve(X.T @ X + 20_000 * np.eye(4), X.T @ y))
     assert not Counted.calls
+
+
+@dataclass(frozen=True)
+class Lags(DesignMatrix):
+    """Quantised readings of one series, with a size among its fields."""
+
+    series: object
+    step: object
+    n_lags: int
+
+    @property
+    def shape(self):
+        return self.series.shape[0] - self.n_lags, self.n_lags
+
+    @property
+    def dtype(self):
+        return self.series.dtype
+
+    def row_block(self, backend, rows, dtype):
+        index = row_indices(backend, rows)[:, None] + backend.arange(self.n_lags)
+        return Dense(backend.cast(self.series[index], dtype) * backend.cast(self.step, dtype))
+
+
+SERIES = np.random.default_rng(0).integers(-99, 99, 53).astype(np.int8)
+LAGGED = np.lib.stride_tricks.sliding_window_view(SERIES[:-1], 3) * 1.5
+
+
+def test_a_kind_is_an_argument_of_jit():
+    with jax.enable_x64(True):
+        fit = jax.jit(xpfit.fit)(Lags(SERIES, np.array(1.5), 3), LAGGED @ [1, 2, 3])
+    np.testing.assert_allclose(fit.coef, [1, 2, 3])
+
+
+def test_a_kind_of_integers_is_computed_in_floats():
+    y = torch.tensor(LAGGED @ [1, 2, 3], requires_grad=True)
+    fit = xpfit.fit([(Lags(torch.tensor(SERIES), torch.tensor(1.5), 3), y)])
+    np.testing.assert_allclose(host(fit.coef), [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("block", "message"),
+    [
+        (lambda self, left: left, "Wrap an array in Dense"),
+        (lambda self, left: Dense(left[:, :3]), r"shape \(1, 3\) in place of \(1, 4\)"),
+        (lambda self, left: type(self)(left, self.right), "needs to_dense"),
+    ],
+)
+def test_a_mistake_in_a_kind_is_named(block, message):
+    class Mistaken(Product):
+        def row_block(self, backend, rows, dtype):
+            return block(self, select_rows(backend, self.left, rows))
+
+    X, y = oracles.table()
+    with pytest.raises((TypeError, ValueError), match=message):
+        xpfit.fit(Mistaken(X, np.eye(4)), y)
+
+
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (lambda problem: problem.stats.xy, "must return problem.solution"),
+        (lambda problem: problem.solution(problem.stats.xy[:, 0]), "must end in"),
+        (lambda problem: problem.solution(problem.stats.xy * np.nan), "not finite"),
+    ],
+)
+def test_a_mistake_in_a_solver_is_named(answer, message):
+    class Mistaken(xpfit.Solver):
+        def solve(self, problem, progress):
+            return answer(problem)
+
+    with pytest.raises((TypeError, ValueError), match=message):
+        xpfit.fit(*oracles.table(), solver=Mistaken())
+
+
+class ByProducts(xpfit.Solver):
+    needs = "products"
+
+    def solve(self, problem, progress):
+        hessian = problem.operator.rmatvec(problem.operator.matvec(np.eye(4)))
+        return problem.solution(np.linalg.solve(hessian, problem.stats.xy))
+
+
+class ByRows(xpfit.Solver):
+    needs = "rows"
+
+    def solve(self, problem, progress):
+        mean = problem.stats.mean_x
+        sums = problem.rows.reduce(
+            lambda block: ((block.x - mean).T @ block.x, (block.x - mean).T @ block.y)
+        )
+        return problem.solution(np.linalg.solve(*sums))
+
+
+@pytest.mark.parametrize("solver", [ByProducts(), ByRows()])
+@pytest.mark.parametrize("unit", [1, 1e80])
+def test_what_a_solver_needs_is_in_its_own_coordinates(solver, unit):
+    X, y = oracles.table()
+    for arguments in [(X * unit, y), ([(X[:9] * unit, y[:9]), (X[9:] * unit, y[9:])],)]:
+        fit = xpfit.fit(*arguments, solver=solver)
+        np.testing.assert_allclose(fit.coef * unit, reference.fit(X, y).coef)
 
 
 class Spy(xpfit.Solver):

@@ -209,3 +209,9 @@ def test_two_libraries_or_devices_are_named():
         xpfit.fit(Library("strict", "float64")(X), strict.asarray(y))
     with pytest.raises(TypeError, match="sparse"):
         xpfit.fit(torch(X).to_sparse(), torch(y))
+
+
+def test_a_zero_coefficient_hides_no_bad_value():
+    flat = xpfit.fit([1.0, 2, 3], [5.0, 5, 5])
+    with pytest.raises(ValueError, match="row 1"):
+        flat.predict([1.0, np.nan, np.inf])

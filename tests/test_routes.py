@@ -56,7 +56,7 @@ def test_every_entry_point_reports_it():
     assert xpfit.cross_validate(X, y, l2_grid=[1, 0.1], folds="loo").best.method == "cholesky"
     assert xpfit.infer(TWINS, y).fit.method.startswith("qr")
     assert xpfit.grouped(X, y, np.arange(200) % 2)[1][0].method.startswith("cholesky")
-    assert xpfit.rolling(X, y, 100)[150].method == "cholesky"
+    assert [xpfit.rolling(X, y, 100)[at].method for at in (0, 150)] == [None, "cholesky"]
     assert xpfit.rolling(TWINS, y, 100)[150].method.startswith("qr")
 
 

@@ -209,3 +209,12 @@ def test_learning_online_with_default_settings(size):
     np.testing.assert_allclose(
         model.coef_ * X.std(axis=0), oracles.shortest(X, y)[0] * X.std(axis=0), atol=0.15
     )
+
+
+@pytest.mark.parametrize("size", [10, 60])
+def test_singular_values_of_wide_parts(size):
+    X, y = oracles.table(60, 90)
+    X, model = X * np.logspace(0, -6, 90), xpfit.sklearn.LinearRegression()
+    for at in range(0, 60, size):
+        model.partial_fit(X[at : at + size], y[at : at + size])
+    np.testing.assert_allclose(model.singular_, np.linalg.svd(X - X.mean(axis=0))[1], atol=1e-12)

@@ -148,3 +148,30 @@ def test_chunks_that_are_read_again_keep_their_targets_apart(lib64, penalty):
     )
     last = {name: np.ravel(value)[-1] for name, value in penalty.items()}
     lib64.assert_close(fit.coef[:, 1], Arbiter(X, y[:, 1]).minimum(**last)[0])
+
+
+def test_ridge_on_a_column_so_small_that_l2_decides(lib):
+    X, y = oracles.table()
+    X[:, 0] *= lib.pick(1e-170, 1e-25)
+    X, y = lib.stored(X, y)
+    others = reference.fit(X[:, 1:], y, l2=2.0)
+    expected = X[:, 0] @ (y - others.predict(X[:, 1:])) / len(y) / 2
+    fits = [
+        xpfit.fit(lib(X), lib(y), l2=2.0),
+        xpfit.fit(xpfit.moments(lib(X), lib(y)), l2=2.0),
+        xpfit.path(lib(X), lib(y), l1_grid=[0.1, 0.0], l2=2.0)[1],
+        xpfit.cross_validate(lib(X), lib(y), l2_grid=[2.0], folds="loo").best,
+    ]
+    for fit in fits:
+        np.testing.assert_allclose(
+            host(fit.coef), [expected, *others.coef], rtol=lib.pick(1e-9, 1e-3)
+        )
+
+
+def test_noise_that_underflows_is_no_error():
+    for seed in range(40):
+        X = oracles.table(seed=seed)[0].astype(np.float32)
+        y, weights = np.full(60, 0.1, np.float32), np.random.default_rng(seed).random(60) * 1e-200
+        chunks = [(X[part], y[part], weights[part]) for part in np.array_split(np.arange(60), 3)]
+        fits = xpfit.path(iter(chunks), l2_grid=[1e20, 1e6, 1.0]).fits
+        np.testing.assert_allclose(fits.predict(X), 0.1, rtol=1e-6)

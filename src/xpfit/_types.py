@@ -105,5 +105,5 @@ T = TypeVar("T")
 
 def given(value: T | None) -> T:
     """An optional part, where the route that was selected has provided it."""
-    assert value is not None
+    assert value is not None, "this route does not provide that: see Solver.needs"
     return value

@@ -19,7 +19,7 @@ from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import MiniBatchGD
-from xpfit._stats.statistics import column_moments
+from xpfit._stats.statistics import feature_moments
 from xpfit._types import given
 
 __all__ = ["LinearRegression"]
@@ -73,7 +73,7 @@ class LinearRegression:
             rows, self._inputs, self._flat = read_data(backend, data, labels)
             refuse_stack(rows, "LinearRegression")
             dtype = rows.precision.result
-            moments = column_moments(rows, self._inputs)
+            moments = feature_moments(rows, self._inputs)
             mean, _, deviation = [backend.cast(row[0, :], dtype) for row in moments]
         self.features_mean: Any = mean if self._normalize else 0 * mean
         self.features_deviation: Any = deviation if self._normalize else 0 * mean + 1

@@ -147,7 +147,12 @@ class _Products(Products):
         return super().crossprod(left, right)
 
     def matmul(self, left: Any, right: Any) -> Any:
-        if left.size + right.size <= _TINY_PRODUCT and left.ndim == 2 == right.ndim:
+        # `dot` takes a single number for a factor, and skips a zero, which would hide a NaN.
+        if (
+            left.size + right.size <= _TINY_PRODUCT
+            and left.ndim == 2 == right.ndim
+            and len(right) > 1
+        ):
             return left.dot(right)
         return super().matmul(left, right)
 

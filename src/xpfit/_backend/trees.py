@@ -5,6 +5,7 @@ The branches are tuples, named tuples and `Node`s. Anything else is a leaf.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -18,7 +19,19 @@ class Node:
     __match_args__: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
-        register_pytree(Pytree(cls, lambda node: (_branches(node), None), lambda _, own: cls(*own)))
+        register_pytree(Pytree(cls, _flatten, functools.partial(_unflatten, cls)))
+
+
+def _flatten(node: Node) -> tuple[list[Any], Any]:
+    """Whole numbers and text are sizes and settings, which a tracer must leave as they are."""
+    fields = _branches(node)
+    static = tuple([one if isinstance(one, (int, str)) else None for one in fields])
+    return [one for one, fixed in zip(fields, static, strict=True) if fixed is None], static
+
+
+def _unflatten(kind: type, static: Any, others: Any) -> Any:
+    remaining = iter(others)
+    return kind(*[next(remaining) if one is None else one for one in static])
 
 
 def _branches(tree: Any) -> Any:

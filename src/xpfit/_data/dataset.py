@@ -16,7 +16,7 @@ from xpfit._data.coordinates import Coordinates
 from xpfit._data.source import Block, Dims, Source
 from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix, RowRange, Rows, select_rows
-from xpfit._matrix.standardized import Standardized, StandardizedIntegers
+from xpfit._matrix.centred import Centred, CentredIntegers
 from xpfit._matrix.subsets import RowSubset
 from xpfit._types import Array, Merge, Operand, Shape, T, given
 
@@ -104,14 +104,14 @@ class Dataset(Source):
     def apply(self, change: Callable[[Dataset], Dataset]) -> Self:
         return change(self)  # type: ignore[return-value]
 
-    def standardized(self, coordinates: Coordinates) -> Dataset:
+    def in_coordinates(self, coordinates: Coordinates) -> Dataset:
         x_scale, y_scale, x_shift, y_shift, _ = coordinates
         X, y = self.X, self.y
         if x_scale is not None or x_shift is not None:
-            X = Standardized(X, x_scale, x_shift)
+            X = Centred(X, x_scale, x_shift)
         if y is not None and (y_scale is not None or y_shift is not None):
-            is_long = y.dtype == self.backend.index_dtype and self.precision.is_upcast
-            y = (StandardizedIntegers if is_long else Standardized)(y, y_scale, y_shift)
+            is_long = y.dtype == self.backend.index_dtype and self.precision.is_widest
+            y = (CentredIntegers if is_long else Centred)(y, y_scale, y_shift)
         return Dataset(self.precision, X, y, self.weights, self.in_one_block)
 
     def targets_alone(self) -> Dataset:
@@ -148,7 +148,7 @@ class Dataset(Source):
         present = self.subset(self.backend.from_host(np.flatnonzero(self.present_rows())))
         return replace(present, weights=given(present.weights)._replace(has_zeros=False))
 
-    def sample(self, n_rows: int) -> Dataset:
+    def subsample(self, n_rows: int) -> Dataset:
         if self.dims.n_rows <= n_rows:
             return self
         return self.subset(self.backend.arange(n_rows) * (self.dims.n_rows // n_rows))

@@ -121,8 +121,8 @@ class Chunks(Source):
     def parts(self) -> Iterator[Dataset]:
         return map(self._changed, self.pieces)
 
-    def sample(self, n_rows: int) -> Dataset:
-        return self._changed(self.pieces.first).sample(n_rows)
+    def subsample(self, n_rows: int) -> Dataset:
+        return self._changed(self.pieces.first).subsample(n_rows)
 
     def apply(self, change: Callable[[Dataset], Dataset]) -> Self:
         return replace(self, template=change(self.template), changes=(*self.changes, change))

@@ -22,6 +22,7 @@ from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_fra
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix
+from xpfit._matrix.base import check_kind
 from xpfit._matrix.frame import Frame, matrix_of
 from xpfit._types import Array, Shape, given
 
@@ -90,7 +91,7 @@ def _read_matrix(
 ) -> tuple[DesignMatrix, Columns | None]:
     """The inputs, and their columns if they are a frame's."""
     if type(X) is not np.ndarray and isinstance(X, DesignMatrix):
-        return X, None
+        return check_kind(backend, X), None
     if backend is HOST and is_frame(X):
         columns = read_frame(X, "X", None if known is None else known.schema)
         return matrix_of(columns), columns
@@ -180,7 +181,7 @@ def _with_features(
 def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
     """In the arithmetic that it needs, and with plain functions called now if that is better."""
     is_small = data.dims.is_small
-    if not data.precision.is_upcast and (is_small or _has_long_integers(data)):
+    if not data.precision.is_widest and (is_small or _has_long_integers(data)):
         data = data.upcast()
     functions = [term for term in spec.terms if isinstance(term, Function)]
     if functions and (is_small or any(term.live for term in functions)):

@@ -134,19 +134,19 @@ class Source(Node, ABC):
             state = part.fold(step, state)
         return state
 
-    def sample(self, n_rows: int) -> Dataset:
+    def subsample(self, n_rows: int) -> Dataset:
         """At most so many rows, from all over the first part. They may guess, but never decide."""
-        return next(self.parts()).sample(n_rows)
+        return next(self.parts()).subsample(n_rows)
 
     def in_coordinates(self, coordinates: Coordinates) -> Self:
-        return self.apply(lambda part: part.standardized(coordinates))
+        return self.apply(lambda part: part.in_coordinates(coordinates))
 
     def with_precision(self, precision: Precision) -> Self:
         return self.apply(lambda part: replace(part, precision=precision))
 
     def upcast(self) -> Self:
         precision = self.meta.precision
-        return self if precision.is_upcast else self.with_precision(precision.upcast())
+        return self if precision.is_widest else self.with_precision(precision.upcast())
 
     def without_targets(self) -> Self:
         return self.apply(lambda part: replace(part, y=None))

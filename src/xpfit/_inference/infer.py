@@ -23,7 +23,6 @@ from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
 from xpfit._model.observations import Observations, RowOptions, observe
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.base import Outcome
 from xpfit._solvers.exact import normal
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units
@@ -102,7 +101,7 @@ def infer(
         found = normal.estimate(problem, problem.determined)
         params = found.iterate.params
         whitening = whiten(problem, found.factorization)
-        outcome = Outcome(*in_users_units(problem, found.solution()), Penalty())
+        outcome = in_users_units(problem, found.solution(), Penalty())
         fit = assemble(observed, outcome)
 
         n_samples = int(fit.nobs)  # type: ignore[arg-type]
@@ -112,7 +111,7 @@ def infer(
         covariance = Covariance(variance, None, None, n_samples, n_samples - rank)
         each_row = None
         if needs_rows:
-            rows = observed.sample.dataset.upcast().standardized(problem.coordinates)
+            rows = observed.sample.dataset.upcast().in_coordinates(problem.coordinates)
             model = meat.Fitted(rows, params, whitening, observed.sample.intercept)
             if cov_type != "nonrobust":
                 covariance = robust(model, covariance, cov_type, groups, maxlags)

@@ -162,7 +162,7 @@ class Inference(Generic[A]):
             if sample_weight is not None:
                 check_indexes(X=X, sample_weight=sample_weight)
                 noise = noise * (mean_weight / _read_new_weights(data, sample_weight))
-            variances = data.upcast().standardized(coordinates).map(variance)
+            variances = data.upcast().in_coordinates(coordinates).map(variance)
             half = backend.cast(
                 quantile * backend.xp.sqrt(variances + noise) * coordinates.y_unit, values.dtype
             )

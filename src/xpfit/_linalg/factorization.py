@@ -2,9 +2,13 @@
 
 Cholesky, QR and the SVD all end in a root W with W·Wᵀ = H⁻¹, or its pseudo-inverse.
 
-The condition is that of H with a unit diagonal, so the units of the columns do not matter. It is
-estimated by the sum of the variance inflation factors Hⱼⱼ·(H⁻¹)ⱼⱼ. That sum is the trace of the
-scaled inverse, so it is at least one over the least eigenvalue, however that direction is spread.
+The `condition` is an estimate for H with a unit diagonal, so the units of the columns do not matter:
+
+    condition = 2 + Σⱼ (VIFⱼ − 1),    with the variance inflation factors VIFⱼ = Hⱼⱼ·(H⁻¹)ⱼⱼ.
+
+Their sum is the trace of the scaled inverse, so it grows as one over the least eigenvalue, however
+that direction is spread. Orthogonal columns add nothing, however many there are. Like the usual
+condition number of H, it is the square of that of the columns, and times eps it is a relative error.
 """
 
 from __future__ import annotations
@@ -28,10 +32,10 @@ class Factorization(NamedTuple):
     #: These are (..., 1, 1).
     rank: Array
     condition: Array
-    #: The relative error of a solve, and so the share of its error that survives a refinement.
+    #: The relative error of a solve, not squared. It is also the share that survives a refinement.
     error: Array
-    #: If a batch of matrices shares the root, the inverse of each is W·diag(spectrum)·Wᵀ.
-    spectrum: Array | None = None
+    #: Filter factors: if a batch of matrices shares the root, the inverse of each is W·diag(filters)·Wᵀ.
+    filters: Array | None = None
 
     @property
     def is_trusted(self) -> Array:
@@ -41,7 +45,7 @@ class Factorization(NamedTuple):
     def half_solve(self, backend: Backend, right: Array) -> Array:
         """The coordinates of H⁻¹·right among the columns of the root."""
         along = backend.products.matmul(self.root.mT, right)
-        return along if self.spectrum is None else self.spectrum * along
+        return along if self.filters is None else self.filters * along
 
     def solve(self, backend: Backend, right: Array) -> Array:
         return backend.products.matmul(self.root, self.half_solve(backend, right))

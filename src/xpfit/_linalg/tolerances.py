@@ -38,7 +38,7 @@ class Precision(NamedTuple):
         return "float32" if self.result == self.backend.xp.float32 else "float64"
 
     @property
-    def is_upcast(self) -> bool:
+    def is_widest(self) -> bool:
         """Whether the device has no wider arithmetic."""
         return bool(self.working == self.backend.accum_dtype)
 
@@ -50,7 +50,7 @@ class Precision(NamedTuple):
     def rounded(self, values: Array) -> Array:
         """The nearest that the working dtype holds, still in the accumulation dtype."""
         backend = self.backend
-        return values if self.is_upcast else backend.upcast(backend.cast(values, self.working))
+        return values if self.is_widest else backend.upcast(backend.cast(values, self.working))
 
     def upcast(self) -> Precision:
         return Precision(self.backend, self.result, self.backend.accum_dtype, self.goal)

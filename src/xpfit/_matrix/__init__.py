@@ -2,6 +2,6 @@
 
 from __future__ import annotations
 
-from xpfit._matrix.base import Dense, DesignMatrix, RowRange, Rows, select_rows
+from xpfit._matrix.base import Dense, DesignMatrix, RowRange, Rows, row_indices, select_rows
 
-__all__ = ["Dense", "DesignMatrix", "RowRange", "Rows", "select_rows"]
+__all__ = ["Dense", "DesignMatrix", "RowRange", "Rows", "row_indices", "select_rows"]

@@ -1,17 +1,21 @@
 """What the rest of xpfit may ask of a design matrix X, (..., n, d), and its plain dense form.
 
 X is only ever read a block of rows at a time. A block is a design matrix too, and the products are
-taken of blocks. So a new kind needs only `shape`, `dtype` and `row_block`, and may give a `Dense`
-block. A kind with structure gives blocks of its own, and overrides what it can do faster.
+taken of blocks. So a new kind needs only `shape`, `dtype` and a `row_block` that gives a `Dense`.
+
+A kind with structure gives blocks of its own kind instead. It must then override `to_dense`, and may
+override any product. Each block first goes through `astype` and, with an intercept, `centred`. Both
+make it dense unless they are overridden too, and so do rows of weight zero.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, NamedTuple
 
 from xpfit._backend import Backend, Node, is_array, leaves
+from xpfit._inputs.arrays import result_dtype
 from xpfit._linalg.tolerances import Precision
 from xpfit._types import Array, DType, Index, Operand, Shape
 
@@ -21,12 +25,17 @@ class RowRange(NamedTuple):
     length: int
 
 
-#: Consecutive rows, or those at a vector of positions.
+#: Consecutive rows, or those at a vector of positions. A kind must take both, and under JAX even
+#: `start` may be traced, so read them through `select_rows` or `row_indices`.
 Rows = RowRange | Array
 
 
+def row_indices(backend: Backend, rows: Rows) -> Array:
+    return backend.arange(rows.length) + rows.start if isinstance(rows, RowRange) else rows
+
+
 def select_rows(backend: Backend, array: Array, rows: Rows) -> Array:
-    """Of a plain matrix. A range is a view, where the library has views."""
+    """Of an array with at least two axes. A range is a view, where the library has views."""
     if not isinstance(rows, RowRange):
         return backend.take_rows(array, rows)
     return array if rows.length == array.shape[-2] else backend.slice_rows(array, *rows)
@@ -42,7 +51,7 @@ class DesignMatrix(Node, ABC):
     @property
     @abstractmethod
     def dtype(self) -> DType:
-        """The type that it is stored in, which decides that of the results."""
+        """The type of its entries. Results are float32 for that or less, and else float64."""
 
     @abstractmethod
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
@@ -67,7 +76,12 @@ class DesignMatrix(Node, ABC):
 
     def to_dense(self, backend: Backend) -> Array:
         everything = RowRange(0, self.shape[-2])
-        return self.row_block(backend, everything, self.dtype).to_dense(backend)
+        block = self.row_block(backend, everything, result_dtype(backend, self))
+        if type(block) is type(self):
+            raise TypeError(
+                f"{type(self).__name__} gives blocks of its own kind, so it needs to_dense."
+            )
+        return block.to_dense(backend)
 
     def matvec(self, backend: Backend, coef: Array) -> Array:
         """X·coef."""
@@ -97,13 +111,24 @@ class DesignMatrix(Node, ABC):
     def astype(self, backend: Backend, dtype: DType) -> DesignMatrix:
         return self if self.dtype == dtype else Dense(backend.cast(self.to_dense(backend), dtype))
 
-    def standardized(
-        self, backend: Backend, scale: Array | None, shift: Array | None
-    ) -> DesignMatrix:
+    def centred(self, backend: Backend, scale: Array | None, shift: Array | None) -> DesignMatrix:
         """X / scale − shift, in its own type. Centring before a product keeps its digits."""
         x = self.to_dense(backend)
         x = x if scale is None else x / backend.cast(scale, x.dtype)
         return Dense(x if shift is None else backend.minus_row(x, backend.cast(shift, x.dtype)))
+
+
+def check_kind(backend: Backend, X: DesignMatrix) -> DesignMatrix:
+    """One that is passed as X is tried on a row, so that a mistake in it is named."""
+    name, wanted = type(X).__name__, (*X.shape[:-2], min(1, X.shape[-2]), X.shape[-1])
+    if not is_dataclass(X):
+        raise TypeError(f"{name} must be a dataclass, with its arrays as fields.")
+    block = X.row_block(backend, backend.arange(wanted[-2]), result_dtype(backend, X))
+    if not isinstance(block, DesignMatrix):
+        raise TypeError(f"{name}.row_block must give a DesignMatrix. Wrap an array in Dense.")
+    if tuple(block.shape) != wanted:
+        raise ValueError(f"{name}.row_block gave shape {tuple(block.shape)} in place of {wanted}.")
+    return X
 
 
 @dataclass(frozen=True)

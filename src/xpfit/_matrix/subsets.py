@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xpfit._backend import Backend, batch_shape
 from xpfit._linalg.tolerances import Precision
-from xpfit._matrix.base import DesignMatrix, RowRange, Rows
+from xpfit._matrix.base import DesignMatrix, RowRange, Rows, row_indices
 from xpfit._types import Array, DType, Operand, Shape
 
 
@@ -50,8 +50,7 @@ class RowSubset(Wrapper):
         own = self.rows
         if isinstance(own, RowRange) and isinstance(rows, RowRange):
             return RowRange(own.start + rows.start, rows.length)
-        if isinstance(rows, RowRange):
-            rows = rows.start + backend.arange(rows.length)
+        rows = row_indices(backend, rows)
         return rows + own.start if isinstance(own, RowRange) else backend.xp.take(own, rows)
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:

@@ -163,7 +163,7 @@ def read_stream(
         total = moments(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
-        return _summarised(total, intercept, None if solver.is_descent else X, missing)
+        return _summarised(total, intercept, X if solver.needs == "statistics" else None, missing)
     if isinstance(X, Moments):
         raise TypeError(
             f'{type(solver).__name__} needs the rows. Moments take solver="normal" or "batch".'

@@ -15,7 +15,7 @@ from xpfit._model.result import Fit
 from xpfit._objective.read import CoefLayout, read_penalty
 from xpfit._solvers.descent.preconditioner import Scaling
 from xpfit._solvers.descent.stochastic import longest_row
-from xpfit._stats.statistics import column_moments
+from xpfit._stats.statistics import feature_moments
 from xpfit._stats.summary import Scatter, Summary, merge
 from xpfit._types import Array
 
@@ -51,7 +51,7 @@ def take_in(
     with backend.full_precision():
         observed = read_rows(backend, X, y, weights, options)
         data = backend.detach(observed.sample.dataset)
-        mean, variance, _ = column_moments(data, observed.sample.spec)
+        mean, variance, _ = feature_moments(data, observed.sample.spec)
     seen = Seen(data.count() * data.mean_weight(), mean, variance)
     if before is None:
         return observed, seen
@@ -95,7 +95,7 @@ def _safe_rate(observed: Observations, scaling: Scaling, l2: Any) -> float:
     rows = (
         backend.detach(observed.sample.dataset)
         .upcast()
-        .standardized(Coordinates(x_shift=scaling.mean))
+        .in_coordinates(Coordinates(x_shift=scaling.mean))
     )
     with backend.full_precision():
         longest = float(longest_row(rows, preconditioner, intercept=True)[0, 0])

@@ -123,7 +123,7 @@ def _check_narrowing(data: Dataset, given_model: Model, model: Model) -> None:
 def anchored(data: Dataset, model: Model) -> tuple[Dataset, Params]:
     """The rows and the model, both about its anchor if it has one."""
     shift, params = about_anchor(data.precision, model)
-    return data if shift is None else data.standardized(Coordinates(x_shift=shift)), params
+    return data if shift is None else data.in_coordinates(Coordinates(x_shift=shift)), params
 
 
 def about_anchor(precision: Precision, model: Model) -> tuple[Array | None, Params]:

@@ -111,13 +111,14 @@ class Fit(Generic[A]):
     def method(self) -> str | None:
         """A short name of the route that ran, such as "cholesky" or "qr + refinement".
 
-        A batched fit lists those of its problems. None if the fit was loaded from a file that does
-        not say, and for an exact fit while it is being traced, since values decide its route.
+        A batched fit lists those of its problems. It is None for a window that was not fitted, for
+        a file that does not say, and for an exact fit under a trace, where values decide the route.
         """
         codes = self._extras.method
         if codes is None or backend_of(codes).traced:
             return self._method
-        return ", ".join(METHODS[int(code)] for code in np.unique(backend_of(codes).to_host(codes)))
+        found = backend_of(codes).to_host(codes)
+        return ", ".join(name for code, name in enumerate(METHODS) if (found == code).any()) or None
 
     def predict(self, X: Any) -> Any:
         """The model's value at each row.

@@ -4,7 +4,9 @@ In the coordinates of the statistics, and with the intercept at its best, the co
 
     ½·var_y − coefᵀ·xy + ½·coefᵀ·gram·coef + penalty(coef).
 
-The Hessian of its smooth part is gram + diag(l2), which all targets share.
+Here gram, xy and var_y are covariances: weighted averages about the means. The Hessian of the smooth
+part is gram + diag(l2). All targets share it: where they would not, `_solvers/targets.py` has made
+them a batch of problems before a solver sees them.
 """
 
 from __future__ import annotations
@@ -27,7 +29,8 @@ from xpfit._stats.sample import factor_dims
 from xpfit._stats.statistics import Statistics
 from xpfit._types import Array, Operand, Shape, given
 
-#: In eps², the rounding of each residual, and of each of its products with the features.
+#: In eps², the rounding of each residual, and of its products with the features. The first is two
+#: subtractions. The second is a partial sum, whose 512 terms are a random walk of about 8 eps.
 _RESIDUAL_ROUNDING, _PRODUCT_ROUNDING = 2**2, 8**2
 
 
@@ -77,6 +80,11 @@ class Problem(NamedTuple):
         if self.data is None:
             return FactorOperator(self.backend, self.stats)
         return RowOperator(self.data, self.stats)
+
+    @property
+    def rows(self) -> Source:
+        """The data in the coordinates of the statistics, which a solution is in too."""
+        return given(self.data).in_coordinates(self.coordinates)
 
     @property
     def has_gram(self) -> bool:
@@ -135,6 +143,8 @@ class Problem(NamedTuple):
         return Params(coef, self.stats.mean_y - self.stats.mean_x @ coef)
 
     def solution(self, coef: Array) -> Solution:
+        if (shape := tuple(coef.shape[-2:])) != (wanted := tuple(self.stats.xy.shape[-2:])):
+            raise ValueError(f"coef must end in (features, targets), {wanted}, but has {shape}.")
         params = self.with_best_intercept(coef)
         return Solution(params, self.coordinates.intercept(params))
 
@@ -172,7 +182,7 @@ class Problem(NamedTuple):
     @property
     def rounds_features(self) -> bool:
         """Whether its features would be computed more accurately in the widest float."""
-        return self.data is not None and self.data.dims.is_computed and not self.precision.is_upcast
+        return self.data is not None and self.data.dims.is_computed and not self.precision.is_widest
 
     @property
     def has_cheap_passes(self) -> bool:

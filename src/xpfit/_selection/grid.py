@@ -28,10 +28,13 @@ _HEAVY_L2, _LIGHT_L2 = 100, 1e-6
 MOST_POINTS = 1_000_000
 
 
-def read_grid(sample: Sample, fixed: Penalty, l1_grid: Any, l2_grid: Any) -> Grid:
-    """Every l1 with every l2. A `fixed` strength takes the place of the grid of its kind."""
+def require_grid(l1_grid: Any, l2_grid: Any) -> None:
     if l1_grid is None and l2_grid is None:
         raise ValueError('Give the penalties to try: l1_grid or l2_grid, as "auto" or a sequence.')
+
+
+def read_grid(sample: Sample, fixed: Penalty, l1_grid: Any, l2_grid: Any) -> Grid:
+    """Every l1 with every l2. A `fixed` strength takes the place of the grid of its kind."""
     axes = [_read_axis(sample, fixed, "l1", l1_grid), _read_axis(sample, fixed, "l2", l2_grid)]
     counts = [axis.shape[0] for axis in axes]
     check_points(sample, math.prod(counts))

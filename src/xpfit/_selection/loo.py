@@ -101,12 +101,13 @@ class LeaveOneOut:
     def outcome(self, points: HostArray) -> Outcome:
         """The fits on all rows at these points, which are in rising order."""
         problem, backend = self._family.problem, self._data.backend
-        penalty, solution = take_problems(
-            backend, (self._penalty, self._unrefined), problem.batch, backend.from_host(points)
+        parts = self._penalty, problem.penalty, self._unrefined
+        users, scaled, solution = take_problems(
+            backend, parts, problem.batch, backend.from_host(points)
         )
         if solution is None or not backend.all(given(solution.converged)):
             solution = ridge_path.solve_bands(self._family, self._bands, points)
-        return Outcome(*in_users_units(problem._replace(penalty=penalty), solution), penalty)
+        return in_users_units(problem._replace(penalty=scaled), solution, users)
 
     def mean_errors(self, per_target: bool) -> Errors:
         each = (_average(self._data.backend, *part[1:], per_target) for part in self._parts())
@@ -184,14 +185,14 @@ def _ratios(
     centred: Array,
 ) -> tuple[Array, Array, Array]:
     """The errors and the shares of some rows, and which are too near leverage one to tell."""
-    backend, xp, data = problem.backend, problem.backend.xp, in_memory(problem.data)
-    block = data.standardized(problem.coordinates).block(rows)
+    backend, xp, data = problem.backend, problem.backend.xp, in_memory(problem.rows)
+    block = data.block(rows)
 
     def distances(factorization: Factorization) -> Array:
         along = block.X.matvec(backend, factorization.root)
         along -= problem.stats.mean_x @ factorization.root
         along *= along
-        return along @ _spectra(backend, factorization)
+        return along @ _filters(backend, factorization)
 
     each = [distances(one) for one in factorizations]
     room = each[0] if len(each) == 1 else xp.take(xp.concat(each, axis=-1), places, axis=-1)
@@ -212,11 +213,11 @@ def _ratios(
     return _in_users_units(problem, errors), shares, is_steep
 
 
-def _spectra(backend: Backend, factorization: Factorization) -> Array:
+def _filters(backend: Backend, factorization: Factorization) -> Array:
     """With a row for each column of the root, and a column for each point."""
-    spectra = given(factorization.spectrum)[:, :, 0].mT
-    shape = (factorization.root.shape[-1], spectra.shape[-1])
-    return spectra if spectra.shape[0] > 1 else backend.xp.broadcast_to(spectra, shape)
+    filters = given(factorization.filters)[:, :, 0].mT
+    shape = (factorization.root.shape[-1], filters.shape[-1])
+    return filters if filters.shape[0] > 1 else backend.xp.broadcast_to(filters, shape)
 
 
 @kernel
@@ -232,7 +233,7 @@ def _from_duals(
         root, span = system.factorization.root, system.span
         factorization = system.factorization._replace(root=root - centring @ (centring.mT @ root))
         top = factorization.solve(backend, z)
-        bottom = (factorization.root**2 @ _spectra(backend, factorization)).mT[:, :, None]
+        bottom = (factorization.root**2 @ _filters(backend, factorization)).mT[:, :, None]
         if span is not None:  # outside its span, as between equal rows, the inverse is 1 / λ
             outside = 1 - backend.sum(span * span, -1) - centring * centring
             matters = outside > surely_rounding(backend.accum_eps)

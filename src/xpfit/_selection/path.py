@@ -14,7 +14,7 @@ from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
 from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
 from xpfit._selection.folds import with_summary_if_repaid
-from xpfit._selection.grid import grid_arrays, read_grid
+from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._solvers.path import solve_path
 from xpfit._solvers.select import select
 from xpfit._types import A
@@ -117,6 +117,7 @@ def path(
     array([[0., 0.],
            [1., 0.]])
     """
+    require_grid(l1_grid, l2_grid)
     X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
     options = RowOptions(features, fit_intercept, missing, progress)
     live = (l1, l2, l1_grid, l2_grid)

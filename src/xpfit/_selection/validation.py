@@ -23,7 +23,7 @@ from xpfit._model.scoring import mean_squares
 from xpfit._objective.penalty import Grid
 from xpfit._progress import track
 from xpfit._selection.folds import Folds, is_list_of_splits
-from xpfit._selection.grid import grid_arrays, read_grid
+from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._selection.loo import LeaveOneOut, for_leverages
 from xpfit._solvers.base import Outcome, across_targets
 from xpfit._solvers.path import solve_path
@@ -149,6 +149,7 @@ def cross_validate(
     >>> search.best.coef.round(3)
     array([1.029])
     """
+    require_grid(l1_grid, l2_grid)
     folds = list(folds) if isinstance(folds, Iterator) else folds
     labels = folds if groups is None and not is_list_of_splits(folds) else groups
     options = RowOptions(features, fit_intercept, missing, progress)

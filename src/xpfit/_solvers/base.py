@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 
 from xpfit._backend import Backend, map_arrays
 from xpfit._backend.batches import broadcast_batch, count_per_block, map_problems
+from xpfit._inputs.options import check_choice
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._types import Array, Shape, given
@@ -15,6 +16,8 @@ from xpfit._types import Array, Shape, given
 #: The exact methods. Their codes are arrays, since values decide which one runs, even under a trace.
 _EXACT = ("cholesky", "qr", "dual cholesky", "dual qr", "active set")
 METHODS = tuple(name + suffix for name in _EXACT for suffix in ("", " + refinement"))
+#: The code of a problem that was not solved.
+NO_METHOD = -1.0
 
 
 def method_code(backend: Backend, name: str) -> Array:
@@ -28,14 +31,25 @@ def with_refinement(code: Array) -> Array:
 class Solver(ABC):
     """A base for a way to minimise the cost, which `fit` then takes as its `solver`.
 
-    A subclass gets weights, terms, scaling, several targets, chunks and derivatives for free.
+    A subclass has `solve(problem, progress)`, which finds coef of shape (..., d, k) and returns
+    `problem.solution(coef)`. `progress` is that argument of `fit`. Weights, terms, the intercept,
+    units, chunks and derivatives are taken care of, so the cost that is left for each target is
+
+        ½·coefᵀ·hessian·coef − coefᵀ·xy
+
+    Arrays are of the library `problem.backend.xp`, in coordinates of xpfit's choice.
 
     Attributes
     ----------
     needs
-        What `solve` reads. "statistics" is `problem.stats` and `problem.hessian`, which any data has.
-        "products" is `problem.operator`, and builds no d × d matrix. "rows" is `problem.data`, which
-        `Moments` and generators cannot give.
+        What `solve` reads:
+
+        - "statistics": `problem.hessian`, (..., d, d), which is the covariances of the features plus
+          l2 on the diagonal, and `problem.stats.xy`, their covariances with the targets.
+        - "products", which build no d × d matrix: `problem.operator.matvec(coef)` and `rmatvec(values)`
+          of a matrix Z with hessian = ZᵀZ + diag(`problem.penalty.l2`). That l2 is (..., d, 1) or None.
+        - "rows": `problem.rows`, whose `reduce` and `parts` give blocks of x, y and weights. They are
+          near their means, which are `problem.stats.mean_x` and `mean_y`. `Moments` have none.
 
     Examples
     --------
@@ -53,6 +67,9 @@ class Solver(ABC):
     is_descent: ClassVar[bool] = False
     #: Whether it takes l1 and `positive`. Any solver must take l2.
     takes_l1: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        check_choice(f"{cls.__name__}.needs", cls.needs, ("statistics", "products", "rows"))
 
     @abstractmethod
     def solve(self, problem: Problem, progress: bool | None) -> Solution:

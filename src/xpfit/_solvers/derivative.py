@@ -75,14 +75,14 @@ def _wide_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
 
     def solve_with(root: Array, scale: Array, right: Array) -> Array:
         values = operator.matvec(scale * scale * right)
-        return scale * scale * (right - operator.rmatvec(root @ (root.mT @ values), False))
+        return scale * scale * (right - operator.rmatvec(root @ (root.mT @ values)))
 
     # Steps shrink every error, unless the Hessian has a null space for some of it to stay in.
     root, scale, lengths = system.factorization.root, system.scale, xp.sqrt(problem.diagonal)
     error = backend.safe_divide(start_vector(backend, problem.dims.n_features), lengths)
     error = error * backend.upcast(scale > 0)
     for _ in range(_NEWTON_STEPS):
-        product = operator.rmatvec(operator.matvec(error), False)
+        product = operator.rmatvec(operator.matvec(error))
         error = error - solve_with(root, scale, problem.penalty.plus_l2_gradient(product, error))
     unique = backend.sum((error * lengths) ** 2) < damping
     root, scale = xp.where(unique, root, 0.0), xp.where(unique, scale, 0.0)

@@ -52,8 +52,11 @@ def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Out
         ]
         joined = map_arrays(lambda *arrays: backend.xp.concat(arrays, axis=1), *parts)
         solution = targets.together(backend, joined)
-    outcome = in_users_units(problem._replace(penalty=Penalty()), solution)
-    return Outcome(*outcome, grid._replace(pattern=users_pattern).stacked(backend, n_axes))
+    scaled, users = [
+        grid._replace(pattern=pattern).stacked(backend, n_axes)
+        for pattern in (problem.penalty, users_pattern)
+    ]
+    return in_users_units(problem._replace(penalty=scaled), solution, users)
 
 
 def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | None) -> Solution:

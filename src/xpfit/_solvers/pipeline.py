@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from xpfit._backend import batch_shape, kernel, map_arrays
+from xpfit._backend import Backend, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Params
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
@@ -16,7 +16,7 @@ from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.select import Route, select
 from xpfit._stats.sample import Sample
 from xpfit._stats.statistics import Statistics
-from xpfit._types import Array
+from xpfit._types import Array, given
 
 
 def minimise(
@@ -44,8 +44,8 @@ def minimise(
     # A given recurrence is right as it is, whatever its terms.
     doubts = None if solver.is_unrolled else check_terms(problem, sample.spec, solver.is_descent)
     solution = _solve(solver, problem, progress)
-    if solution.method is None:
-        solution = solution._replace(method=type(solver).__name__)
+    if getattr(solution, "method", None) is None:
+        solution = _vetted(backend, solver, solution)
     if is_implicit:
         twin, users_penalty = scale_problem(live, problem.stats, live_penalty)
         fixed = solution.params, solution.intercept
@@ -53,7 +53,7 @@ def minimise(
         solution = solution._replace(params=params, intercept=intercept)
     if doubts is not None:
         solution = doubts.applied_to(backend, solution)
-    return Outcome(*in_users_units(problem, solution), users_penalty)
+    return in_users_units(problem, solution, users_penalty)
 
 
 def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
@@ -63,6 +63,18 @@ def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
     if batch_shape(problem.penalty.l1, problem.penalty.l2) and not problem.dims.batch:
         return solver.solve_batch(problem, progress)
     return solver.solve(problem, progress)
+
+
+def _vetted(backend: Backend, solver: Solver, solution: Solution) -> Solution:
+    """From a user's solver, which names no method."""
+    name = type(solver).__name__
+    if not isinstance(solution, Solution):
+        raise TypeError(f"{name}.solve must return problem.solution(coef).")
+    is_finite = backend.all_per_problem(backend.xp.isfinite(solution.params.coef))
+    if not backend.traced and not backend.all(is_finite):
+        raise ValueError(f"{name}.solve gave coefficients that are not finite.")
+    converged = is_finite if solution.converged is None else solution.converged
+    return solution._replace(converged=converged, method=name)
 
 
 def _follow(live: Problem, minimum: tuple[Params, Array]) -> tuple[Params, Array]:
@@ -91,7 +103,7 @@ def scale_problem(
         scaled = penalty.times(1 / x_unit)
     if is_scaled:
         scaled = scaled._replace(l1=None if scaled.l1 is None else scaled.l1 / y_unit)
-        # Past this, a coefficient is zero to all digits either way.
+        # Past this the data has no say, and `in_users_units` makes up for what is cut from l2.
         limit = float(backend.xp.finfo(backend.accum_dtype).max) ** 0.5
         scaled = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), scaled)
     if start is not None:
@@ -105,46 +117,51 @@ def _deviations(problem: Problem) -> Array:
     is_live = problem.data is not None and problem.data.meta.in_one_block
     at_hand = problem.stats.intercept and not is_live
     stats = problem.stats if at_hand else problem.operator.centred_statistics()
-    return stats.deviations(problem.backend)
+    return stats.std(problem.backend)
 
 
 @kernel
-def in_users_units(problem: Problem, solution: Solution) -> tuple[Solution, Array | None]:
-    """The solution, and the point that its centred intercept refers to."""
+def in_users_units(problem: Problem, solution: Solution, users_penalty: Penalty) -> Outcome:
     coordinates, precision = problem.coordinates, problem.precision
     (coef, centred), intercept = solution.params, solution.intercept
     origin = coordinates.x_shift
     centred = centred if coordinates.y_shift is None else centred + coordinates.y_shift
     if coordinates.x_scale is None and precision.working == precision.result:
-        return Solution(Params(coef, centred), *solution[1:]), origin
+        return Outcome(Solution(Params(coef, centred), *solution[1:]), origin, users_penalty)
 
-    y_unit = coordinates.y_unit
-    parts = coef * y_unit / coordinates.x_unit, centred * y_unit, intercept * y_unit
-    if origin is not None and coordinates.x_scale is not None:
-        origin = origin * coordinates.x_scale
-    sound = _is_representable(problem, coef, parts[0], parts[2])
-    coef, centred, intercept = [problem.backend.xp.where(sound, part, math.nan) for part in parts]
+    if coordinates.x_scale is not None:
+        coef = _unscaled(problem, coef, users_penalty.l2)
+        centred, intercept = centred * coordinates.y_unit, intercept * coordinates.y_unit
+        origin = None if origin is None else origin * coordinates.x_scale
+    sound = _is_representable(problem, solution.params.coef, coef, intercept)
+    parts = [problem.backend.xp.where(sound, part, math.nan) for part in (coef, centred, intercept)]
     converged = sound if solution.converged is None else solution.converged & sound
-    solution = Solution(Params(coef, centred), intercept, *solution[2:])
-    return solution._replace(converged=converged), origin
+    solution = solution._replace(params=Params(*parts[:2]), intercept=parts[2], converged=converged)
+    return Outcome(solution, origin, users_penalty)
+
+
+def _unscaled(problem: Problem, coef: Array, users_l2: Array | None) -> Array:
+    """Where l2 was cut to stay in range, it still dwarfed the data, so coef goes as one over it."""
+    xp, x_unit, y_unit = problem.backend.xp, problem.coordinates.x_unit, problem.coordinates.y_unit
+    if users_l2 is None:
+        return coef * y_unit / x_unit
+    l2 = given(problem.penalty.l2)
+    was_cut = l2 * x_unit * x_unit < users_l2 / 2
+    restored = (
+        xp.where(was_cut, coef * l2, 0.0) * y_unit * (x_unit / xp.where(was_cut, users_l2, 1.0))
+    )
+    return xp.where(was_cut, restored, coef * y_unit / x_unit)
 
 
 def _is_representable(problem: Problem, scaled_coef: Array, coef: Array, intercept: Array) -> Array:
     """Under a trace nothing was raised on bad values, and a result may be beyond its type's range."""
-    backend, xp, precision = problem.backend, problem.backend.xp, problem.precision
-    stats = problem.stats
+    backend, xp, (precision, stats, penalty, *_) = problem.backend, problem.backend.xp, problem
     coef, intercept = [backend.cast(part, precision.result) for part in (coef, intercept)]
+    # A term may underflow if it is only a rounding of the others, or of y's mean.
     squares = scaled_coef * scaled_coef * stats.var_x
-    matters = squares > precision.eps**2 * backend.sum(squares)
+    matters = squares > precision.eps**2 * (backend.sum(squares) + stats.coordinates.y_origin**2)
     vanished = matters & (xp.abs(coef) < xp.finfo(precision.result).smallest_normal)
     sound = backend.all_per_problem(~vanished)
-    for array in (
-        stats.var_x,
-        stats.var_y,
-        problem.penalty.l1,
-        problem.penalty.l2,
-        coef,
-        intercept,
-    ):
+    for array in (stats.var_x, stats.var_y, penalty.l1, penalty.l2, coef, intercept):
         sound = sound if array is None else sound & backend.all_per_problem(xp.isfinite(array))
     return sound

@@ -1,7 +1,7 @@
 """The choice of a route. Every choice among methods by shape and size is made here.
 
-Size decides only the speed: each route is held to the same accuracy. Within a route, values decide
-how much care is taken, as in `exact/normal.py`.
+Size decides only the speed: each route keeps the promised accuracy. Within a route, values decide how
+much care is taken, and a dataset that `is_small` gets more than is promised, since it costs so little.
 
     penalty        shape          solver            reads
     none or l2     tall           NormalEquations   the Gram matrix

@@ -17,7 +17,8 @@ from xpfit._types import Array, Operand
 
 #: Over more rows than this, the rounding of products with noise starts to average out.
 _AVERAGING_ROWS = 256
-#: The residual variance enters standard errors, not coef, so it may err by this many tolerances.
+#: The residual variance enters only standard errors, so it may err by this many tolerances: 5e-12
+#: in float64. Asking for one would cost a pass for any fit whose R² is above 0.998.
 _RESIDUAL_LENIENCY = 25
 
 
@@ -30,7 +31,7 @@ def gram_rounding(
 ) -> Rounding:
     """Of the Gram matrix plus a penalty, with this diagonal."""
     squares = diagonal.mT + stats.mean_x * stats.mean_x
-    rounds_features = is_computed and not precision.is_upcast
+    rounds_features = is_computed and not precision.is_widest
     return Rounding(sums_eps(precision, stats), squares, stats.noise, rounds_features)
 
 
@@ -42,7 +43,9 @@ def error_scale(
     coef: Array,
     free: Array | None,
 ) -> Array:
-    """A share of this is at most that share of the standardised coefficients, and of coef.
+    """The size s for which error ≤ tolerance²·s keeps the tolerance, in both kinds of units:
+
+        s = min(Σⱼ Hⱼⱼ·coefⱼ², ‖coef‖² / maxⱼ exposureⱼ),    with coef in the user's units.
 
     `diagonal` is the Hessian's, and `variance` the part of it that has rounded. Only the
     coefficients that are `free` can err; None stands for all.

@@ -91,10 +91,10 @@ class FactorOperator(NamedTuple):
     def matvec(self, coef: Array) -> Array:
         return self.backend.products.matmul(self._factor.r, coef)
 
-    def residuals(self, coef: Array, precisely: bool) -> Array:
+    def residuals(self, coef: Array, precisely: bool = False) -> Array:
         return self._factor.misses(self.backend, coef)
 
-    def rmatvec(self, values: Array, precisely: bool) -> Array:
+    def rmatvec(self, values: Array, precisely: bool = False) -> Array:
         return self.backend.products.crossprod(self._factor.r, values)
 
     def outer_gram(self, scale: Array) -> Array:

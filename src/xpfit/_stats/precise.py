@@ -66,13 +66,13 @@ def residuals(data: Dataset, stats: Statistics, params: Params) -> Array:
         high, low = splitter.residuals(block, x, coef, params.centred_intercept)
         return high + low
 
-    return data.standardized(splitter.coordinates).map(of_block)
+    return data.in_coordinates(splitter.coordinates).map(of_block)
 
 
 def rmatvec(data: Dataset, stats: Statistics, values: Array) -> Array:
     """The centred features, transposed, times `values`, (..., n, k)."""
     backend, splitter = data.backend, _Splitter.of(data, stats)
-    rows = data.without_targets().standardized(splitter.coordinates)
+    rows = data.without_targets().in_coordinates(splitter.coordinates)
     head, tail = split_columns(backend, values, max(data.dims.n_rows, data.dims.n_features))
 
     def sums(start: Index, count: int) -> tuple[Array, ...]:

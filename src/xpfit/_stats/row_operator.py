@@ -109,12 +109,12 @@ class RowOperator(NamedTuple):
         return self.stats.intercept
 
     def centred_rows(self) -> CentredRows:
-        rows = in_memory(self.data).standardized(self.stats.coordinates)
+        rows = in_memory(self.data).in_coordinates(self.stats.coordinates)
         return centred_rows(rows, self.stats.intercept)
 
     def targets(self) -> Array:
         """z."""
-        rows = in_memory(self.data).standardized(self.stats.coordinates)
+        rows = in_memory(self.data).in_coordinates(self.stats.coordinates)
         y = self.backend.upcast(rows.targets_alone().block().x)
         return self.root_weights * (y - self.stats.mean_y)
 
@@ -124,19 +124,19 @@ class RowOperator(NamedTuple):
         values = in_memory(self._features(None)).map(lambda block: block.predict(params))
         return self.root_weights * self.backend.upcast(values)
 
-    def residuals(self, coef: Array, precisely: bool) -> Array:
+    def residuals(self, coef: Array, precisely: bool = False) -> Array:
         """Z·coef − z."""
         data, stats, roots = in_memory(self.data), self.stats, self.root_weights
         params = Params(coef, stats.mean_y - stats.mean_x @ coef)
         if precisely and precise.needs_splitting(data):
             values = roots * precise.residuals(data, stats, params)
         else:
-            rows = (data.upcast() if precisely else data).standardized(stats.coordinates)
+            rows = (data.upcast() if precisely else data).in_coordinates(stats.coordinates)
             values = roots * self.backend.upcast(rows.map(lambda block: block.residuals(params)))
         # The intercept was only as accurate as the means.
         return values - roots * (roots.mT @ values) if precisely and stats.intercept else values
 
-    def rmatvec(self, values: Array, precisely: bool) -> Array:
+    def rmatvec(self, values: Array, precisely: bool = False) -> Array:
         """Zᵀ·values."""
         backend, values = self.backend, self.root_weights * values
         if precisely and precise.needs_splitting(self.data):

@@ -2,6 +2,7 @@
 
 The sums are taken about a guess at the means from a few pilot rows. If the result shows that the
 guess was far off, or that squares came near the ends of the type's range, the pass is made again.
+A small or a weighted dataset takes its true means first, in a light pass of its own.
 """
 
 from __future__ import annotations
@@ -56,8 +57,8 @@ class Statistics(NamedTuple):
     def intercept(self) -> bool:
         return self.coordinates.x_shift is not None
 
-    def deviations(self, backend: Backend) -> Array:
-        """The population deviation of each feature, or one of the user's units if it is constant."""
+    def std(self, backend: Backend) -> Array:
+        """Each feature's population standard deviation, or one of the user's units if it is constant."""
         xp, varies = backend.xp, self.var_x > self.noise
         deviation = xp.sqrt(xp.where(varies, self.var_x, 1.0))
         return xp.where(varies, deviation, 1 / self.coordinates.x_unit)
@@ -92,7 +93,7 @@ def _under_trace(data: Source, intercept: bool, gram: bool) -> Statistics:
     backend, fixed = data.backend, data.backend.detach(data)
 
     def attempt(guess: bool) -> Statistics:
-        scales = scales_for(backend, _sizes(fixed.sample(_PILOT_ROWS) if guess else fixed))
+        scales = scales_for(backend, _sizes(fixed.subsample(_PILOT_ROWS) if guess else fixed))
         return centre_and_measure(data, scales, intercept, gram, guess)[0]
 
     if not backend.can_stop or data.dims.is_small:  # a second attempt could not be skipped
@@ -118,7 +119,7 @@ def centre_and_measure(
     # The weights could all lie outside the pilot rows.
     guess = guess and data.meta.weights is None and not data.dims.is_small
     if intercept:
-        pilot = data.sample(min(_PILOT_ROWS, data.meta.block_rows())) if guess else data
+        pilot = data.subsample(min(_PILOT_ROWS, data.meta.block_rows())) if guess else data
         coordinates = _about_means(backend.detach(pilot), coordinates)
     stats = measure(data, coordinates, gram)
     low, high = data.meta.precision.safe_variances
@@ -276,10 +277,10 @@ def _peaks(data: Source, stats: Statistics) -> Array:
     return backend.upcast(largest).mT
 
 
-def column_moments(data: Source, spec: ModelSpec) -> tuple[Array, Array, Array]:
-    """The mean, the variance and the deviation of each feature, as rows, in the user's units."""
+def feature_moments(data: Source, spec: ModelSpec) -> tuple[Array, Array, Array]:
+    """Each feature's mean, variance and standard deviation, as rows, in the user's units."""
     stats = compute_statistics(data, spec, intercept=True, gram=False)
     unit = stats.coordinates.x_unit
     mean = given(stats.coordinates.x_shift) + stats.mean_x
-    deviation = stats.deviations(data.backend)
+    deviation = stats.std(data.backend)
     return (mean.mT * unit).mT, (stats.var_x * unit * unit).mT, (deviation * unit).mT

@@ -33,7 +33,7 @@ def summarise(data: Dataset, spec: ModelSpec) -> Summary:
     if not is_tall:  # rows that are no larger than their triangle would be stay as they are
         return _in_users_units(data.upcast(), _with_all_rows(RowOperator(data, stats)))
     factored = _with_cholesky(data, stats)
-    if factored is None and not data.precision.is_upcast:
+    if factored is None and not data.precision.is_widest:
         data = data.upcast()
         stats = measure(data, stats.coordinates, True)._replace(peak=stats.peak)
         factored = _with_cholesky(data, stats)
@@ -72,7 +72,7 @@ def _cholesky(data: Dataset, stats: Statistics) -> tuple[QRFactor, Params, Array
         scale = accuracy.error_scale(backend, stats, var_x, var_x, coef, var_x > 0)
         return backend.all_per_problem(error * error * terms <= precision.tolerance**2 * scale)
 
-    harmless = (factorization.condition <= _HARMLESS_CONDITION) & precision.is_upcast
+    harmless = (factorization.condition <= _HARMLESS_CONDITION) & precision.is_widest
     accurate = backend.flow.cond(~harmless, is_accurate, harmless) & (error <= precision.tolerance)
     residual = accuracy.residual_variance(backend, stats, coef)
     factor = QRFactor(r, c, backend.xp.sqrt(residual))

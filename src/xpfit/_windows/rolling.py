@@ -19,7 +19,7 @@ from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
 from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.base import Outcome
+from xpfit._solvers.base import NO_METHOD
 from xpfit._solvers.pipeline import in_users_units
 from xpfit._types import A, Array, HostArray, given
 from xpfit._windows.solve import WindowSolver
@@ -98,7 +98,7 @@ def rolling(
         stats = sample.statistics(gram=False)  # which finds bad values
 
         base = _nearest_target(data) if sample.intercept else None
-        rows = data.standardized(Coordinates(y_shift=base))
+        rows = data.in_coordinates(Coordinates(y_shift=base))
         solver = WindowSolver(sample, rows, penalty, window and min(window, n_rows), nobs * is_full)
         params, origin, rank, method = map_arrays(
             lambda *parts: xp.concat(parts)[:n_rows, ...], *map(solver.solve, solver.spans)
@@ -108,12 +108,12 @@ def rolling(
         coordinates = (
             Coordinates(x_shift=origin, y_shift=base) if sample.intercept else Coordinates()
         )
-        rank, method = xp.where(full, rank, 0.0), xp.where(full, method, 0.0)
+        rank, method = xp.where(full, rank, 0.0), xp.where(full, method, NO_METHOD)
         solution = Solution(
             params, coordinates.intercept(params), rank, converged=full, method=method
         )
         problem = Problem(data.precision, stats._replace(coordinates=coordinates), penalty)
-        outcome = Outcome(*in_users_units(problem, solution), penalty)
+        outcome = in_users_units(problem, solution, penalty)
         return assemble(observed, outcome, backend.from_host(nobs[:, None, None]), has_gaps=True)
 
 

@@ -125,7 +125,7 @@ class WindowSolver:
                 f"In a window: {error} A longer window, or a larger min_rows, may do as well."
             ) from None
         found = normal.estimate(problem, problem.determined)
-        solution, origin = in_users_units(problem, found.solution())
+        solution, origin, _ = in_users_units(problem, found.solution(), shared.penalty)
         estimate = _after_qr(problem, found, solution.params.coef)
         method = found.iterate.method
         return WindowFits(

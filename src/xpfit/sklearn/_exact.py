@@ -151,9 +151,10 @@ class LinearRegression(_Exact):
     @property
     def singular_(self) -> Any:
         """The singular values of the centred and weighted X."""
-        if self._moments is None:
+        if (total := self._moments) is None:
             return self._singular
-        return singular_values(self._moments._sample(self.fit_intercept), self._moments.weight)
+        values = singular_values(total._sample(self.fit_intercept), total.weight)
+        return values[: min(total.count, values.shape[0])]
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         self.rank_ = int(fit.rank)  # type: ignore[arg-type]

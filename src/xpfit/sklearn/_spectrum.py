@@ -20,7 +20,8 @@ def singular_values(sample: Sample, weight: float) -> Array:
         root = (root.mT * stats.coordinates.x_unit).mT
         size = backend.power_of_two(xp.max(xp.abs(root), keepdims=True))
         x = root / size
-        if sample.dims.is_wide:  # the Gram matrix is far cheaper, and only the small values suffer
+        # For wide rows the Gram matrix is far cheaper, and only the small values suffer.
+        if sample.dims.is_wide and sample.data is not None:
             values = xp.flip(xp.sqrt(xp.abs(backend.linalg.eigh(x @ x.mT)[0])))
         else:
             values = backend.linalg.svd(x)[1]

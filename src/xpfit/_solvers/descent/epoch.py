@@ -52,7 +52,7 @@ def run_epoch(
     state = Progress(
         backend.cast(theta, problem.precision.working), 0 * theta, 0 * theta[..., :1, :1]
     )
-    for part in given(problem.data).in_coordinates(problem.coordinates).parts():
+    for part in problem.rows.parts():
         state = _run_part(objective, part, batching, state, (epoch, n_steps), schedule)
         n_steps += batching.n_steps(part.dims.n_rows)
     return state._replace(theta=backend.upcast(state.theta))

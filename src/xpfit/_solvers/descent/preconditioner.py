@@ -37,7 +37,7 @@ def preconditioned(problem: Problem, precondition: bool | Scaling, textbook: boo
     elif not precondition:
         diagonal = (unit * xp.ones_like(problem.stats.var_x)) ** 2
     elif textbook:
-        diagonal = problem.stats.deviations(backend) ** -2
+        diagonal = problem.stats.std(backend) ** -2
     else:  # left to itself, a descent scales by the penalty's curvature too
         moves = problem.determined
         curvature = problem.diagonal if moves is None else xp.where(moves, problem.diagonal, 0.0)

@@ -244,12 +244,12 @@ def _fastest_decay(objective: Objective) -> Array:
 def _safe_rate(objective: Objective, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
     backend, problem, data = objective.backend, objective.problem, given(objective.problem.data)
-    rows = data.in_coordinates(problem.coordinates)
+    rows = problem.rows
     preconditioner = objective.preconditioner
     # A short last batch gives its rows more weight, but only once in an epoch.
     curvature = longest_row(rows, preconditioner[..., :-1, :], problem.stats.intercept) / batch_size
     if batch_size > 1:
-        sample = objective._replace(problem=problem._replace(data=data.sample(_SAMPLE_ROWS)))
+        sample = objective._replace(problem=problem._replace(data=data.subsample(_SAMPLE_ROWS)))
         curvature = curvature + top_eigenvalue(sample, _POWER_STEPS)
     elif problem.penalty.l2 is not None:
         curvature = curvature + _fastest_decay(objective)

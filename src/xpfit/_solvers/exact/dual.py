@@ -67,8 +67,8 @@ def _in_working_dtype(problem: Problem, system: DualSystem) -> tuple[_Iterate, A
         """The error that the rounding of a pass leaves."""
         terms = problem.stats.var_y + backend.sum(problem.stats.var_x * iterate.coef**2)
         columns = backend.sum(factorization.root**2).mT
-        spectrum = factorization.spectrum
-        trace = backend.sum(columns if spectrum is None else columns * spectrum)
+        filters = factorization.filters
+        trace = backend.sum(columns if filters is None else columns * filters)
         residuals = _RESIDUAL_ROUNDING * terms * trace / problem.dims.n_rows
         sums = _SUM_ROUNDING * system.filler * backend.sum(iterate.alpha**2)
         return problem.precision.working_eps**2 * (residuals + sums)
@@ -115,7 +115,7 @@ def _without_defect(
     With the defect e = coef − Zᵀ·α and K = Z·Zᵀ + ridge, α gains K⁻¹·Z·e and coef Zᵀ·K⁻¹·Z·e − e.
     """
     backend, matmul, basis = problem.backend, problem.backend.products.matmul, given(system.basis)
-    root, *_, spectrum = system.factorization
+    root, *_, filters = system.factorization
     scaled, defect = [
         backend.safe_divide(1.0, system.scale) * one for one in (coef, coef - spanned)
     ]
@@ -123,7 +123,7 @@ def _without_defect(
     is_small = backend.sum(defect * defect) < MAX_CONTRACTION * backend.sum(scaled * scaled)
     defect = backend.xp.where(is_small, defect, 0.0)
     along = matmul(basis.mT, defect)
-    along = along if spectrum is None else spectrum * along
+    along = along if filters is None else filters * along
     return coef + system.scale * (matmul(basis, along) - defect), alpha + matmul(root, along)
 
 

@@ -68,6 +68,7 @@ def by_cholesky_of(
 
 @kernel
 def outer_gram(problem: Problem, scale: Array) -> Array:
+    """As a kernel of its own, since a path keeps it for all its strengths."""
     return problem.operator.outer_gram(scale)
 
 

@@ -9,7 +9,8 @@ Each stage estimates its error, and only the problems that miss the tolerance go
 3. Blocked QR and an SVD, where Cholesky is not fit to refine with.
 4. Refinement with compensated residuals, for as long as it is needed.
 
-Errors are squared, and among columns of unit variance: see `_stats/accuracy.py`.
+Where passes are cheap, stage 2 is skipped, and every coefficient is held to the tolerance by itself.
+A factorisation's `error` is relative. The errors of coef here are squared: see `_stats/accuracy.py`.
 """
 
 from __future__ import annotations
@@ -30,7 +31,8 @@ from xpfit._types import Array, given
 
 #: The error estimate allows for long sums. Those of a small dataset round five times less.
 _SHORT_SUMS = 5**2
-#: The last stages aim this far under the tolerance, or under eps where passes are cheap.
+#: The last stages aim under the tolerance, since they only estimate their error. Where passes are
+#: cheap they aim under eps, so that a coefficient a thousandth of the largest still has every digit.
 _MARGIN, _CHEAP_MARGIN = 4, 1000
 #: A tracer that cannot stop a loop pays for every step, so it takes only this many.
 FIXED_REFINEMENTS = 2
@@ -118,9 +120,9 @@ def judge_cholesky(
     error = (factorization.error / problem.precision.tolerance) ** 2
     error = error * rounded_terms(stats, n_rows, problem.size(coef))
     accurate = error <= problem.error_scale(coef, keep, in_data=True)
-    if (
-        problem.has_cheap_passes
-    ):  # then each coefficient must be, by itself or to its standard error
+    if problem.has_cheap_passes:
+        # An error within tolerance × the standard error, √(residual variance / n), cannot matter.
+        # A larger one must be within the tolerance of each coefficient, and of the intercept.
         doubtful = backend.any_per_problem(
             error * (n_rows / _SHORT_SUMS) > problem.residual_variance(coef)
         )

@@ -20,7 +20,7 @@ class Shift(NamedTuple):
 
     vectors: Array | None
     strengths: Array
-    spectrum: Array
+    filters: Array
     #: What the eigendecomposition adds to the factorisation's own.
     error: Array
 
@@ -74,12 +74,12 @@ def _shifted(problems: Problem, anchor: Factorization, is_qr: bool, shift: Shift
     backend, (root, rank, condition, error, _) = problems.backend, anchor
     if shift.vectors is not None:
         root = root @ shift.vectors
-        inverse_diagonal = backend.products.matmul(root * root, shift.spectrum)
+        inverse_diagonal = backend.products.matmul(root * root, shift.filters)
         _, _, condition, error, _ = assess(
             backend, root, rank, inverse_diagonal, problems.rounding()
         )
         error = qr_error(backend, condition, root.shape[-2]) if is_qr else error
-    return Factorization(root, rank, condition, error + shift.error, shift.spectrum)
+    return Factorization(root, rank, condition, error + shift.error, shift.filters)
 
 
 @kernel
@@ -143,5 +143,5 @@ def _shifted_dual(backend: Backend, system: DualSystem, shift: Shift) -> DualSys
     if vectors is not None:
         root, basis = map_arrays(lambda matrix: matrix @ vectors, (root, basis))
     rank = backend.xp.where(shift.strengths > 0, float(system.scale.shape[-2]), rank)
-    factorization = Factorization(root, rank, condition, error + shift.error, shift.spectrum)
+    factorization = Factorization(root, rank, condition, error + shift.error, shift.filters)
     return system._replace(factorization=factorization, ridge=shift.strengths, basis=basis)

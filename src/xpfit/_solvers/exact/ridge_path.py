@@ -30,7 +30,7 @@ from xpfit._types import Array, HostArray, T
 
 #: An eigendecomposition costs about as much as this many Cholesky factors and their inverses.
 _FEWEST_PROBLEMS = 6
-#: A smaller entry of a spectrum could underflow in float32.
+#: A smaller filter factor could underflow in float32.
 _LEAST_ENTRY = 1e-30
 
 
@@ -90,13 +90,13 @@ def bands(family: Family, max_error: float) -> Iterator[Band]:
         weakest = float(strengths[left].min())
         anchor, weighted_root = factorize(weakest)
         shifts, vectors = strengths[left] - weakest, None
-        spectra = np.where(shifts == 0, 1.0, np.nan)[:, None]
+        filters = np.where(shifts == 0, 1.0, np.nan)[:, None]
         if weighted_root is not None and shifts.any():
             values, vectors, size = _decomposed(backend, weighted_root)
-            spectra = _spectra(shifts, backend.to_host(values)[:, 0], float(size[0, 0]))
-        conditions = spectra.max(axis=1) / spectra.min(axis=1)
+            filters = _filters(shifts, backend.to_host(values)[:, 0], float(size[0, 0]))
+        conditions = filters.max(axis=1) / filters.min(axis=1)
         served = conditions <= eps**-0.25  # so that a band costs a quarter of the digits at most
-        on_host = strengths[left][served, None], spectra[served], eps * conditions[served, None]
+        on_host = strengths[left][served, None], filters[served], eps * conditions[served, None]
         shift = Shift(
             vectors, *[backend.from_host(one[..., None], backend.accum_dtype) for one in on_host]
         )
@@ -115,11 +115,11 @@ def _decomposed(backend: Backend, root: Array) -> tuple[Array, Array, Array]:
     return *backend.linalg.eigh(scaled.mT @ scaled), size
 
 
-def _spectra(shifts: HostArray, values: HostArray, size: float) -> HostArray:
+def _filters(shifts: HostArray, values: HostArray, size: float) -> HostArray:
     """1 / (1 + (s − s₀)·μ) for each problem and direction, or NaN where that is out of range."""
     with np.errstate(all="ignore"):
-        spectra = 1 / (1 + np.outer(shifts * size * size, values.astype(float).clip(min=0)))
-    return np.where(spectra > _LEAST_ENTRY, spectra, np.nan)
+        filters = 1 / (1 + np.outer(shifts * size * size, values.astype(float).clip(min=0)))
+    return np.where(filters > _LEAST_ENTRY, filters, np.nan)
 
 
 def _take(backend: Backend, tree: T, count: int, positions: HostArray) -> T:

@@ -124,8 +124,8 @@ def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: boo
         rest = backend.full((*coef.shape[:-2], n_features - size, 1), 0)
         places = xp.argsort(order, axis=-2, stable=False)
         coef = backend.gather(xp.concat([coef, rest], axis=-2), places, -2)
-    eps = problem.eps
-    error = qr_error(backend, condition, n_features) if by_qr else cholesky_error(condition, eps)
+    error = cholesky_error(condition, problem.eps)
+    error = qr_error(backend, condition, n_features) if by_qr else error
     return Step(coef, condition, share * condition + error, sound)
 
 

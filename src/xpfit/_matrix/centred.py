@@ -14,7 +14,7 @@ _LOW_BITS = 2**12 - 1
 
 
 @dataclass(frozen=True)
-class Standardized(Wrapper):
+class Centred(Wrapper):
     """Both are rows, whose values the arithmetic's type holds exactly. Scales are powers of two."""
 
     scale: Array | None = None
@@ -22,18 +22,16 @@ class Standardized(Wrapper):
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
         block = self.inner.row_block(backend, rows, dtype).astype(backend, dtype)
-        return block.standardized(backend, self.scale, self.shift)
+        return block.centred(backend, self.scale, self.shift)
 
 
 @dataclass(frozen=True)
-class StandardizedIntegers(Standardized):
+class CentredIntegers(Centred):
     """Long integers, such as times, are centred before a float can lose their last bits."""
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
         values = self.inner.row_block(backend, rows, dtype).to_dense(backend)
         low = values & _LOW_BITS
-        high = Dense(backend.cast(values - low, dtype)).standardized(
-            backend, self.scale, self.shift
-        )
-        rest = Dense(backend.cast(low, dtype)).standardized(backend, self.scale, None)
+        high = Dense(backend.cast(values - low, dtype)).centred(backend, self.scale, self.shift)
+        rest = Dense(backend.cast(low, dtype)).centred(backend, self.scale, None)
         return Dense(high.to_dense(backend) + rest.to_dense(backend))
