@@ -91,3 +91,33 @@ def named(name, rows, columns, dtype):
     y = signal + 0.1 * min(signal.std(), 10) * rng.normal(size=rows)
     # Without a penalty a wide table is fitted exactly, and a relative gap means nothing.
     return Problem((X + 3).astype(dtype), y.astype(dtype), l2=0.1 * (columns > rows))
+
+
+@functools.lru_cache(maxsize=1)
+def activations(rows, columns, dtype="float32"):
+    """A random layer with ReLU on inputs whose spectrum decays, under a light ridge."""
+    rng, inputs = np.random.default_rng(0), max(2, columns // 8)
+    decay = np.arange(1, inputs + 1, dtype=dtype) ** -0.75
+    layer = rng.standard_normal((inputs, columns), dtype) * (decay / np.linalg.norm(decay))[:, None]
+    X = rng.standard_normal((rows, inputs), dtype) @ layer
+    np.maximum(X, 0, out=X)
+    signal = X @ rng.standard_normal(columns, dtype)
+    return Problem(X, signal / signal.std() + 0.3 * rng.standard_normal(rows, dtype), l2=1e-3)
+
+
+@functools.lru_cache(maxsize=1)
+def equicorrelated(rows, columns, correlation=0.5):
+    """All pairs of columns are alike. Coefficients alternate and decay, at three times the noise."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((rows, columns)) * (1 - correlation) ** 0.5
+    X += rng.standard_normal((rows, 1)) * correlation**0.5
+    signal = X @ ((-1.0) ** np.arange(columns) * np.exp(-np.arange(columns) / 10))
+    return Problem(X, signal + signal.std() / 3 * rng.normal(size=rows))
+
+
+def random_walk(rows, columns):
+    """Each row is a walk along the columns, so neighbouring columns are nearly equal."""
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((rows, columns)).cumsum(axis=1) / columns**0.5
+    signal = X[:, rng.choice(columns, 20, replace=False)] @ rng.normal(size=20)
+    return Problem(X, signal + rng.normal(size=rows))
