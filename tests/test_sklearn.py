@@ -31,7 +31,9 @@ def test_estimator_checks(estimator, check):
 
 @pytest.mark.parametrize("name", [name for name in ours.__all__ if name != "GDRegressor"])
 def test_same_parameters(name):
-    assert getattr(ours, name)().get_params() == getattr(linear_model, name)().get_params()
+    theirs = getattr(linear_model, name)().get_params()
+    added = {"bounds": None} if "positive" in theirs else {}
+    assert getattr(ours, name)().get_params() == theirs | added
 
 
 def assert_same(name, settings, X, y, weights):

@@ -237,6 +237,31 @@ class Backend:
         ]
         return xp.take_along_axis(array, index, axis=axis)
 
+    def submatrix(self, matrix: Array, index: Array) -> Array:
+        """The rows and the columns at `index`, (..., m, 1)."""
+        return self.gather(self.gather(matrix, index, -2), index.mT, -1)
+
+    def scatter(self, matrix: Array, index: Array, rows: Array) -> Array:
+        """A copy of `matrix` with `rows` at the distinct positions `index`, (..., m, 1)."""
+        xp, n_rows, count = self.xp, matrix.shape[-2], index.shape[-2]
+        # The standard cannot assign at positions, so each position looks itself up among them.
+        offsets = xp.reshape(self.arange(math.prod(index.shape[:-2])), (*index.shape[:-2], 1, 1))
+        keys = xp.reshape(index + n_rows * offsets, (-1,))
+        order, wanted = xp.argsort(keys), n_rows * offsets + self.arange(n_rows)[:, None]
+        slots = xp.searchsorted(xp.take(keys, order), xp.reshape(wanted, (-1,)))
+        source = xp.take(order, xp.clip(slots, max=keys.shape[0] - 1))
+        is_given = xp.reshape(xp.take(keys, source), wanted.shape) == wanted
+        found = self.gather(rows, xp.reshape(source % count, wanted.shape), -2)
+        return xp.where(is_given, found, matrix)
+
+    def positions(self, mask: Array) -> Array:
+        """Of the true entries of a single column, as a column. Its length depends on the values."""
+        return self.xp.nonzero(mask[:, 0])[0][:, None]
+
+    def top_k(self, column: Array, count: int) -> Array:
+        """The positions of the `count` largest entries, in any order. Float32 may judge them."""
+        return self.xp.argsort(-column, axis=-2, stable=False)[..., :count, :]
+
     def concat(self, parts: list[Array], axis: int) -> Array:
         """Of matrices whose leading axes broadcast."""
         xp = self.xp

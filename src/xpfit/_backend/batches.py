@@ -91,7 +91,10 @@ def broadcast_batch(backend: Backend, tree: T, batch: Shape) -> T:
 def in_order(backend: Backend, groups: list[T], positions: list[Any]) -> T:
     """Groups of problems as one batch. `positions`, on the host, say where each one belongs."""
     xp = backend.xp
-    places = backend.from_host(np.argsort(np.concatenate(positions)))
+    order = np.argsort(np.concatenate(positions))
+    if len(groups) == 1 and (np.diff(order) > 0).all():
+        return groups[0]
+    places = backend.from_host(order)
     return map_arrays(lambda *arrays: xp.take(xp.concat(arrays), places, axis=0), *groups)
 
 

@@ -53,6 +53,12 @@ class Flow:
             return otherwise
         return self._update(mask, compute(), otherwise)
 
+    def either(self, mask: Array, compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
+        """`cond`, where the other branch is work too."""
+        if not self.backend.traced and self.backend.all(mask):
+            return compute()
+        return self.cond(mask, compute, otherwise())
+
     def while_loop(
         self, step: Callable[[T], T], state: T, going: Callable[[T], Array], limit: int
     ) -> T:

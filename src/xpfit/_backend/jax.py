@@ -20,7 +20,7 @@ from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
 from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.sizes import NARROW
-from xpfit._backend.trees import map_arrays
+from xpfit._backend.trees import batch_shape, map_arrays
 from xpfit._types import DType, T
 
 #: Fetching this many flags is quicker than a program that reduces them.
@@ -110,6 +110,15 @@ class JaxBackend(Backend):
 
     def take_rows(self, matrix: Any, index: Any) -> Any:
         return jnp.take(matrix, index, axis=-2, mode="clip")
+
+    def scatter(self, matrix: Any, index: Any, rows: Any) -> Any:
+        batch, (count, width) = batch_shape(matrix, rows), rows.shape[-2:]
+        index, rows = [jnp.broadcast_to(one, (*batch, count, width)) for one in (index, rows)]
+        matrix = jnp.broadcast_to(matrix, (*batch, matrix.shape[-2], width))
+        return jnp.put_along_axis(matrix, index, rows, -2, inplace=False)
+
+    def top_k(self, column: Any, count: int) -> Any:
+        return lax.top_k(column[..., 0].astype(jnp.float32), count)[1][..., None]  # the fast kernel
 
 
 class _Products(Products):

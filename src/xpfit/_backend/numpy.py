@@ -13,6 +13,7 @@ from xpfit._backend.numpy_linalg import NumpyLinalg
 from xpfit._backend.numpy_threads import ThreadedFlow
 from xpfit._backend.products import Products
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
+from xpfit._backend.trees import batch_shape
 from xpfit._types import DType, Shape
 
 #: The flags of a single problem, read-only. Counting takes a quarter of the time of a reduction.
@@ -113,6 +114,13 @@ class NumpyBackend(Backend):
     def diagonal(self, matrix: Any) -> Any:
         return matrix.diagonal(0, -2, -1)[..., None]
 
+    def add_diagonal(self, matrix: Any, column: Any) -> Any:
+        if matrix.ndim > 2 or np.ndim(column) != 2:
+            return super().add_diagonal(matrix, column)
+        result = matrix.astype(np.result_type(matrix, column), order="C")
+        result.ravel()[:: len(matrix) + 1] += column[:, 0]
+        return result
+
     def take_rows(self, matrix: Any, index: Any) -> Any:
         # `take` is the faster, but first copies the whole of an array in any other layout.
         if matrix.flags.c_contiguous and matrix.flags.aligned:
@@ -128,6 +136,24 @@ class NumpyBackend(Backend):
             return np.array([self.gather(*pair, axis) for pair in zip(array, index, strict=True)])
         return super().gather(array, index, axis)
 
+    def scatter(self, matrix: Any, index: Any, rows: Any) -> Any:
+        if matrix.ndim == 2 == rows.ndim and matrix.shape[1] == rows.shape[1]:
+            result = matrix.copy()
+        else:
+            result = np.empty((*batch_shape(matrix, rows), matrix.shape[-2], rows.shape[-1]))
+            result[...] = matrix
+        if index.ndim == 2:
+            result[..., index[:, 0], :] = rows
+        else:
+            np.put_along_axis(result, index[(None,) * (result.ndim - index.ndim)], rows, -2)
+        return result
+
+    def positions(self, mask: Any) -> Any:
+        return mask.nonzero()[0][:, None]
+
+    def top_k(self, column: Any, count: int) -> Any:
+        return np.argpartition(column, -count, -2)[..., -count:, :]
+
     def unstack(self, stack: Any) -> Any:
         return stack
 
@@ -138,7 +164,7 @@ class NumpyBackend(Backend):
 
 
 class _Products(Products):
-    narrow_first = False
+    narrow_first_above = NARROW
 
     def crossprod(self, left: Any, right: Any) -> Any:
         is_tiny = left.size + right.size <= _TINY_PRODUCT

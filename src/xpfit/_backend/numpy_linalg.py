@@ -17,6 +17,8 @@ _cholesky_of_each = getattr(getattr(np.linalg, "_umath_linalg", None), "cholesky
 
 #: SciPy has its own BLAS. On larger matrices it starts threads, which would fight NumPy's.
 _SERIAL_SIZE = 96
+#: It does so for a triangular solve with this many values in several right sides.
+_SERIAL_SOLVE = 1024
 #: Up to this size, NumPy's general solver on a stack beats a Python loop of triangular ones.
 _STACKED_SOLVE_SIZE = 24
 #: Substitution across a stack beats that loop on matrices this small, once there are this many.
@@ -35,10 +37,39 @@ class NumpyLinalg(Linalg):
     def solve_lower(self, lower: Any, right: Any, transposed: bool = False) -> Any:
         if lower.ndim > 2 and lower.shape[-1] <= _STACKED_SOLVE_SIZE:
             return super().solve_lower(lower, right, transposed)
-        solve = _routine("trtrs", lower.dtype)
-        return self._one_by_one(
-            lambda a, b: solve(a.T, b, lower=0, trans=not transposed)[0], lower, right
-        )
+        return self._one_by_one(lambda a, b: self._substitute(a, b, transposed), lower, right)
+
+    def _substitute(self, lower: Any, right: Any, transposed: bool) -> Any:
+        """By halves where SciPy would start threads, so that the large products are NumPy's."""
+        size = len(lower)
+        if right.shape[1] == 1 or right.size < _SERIAL_SOLVE:
+            # BLAS takes column-major arrays, and a row-major one is that of the transpose.
+            is_lower = lower.flags.f_contiguous
+            triangle, flips = lower if is_lower else lower.T, transposed == is_lower
+            if right.shape[1] == 1:
+                return _routine("trsv", lower.dtype)(triangle, right, 1, 0, is_lower, flips)
+            return _routine("trsm", lower.dtype)(1.0, triangle, right, 0, is_lower, flips)
+        if size <= _SERIAL_SIZE:
+            inverse = self.invert_lower(lower)
+            return (inverse.T if transposed else inverse) @ right
+        top, bottom = slice(size // 2), slice(size // 2, size)
+        first, second = (bottom, top) if transposed else (top, bottom)
+        corner = lower[bottom, top].T if transposed else lower[bottom, top]
+        solved = np.empty(right.shape, lower.dtype)
+        solved[first] = self._substitute(lower[first, first], right[first], transposed)
+        rest = right[second] - corner @ solved[first]
+        solved[second] = self._substitute(lower[second, second], rest, transposed)
+        return solved
+
+    def cholesky_solve(self, lower: Any, right: Any) -> Any:
+        size, count = right.shape[-2:]
+        is_stacked = lower.ndim > 2 and size <= _STACKED_SOLVE_SIZE
+        if is_stacked or size > _SERIAL_SIZE or size * count >= _SERIAL_SOLVE:
+            return super().cholesky_solve(lower, right)
+        solve = _routine("potrs", lower.dtype)
+        if lower.ndim == 2 == right.ndim:
+            return solve(lower, right, 1)[0]
+        return self._one_by_one(lambda a, b: solve(a.T, b, 0)[0], lower, right)
 
     def unit_lower_solver(self, like: Any) -> Callable[[Any, Any], Any]:
         vector, matrix = _routine("trsv", like.dtype), _routine("trsm", like.dtype)

@@ -24,8 +24,8 @@ AddProduct = Callable[[Array, Array, Array, int], Array]
 
 
 class Products:
-    #: Whether aᵀ·b is faster with the narrower matrix on the left.
-    narrow_first = True
+    #: aᵀ·b is faster with the narrower matrix on the left, if the other has more columns than this.
+    narrow_first_above = 0
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -100,7 +100,7 @@ class Products:
     def _crossprod(self, left: Array, right: Array) -> Array:
         """As a stack of partial products. Short sums round less, and a stack runs in parallel."""
         backend, rows = self.backend, left.shape[-2]
-        if right.shape[-1] < left.shape[-1] and self.narrow_first:
+        if left.shape[-1] > max(right.shape[-1], self.narrow_first_above):
             return self._crossprod(right, left).mT
         tiny = rows <= _FEW_ROWS and left.shape[-1] * right.shape[-1] <= _FEW_ENTRIES
         height = rows if tiny else self._partial_sum_rows(rows, left.shape[-1], right.shape[-1])

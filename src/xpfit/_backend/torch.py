@@ -18,7 +18,7 @@ from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import AddProduct, Products
 from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.torch_transforms import is_batched, is_live, is_transforming
-from xpfit._backend.trees import leaves, map_arrays
+from xpfit._backend.trees import batch_shape, leaves, map_arrays
 from xpfit._types import DType, T
 
 #: A call costs several times what NumPy's does, so blocks and runs are about twice as long.
@@ -112,6 +112,14 @@ class TorchBackend(Backend):
 
     def take_rows(self, matrix: Any, index: Any) -> Any:
         return matrix.index_select(-2, index)
+
+    def scatter(self, matrix: Any, index: Any, rows: Any) -> Any:
+        batch, (count, width) = batch_shape(matrix, rows), rows.shape[-2:]
+        index, rows = [one.expand(*batch, count, width) for one in (index, rows)]
+        return matrix.expand(*batch, matrix.shape[-2], width).scatter(-2, index, rows)
+
+    def top_k(self, column: Any, count: int) -> Any:
+        return column.topk(count, -2, sorted=False).indices
 
     def unstack(self, stack: Any) -> Any:
         return stack.unbind()

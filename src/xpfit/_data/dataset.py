@@ -217,6 +217,12 @@ class Dataset(Source):
         )
 
     @property
+    def is_read_in_place(self) -> bool:
+        """Whether a block of X is no copy, so that one product with all rows is the fastest."""
+        is_plain = isinstance(self.X, Dense) and self.X.dtype == self.precision.working
+        return is_plain and not self.has_absent_rows
+
+    @property
     def is_thread_safe(self) -> bool:
         """False if reading it calls a user's function."""
         return not any(getattr(leaf, "opaque", False) for leaf in leaves(self.X))

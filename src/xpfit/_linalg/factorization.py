@@ -22,9 +22,9 @@ from xpfit._types import Array, Operand
 
 #: The condition of orthogonal columns. Each variance inflation factor adds what it has above one.
 ORTHOGONAL = 2
-#: Pivots show only the inflation by earlier columns, and inverse iteration stops after one step.
-#: These make both estimates err on the high side.
-_PIVOT_MARGIN, _ITERATION_MARGIN = 8, 4
+#: So many probes all miss a direction by a factor of ten about once in ten million times.
+#: Their entries are sines.
+_PROBES, _PROBE_VARIANCE = 8, 1 / 2
 
 
 class Factorization(NamedTuple):
@@ -104,22 +104,18 @@ def assess(
     return Factorization(root, backend.upcast(resolved) * rank, condition, error)
 
 
-def condition_bound(backend: Backend, lower: Array, diagonal: Array, keep: Array) -> Array:
-    """A cautious estimate of the condition in O(m²), for a factor that is never inverted.
+def probes(backend: Backend, lengths: Array) -> Array:
+    """Right sides for `probed_condition`, where `lengths` is the root of H's diagonal."""
+    return lengths * start_vector(backend, lengths.shape[-2], _PROBES)
 
-    The pivots miss a dependence in which its last column has a small part. So where they show any
-    sign of one, inverse iteration looks for it too.
+
+def probed_condition(backend: Backend, solved: Array, lengths: Array) -> Array:
+    """From H⁻¹ times the `probes`, for a factor that is never inverted. A length of zero is absent.
+
+    With a unit diagonal, it estimates 2 + ‖H⁻¹ − I‖ in Frobenius's norm, which is what multiplies
+    independent roundings of H's entries.
     """
-    xp = backend.xp
-    inflation = xp.where(keep, diagonal / backend.diagonal(lower) ** 2 - 1, 0.0)
-    by_pivots = ORTHOGONAL + _PIVOT_MARGIN * backend.sum(inflation)
-
-    def with_iteration() -> Array:
-        lengths = xp.where(keep, xp.sqrt(diagonal), 0.0)
-        start = start_vector(backend, diagonal.shape[-2])
-        vector = lengths * backend.linalg.cholesky_solve(lower, lengths * start)
-        again = backend.linalg.solve_lower(lower, lengths * vector)
-        rayleigh = backend.sum(again * again) / backend.sum(vector * vector)
-        return xp.maximum(by_pivots, _ITERATION_MARGIN * rayleigh)
-
-    return backend.flow.cond(backend.max(inflation) > 1, with_iteration, by_pivots)
+    xp, vectors = backend.xp, start_vector(backend, lengths.shape[-2], _PROBES)
+    change = xp.where(lengths > 0, lengths * solved - vectors, 0.0)
+    squares = backend.sum(backend.sum(change * change), -1)
+    return ORTHOGONAL + xp.sqrt(squares / (_PROBES * _PROBE_VARIANCE))

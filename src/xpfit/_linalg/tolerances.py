@@ -97,6 +97,7 @@ def surely_rounding(eps: float) -> float:
     return float(eps**0.75)
 
 
-def start_vector(backend: Backend, size: int) -> Array:
-    """For power iteration: a fixed column with no pattern, so no eigenvector is orthogonal to it."""
-    return backend.xp.sin(backend.arange(size, backend.accum_dtype)[:, None] ** 2 + 1)
+def start_vector(backend: Backend, size: int, count: int = 1) -> Array:
+    """Fixed columns with no pattern, so that no eigenvector is orthogonal to them."""
+    phases = backend.arange(size, backend.accum_dtype)[:, None] ** 2 + 1
+    return backend.xp.sin(phases * (backend.arange(count, backend.accum_dtype) + 1))

@@ -16,7 +16,7 @@ from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
 from xpfit._model.observations import Observations, RowOptions, is_in_memory, read_rows, read_stream
 from xpfit._model.result import Fit
 from xpfit._objective.penalty import Penalty
-from xpfit._objective.read import CoefLayout, read_penalty, read_start
+from xpfit._objective.read import CoefLayout, read_penalty, read_start, sides
 from xpfit._solvers.base import Solver
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.select import Route, SolverName, read_solver, select
@@ -50,6 +50,7 @@ def fit(
     init: Start | None = None,
     missing: Missing = "raise",
     progress: bool | None = None,
+    bounds: tuple[Any, Any] | None = None,
 ) -> Fit[Any]:
     """Fit h(x) = intercept + x · coef by minimising
 
@@ -70,7 +71,7 @@ def fit(
     l1, l2
         A number, one value per feature (d,), or values per target, (1, k) or (d, k).
     positive
-        Allow no negative coefficient.
+        Allow no negative coefficient: a low bound of zero.
     standardize
         Penalise the coefficients of unit-variance columns. coef is still in X's units.
     features
@@ -86,6 +87,9 @@ def fit(
         "drop" leaves out the rows with a NaN, null or masked value.
     progress
         Whether to show a progress bar. By default one appears in a terminal after two seconds.
+    bounds
+        (low, high) for the coefficients, in X's units: each a number or one value per feature.
+        An infinity, or None, leaves that side open. The intercept is never bounded.
 
     Returns
     -------
@@ -95,8 +99,8 @@ def fit(
     Raises
     ------
     ValueError
-        For a NaN or an infinity, with its row and column; for shapes that do not match; and for a
-        problem that the device's memory cannot hold.
+        For a NaN or an infinity, with its row and column; for shapes that do not match; for bounds
+        that cross; and for a problem that the device's memory cannot hold.
     DivergenceError
         If a descent's learning rate is too large.
 
@@ -123,12 +127,12 @@ def fit(
 
     def run() -> Fit[Any]:
         first = streamed.sample.any_array if streamed else X
-        backend = backend_of(first, y, sample_weight, l1, l2, pair, chosen.inputs)
+        backend = backend_of(first, y, sample_weight, l1, l2, sides(bounds), pair, chosen.inputs)
         with backend.full_precision():
             observed = streamed or read_rows(backend, X, y, sample_weight, options)
             sample = observed.sample
             layout = CoefLayout.of(backend, observed.sample, observed.flat)
-            penalty = read_penalty(layout, l1, l2, positive, standardize)
+            penalty = read_penalty(layout, l1, l2, positive, standardize, bounds)
             route = select(sample, penalty, chosen)
             if not backend.can_stop and (instead := route.solver.traceable_alternative):
                 return backend.flow.untraced(run, instead)

@@ -28,6 +28,7 @@ class PenaltyKeywords(RowKeywords, total=False):
     l2: Any
     positive: bool
     standardize: bool
+    bounds: tuple[Any, Any] | None
 
 
 class GridKeywords(PenaltyKeywords, total=False):

@@ -131,13 +131,18 @@ class Observations(NamedTuple):
         return self.moments._log_of_scaled_weights()
 
     def read_penalty(
-        self, l1: Any, l2: Any, positive: bool = False, standardize: bool = False
+        self,
+        l1: Any,
+        l2: Any,
+        positive: bool = False,
+        standardize: bool = False,
+        bounds: Any = None,
     ) -> Penalty:
         """One without leading axes, for an exact fit."""
         sample = self.sample
         check_memory(sample.backend, sample.dims, gram=not sample.dims.is_wide)
         layout = CoefLayout.of(sample.backend, sample, self.flat)
-        penalty = read_penalty(layout, l1, l2, positive, standardize)
+        penalty = read_penalty(layout, l1, l2, positive, standardize, bounds)
         if any(strength is not None and strength.ndim > 2 for strength in (penalty.l1, penalty.l2)):
             raise ValueError("l1 and l2 take leading axes only in xpfit.fit.")
         return penalty

@@ -19,7 +19,6 @@ from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import result_dtype
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.tolerances import Precision
-from xpfit._matrix import Dense
 from xpfit._objective.penalty import Penalty
 from xpfit._solvers.base import Outcome
 from xpfit._types import Array, Operand, given
@@ -76,8 +75,8 @@ def predict(model: Model, X: Any) -> Array:
 def _predict(data: Dataset, model: Model) -> tuple[Array, Array]:
     """The predictions, and whether any is not finite."""
     backend, (rows, params) = data.backend, anchored(data, model)
-    if isinstance(rows.X, Dense) and rows.X.dtype == rows.precision.working:
-        values = rows.block().predict(params)  # nothing is copied, so one product is fastest
+    if rows.is_read_in_place:
+        values = rows.block().predict(params)
         values = backend.cast(values, data.precision.result)
     else:
         values = rows.map(lambda block: backend.cast(block.predict(params), data.precision.result))

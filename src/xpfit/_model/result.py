@@ -55,8 +55,9 @@ class Fit(Generic[A]):
     intercept
         (...), or (..., k). Zero if none was fitted.
     rank
-        How many directions of coef the data and the penalty determine. With l1 or `positive`,
-        how many are not zero, for the sparsest target. None for a descent.
+        How many directions of coef the data and the penalty determine. With l1 or bounds,
+        how many are neither zero nor at a bound, for the sparsest target.
+        None for a descent.
     cost_history
         (..., epochs): J on all rows after each epoch, summed over the targets.
     n_iter

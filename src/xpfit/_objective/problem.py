@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpfit._backend import Backend, batch_shape, kernel
+from xpfit._backend import Backend, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Dims, Source
@@ -126,6 +126,31 @@ class Problem(NamedTuple):
     def with_data(self, change: Callable[[Dataset], Dataset]) -> Problem:
         return self if self.data is None else self._replace(data=self.data.apply(change))
 
+    def take_columns(self, index: Array) -> Problem:
+        """Of the features at `index`, (..., m, 1), alone. It must have no Gram matrix and no start."""
+        backend, stats, row = self.backend, self.stats, index.mT
+        var_x, xy, noise, varies, peak, penalty = map_arrays(
+            lambda column: backend.gather(column, index, -2),
+            (stats.var_x, stats.xy, stats.noise, stats.varies, stats.peak, self.penalty),
+        )
+        factor = stats.factor and stats.factor._replace(r=backend.gather(stats.factor.r, row, -1))
+        coordinates = stats.coordinates.take_columns(backend, row)
+        means = backend.gather(stats.mean_x, row, -1), stats.mean_y
+        stats = Statistics(
+            coordinates,
+            *means,
+            var_x,
+            stats.var_y,
+            xy,
+            noise,
+            None,
+            varies,
+            peak,
+            factor,
+            stats.eps,
+        )
+        return Problem(self.precision, stats, penalty, self.data and self.data.take_columns(row))
+
     def upcast(self) -> Problem:
         return self._replace(
             precision=self.precision.upcast(), data=self.data and self.data.upcast()
@@ -158,6 +183,13 @@ class Problem(NamedTuple):
         return self.penalty.plus_l2_gradient(
             found.product - self.stats.mean_x.mT * found.mean, coef
         )
+
+    def gradient_at(self, coef: Array) -> Array:
+        """The same, from the Gram matrix if there is one, and else by a pass."""
+        if self.stats.gram is None:
+            return self.gradient(coef, self.residual_stats(self.with_best_intercept(coef)))
+        gradient = self.backend.products.matmul(self.stats.gram, coef) - self.stats.xy
+        return self.penalty.plus_l2_gradient(gradient, coef)
 
     def correction(self, step: Array, found: ResidualStats) -> Params:
         """The change of params with these residuals, when their coefficients change by `step`."""

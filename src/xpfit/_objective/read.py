@@ -39,14 +39,26 @@ class CoefLayout(NamedTuple):
 
 
 def read_penalty(
-    layout: CoefLayout, l1: Any, l2: Any, positive: Any = False, standardize: Any = False
+    layout: CoefLayout,
+    l1: Any,
+    l2: Any,
+    positive: Any = False,
+    standardize: Any = False,
+    bounds: Any = None,
 ) -> Penalty:
     return Penalty(
         _read_strength(layout, l1, "l1"),
         _read_strength(layout, l2, "l2"),
-        check_flag("positive", positive),
+        *_read_bounds(layout, bounds, check_flag("positive", positive)),
         check_flag("standardize", standardize),
     )
+
+
+def _refuse_labels(value: Any, name: str) -> None:
+    if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
+        raise TypeError(
+            f"{name} has labels, but features are matched by position. Pass a plain array."
+        )
 
 
 def _read_strength(layout: CoefLayout, value: Any, name: str) -> Array | None:
@@ -55,10 +67,7 @@ def _read_strength(layout: CoefLayout, value: Any, name: str) -> Array | None:
         if value is not False and value == 0:
             return None
         return backend.full((n_features, 1), check_number(name, value))
-    if any(label != at for at, label in enumerate(getattr(value, "keys", tuple)())):
-        raise TypeError(
-            f"{name} has labels, but penalties are matched by position. Pass a plain array."
-        )
+    _refuse_labels(value, name)
     strength = layout.read(value, name)
     shape = tuple(strength.shape)
     if strength.ndim < 2:
@@ -87,6 +96,53 @@ def checked_strength(backend: Backend, strength: Array, name: str, value: Any) -
     if backend.any(bad):
         raise ValueError(f"{name} must be zero or positive and finite, but is {value}.")
     return strength
+
+
+def sides(bounds: Any) -> Any:
+    """Unread bounds as a tree, in which arrays that need derivatives can be found."""
+    return tuple(bounds) if isinstance(bounds, list) else bounds
+
+
+def _read_bounds(
+    layout: CoefLayout, bounds: Any, positive: bool
+) -> tuple[Array | None, Array | None]:
+    """Under a trace nothing can be raised, so bounds that leave no value become NaN."""
+    backend, xp = layout.backend, layout.backend.xp
+    if bounds is None:
+        return backend.full((layout.n_features, 1), 0) if positive else None, None
+    if not isinstance(bounds, (tuple, list)) or len(bounds) != 2:
+        raise TypeError(
+            "bounds must be a pair (low, high), each a number or one value per feature, "
+            f"but is {bounds!r}."
+        )
+    low = _read_bound(layout, bounds[0], "The low bound", -math.inf)
+    high = _read_bound(layout, bounds[1], "The high bound", math.inf)
+    low = backend.at_least(low, 0.0) if positive else low
+    is_empty = ~((low <= high) & (low < math.inf) & (high > -math.inf))
+    if backend.traced:
+        return xp.where(is_empty, math.nan, low), high
+    if backend.any(is_empty):
+        at = int(backend.to_host(is_empty).argmax())
+        start, end = [backend.to_host(side)[at, 0] for side in (low, high)]
+        raise ValueError(
+            f"bounds{' and positive=True' * positive} leave no value for coefficient {at}: it must be "
+            f"at least {start:g} and at most {end:g}."
+        )
+    if backend.may_differentiate((low, high)):
+        return low, high
+    has_low, has_high = [backend.any(xp.isfinite(side)) for side in (low, high)]
+    return low if has_low else None, high if has_high else None
+
+
+def _read_bound(layout: CoefLayout, value: Any, name: str, unbounded: float) -> Array:
+    xp, n_features = layout.backend.xp, layout.n_features
+    _refuse_labels(value, name)
+    bound = layout.read(unbounded if value is None else value, name)
+    if (shape := tuple(bound.shape)) not in ((), (1,), (n_features,)):
+        raise ValueError(
+            f"{name} has shape {shape}. Give a number, or one value per feature ({n_features},)."
+        )
+    return xp.broadcast_to(xp.reshape(bound, (-1, 1)), (n_features, 1))
 
 
 def read_start(layout: CoefLayout, init: Any, has_intercept: bool) -> Params:

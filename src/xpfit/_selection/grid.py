@@ -111,11 +111,14 @@ def _at_strength_one(sample: Sample, fixed: Penalty) -> Problem:
 
 
 def l1_max(sample: Sample, fixed: Penalty) -> HostArray:
-    """The least l1 that zeroes all coefficients, for each target that needs any; or else one."""
+    """The least l1 that moves no coefficient from zero, for each target that needs any; or else one."""
     backend, problem = sample.backend, _at_strength_one(sample, fixed)
-    gradient, varies = -problem.stats.xy, problem.stats.varies
+    penalty, varies = problem.penalty._replace(l2=None), problem.stats.varies
+    coef, gradient = penalty.project(backend, 0 * problem.stats.xy), -problem.stats.xy
+    if backend.any(coef != 0):
+        gradient = problem._replace(penalty=penalty).gradient_at(coef)
     gradient = gradient if varies is None else backend.xp.where(varies, gradient, 0.0)
-    each = backend.to_host(problem.penalty.l1_max(backend, gradient)).astype(float)
+    each = backend.to_host(penalty.l1_max(backend, coef, gradient)).astype(float)
     return each[each > 0] if (each > 0).any() else np.ones(1)
 
 

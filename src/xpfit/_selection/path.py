@@ -13,6 +13,7 @@ from xpfit._model.fitting import fit_observed
 from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
 from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
+from xpfit._objective.read import sides
 from xpfit._selection.folds import with_summary_if_repaid
 from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._solvers.path import solve_path
@@ -86,6 +87,7 @@ def path(
     fit_intercept: bool = True,
     missing: Missing = "raise",
     progress: bool | None = None,
+    bounds: tuple[Any, Any] | None = None,
 ) -> Path[Any]:
     """Exact fits for many penalties, at little more than the cost of one.
 
@@ -98,7 +100,7 @@ def path(
         tried with every l2, and l2 varies fastest.
     l1, l2
         A fixed penalty beside a grid of the other: a number, or one per feature.
-    positive, standardize, features, sample_weight, fit_intercept, missing, progress
+    positive, standardize, features, sample_weight, fit_intercept, missing, progress, bounds
         As for `fit`.
 
     Returns
@@ -120,7 +122,7 @@ def path(
     require_grid(l1_grid, l2_grid)
     X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
     options = RowOptions(features, fit_intercept, missing, progress)
-    live = (l1, l2, l1_grid, l2_grid)
+    live = (l1, l2, l1_grid, l2_grid, sides(bounds))
     with observe("xpfit.path", X, y, sample_weight, options, live=live) as observed:
         sample, backend = observed.sample, observed.sample.backend
         if not backend.can_stop:
@@ -128,7 +130,7 @@ def path(
                 "xpfit.path cannot be traced by PyTorch's vmap or compile. Give xpfit.fit a stack "
                 "of penalties, as in l2=values.reshape(-1, 1, 1)."
             )
-        fixed = observed.read_penalty(l1, l2, positive, standardize)
+        fixed = observed.read_penalty(l1, l2, positive, standardize, bounds)
         is_live = backend.traced or backend.may_differentiate(sample)
         sample = sample if is_live else with_summary_if_repaid(sample)
         grid = read_grid(sample, fixed, l1_grid, l2_grid)

@@ -108,6 +108,7 @@ def cross_validate(
     fit_intercept: bool = True,
     missing: Missing = "raise",
     progress: bool | None = None,
+    bounds: tuple[Any, Any] | None = None,
 ) -> CrossValidation[Any]:
     """Choose the penalty by its error on held-out rows.
 
@@ -125,7 +126,7 @@ def cross_validate(
         A label per row, for a splitter that takes them.
     per_target
         Choose a penalty for each target.
-    positive, standardize, features, sample_weight, fit_intercept, missing, progress
+    positive, standardize, features, sample_weight, fit_intercept, missing, progress, bounds
         As for `fit`.
 
     Returns
@@ -154,7 +155,7 @@ def cross_validate(
     labels = folds if groups is None and not is_list_of_splits(folds) else groups
     options = RowOptions(features, fit_intercept, missing, progress)
     with observe("xpfit.cross_validate", X, y, sample_weight, options, True, labels) as observed:
-        fixed = observed.read_penalty(l1, l2, positive, standardize)
+        fixed = observed.read_penalty(l1, l2, positive, standardize, bounds)
 
         def make_grid(sample: Sample) -> Grid:
             grid = read_grid(sample, fixed, l1_grid, l2_grid)

@@ -65,7 +65,7 @@ class Solver(ABC):
     needs: ClassVar[Literal["statistics", "products", "rows"]] = "statistics"
     #: Whether it stops near the minimum, and so cannot see the flattest directions.
     is_descent: ClassVar[bool] = False
-    #: Whether it takes l1 and `positive`. Any solver must take l2.
+    #: Whether it takes l1 and bounds. Any solver must take l2.
     takes_l1: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:

@@ -28,14 +28,15 @@ Solve = Callable[[Array], Array]
 def follow_minimum(fixed: Problem, live: Problem, params: Params) -> Params:
     """`params`, the minimum of `fixed`, as a function of the arrays of `live`."""
     penalty, is_wide, active = fixed.penalty, fixed.dims.is_wide, None
-    if not penalty.is_smooth:  # zeros stay zero
-        active = params.coef != 0
-        active = active if penalty.positive else active | (given(penalty.l1) == 0)
+    if not penalty.is_smooth:  # held coefficients stay at zero, or follow their bounds
+        active = penalty.is_free(params.coef) | _is_inside_without_l1(fixed, params.coef)
     if is_wide and active is None:
         return _spoiled_unless(fixed, *_follow_dual(fixed, live))
     solve, unique = _wide_solve(fixed, active) if is_wide else _tall_solve(fixed, active)
     if active is not None:
-        unique = unique & _zeros_are_firm(fixed, params, active)
+        gradient = fixed.gradient(params.coef, fixed.residual_stats(params))
+        unique = unique & _are_firmly_held(fixed, params.coef, gradient, ~active)
+        params = params._replace(coef=_on_live_bounds(fixed, live, params.coef, gradient))
     for _ in range(2 * _NEWTON_STEPS if is_wide else _NEWTON_STEPS):  # the wide solve is damped
         params = live.newton_step(params, solve)
     return _spoiled_unless(fixed, params, unique)
@@ -47,15 +48,32 @@ def _spoiled_unless(problem: Problem, params: Params, unique: Array) -> Params:
     return Params(*[part + (problem.backend.xp.sqrt(0 * part + sound) - sound) for part in params])
 
 
-def _zeros_are_firm(problem: Problem, params: Params, active: Array) -> Array:
-    """False if a zero is on the point of moving, as that of a duplicated column is."""
+def _is_inside_without_l1(problem: Problem, coef: Array) -> Array:
+    """Nothing holds such a coefficient, even if it happens to be zero."""
+    l1, _, low, high, _ = problem.penalty
+    inside = coef == coef if l1 is None else l1 == 0
+    inside = inside if low is None else inside & (coef > low)
+    return inside if high is None else inside & (coef < high)
+
+
+def _are_firmly_held(problem: Problem, coef: Array, gradient: Array, held: Array) -> Array:
+    """False if one is on the point of moving, as the zero of a duplicated column is."""
     backend = problem.backend
-    gradient = problem.gradient(params.coef, problem.residual_stats(params))
     everywhere = problem._replace(stats=problem.stats._replace(varies=None))
-    noise = working_set.gradient_noise(everywhere, params.coef, problem.precision.working_eps)
-    return backend.all_per_problem(
-        active | (problem.penalty.kkt_margin(backend, gradient) + noise < 0)
-    )
+    noise = working_set.gradient_noise(everywhere, coef, problem.precision.working_eps)
+    margin = problem.penalty.kkt_margin(backend, coef, gradient)
+    return backend.all_per_problem(~held | (margin + noise < 0))
+
+
+def _on_live_bounds(fixed: Problem, live: Problem, coef: Array, gradient: Array) -> Array:
+    """A coefficient follows the bound that it presses against."""
+    backend, penalty = fixed.backend, fixed.penalty
+    slope = penalty.unbounded.kkt_violation(backend, coef, gradient)
+    sides = (penalty.low, live.penalty.low, slope > 0), (penalty.high, live.penalty.high, slope < 0)
+    for bound, live_bound, presses in sides:
+        if bound is not None:
+            coef = backend.xp.where(presses & (coef == bound), given(live_bound), coef)
+    return coef
 
 
 def _tall_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:

@@ -1,29 +1,28 @@
 """The exact minimum at every point of a grid of penalties.
 
 Ridge is one batch of problems, whose factorisations `exact/ridge_path.py` shares. With l1 or
-`positive`, the points are solved in turn from the strongest l1 down, each starting from the last.
+bounds, the points are solved in turn from the strongest l1 down, each starting from the last.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from xpfit._backend import map_arrays
 from xpfit._backend.batches import count_per_block, in_order, take_problems
-from xpfit._data.coordinates import Params
 from xpfit._objective.penalty import Grid, Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._progress import track
 from xpfit._solvers import targets
 from xpfit._solvers.base import Outcome, Solver, completed
-from xpfit._solvers.exact import lasso
+from xpfit._solvers.exact import lasso, screening
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
 from xpfit._solvers.select import select
 from xpfit._stats.sample import Sample
-from xpfit._types import given
 
 
 def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Outcome:
@@ -63,7 +62,7 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
     """`problem` has the grid's pattern as its penalty. `ridge` solves the points without l1."""
     backend = problem.backend
     grid = grid._replace(pattern=problem.penalty)
-    is_smooth = (grid.l1 == 0) & (not grid.pattern.positive)
+    is_smooth = (grid.l1 == 0) & (not grid.pattern.is_bounded)
     repeats_l2 = len(set(grid.l2)) < len(grid.l2)  # then each value of l2 has a path of its own
     order = np.lexsort((-grid.l1, -grid.l2)) if repeats_l2 else np.argsort(-grid.l1)
     points = [order[~is_smooth[order]]]
@@ -80,16 +79,13 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
 
 
 def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Solution:
-    """Each search starts where the last ended. One pass then refines all that need it."""
-    backend, pattern, start, searches = problem.backend, grid.pattern, None, []
-    strengths = zip(grid.l1.tolist(), grid.l2.tolist(), strict=True)
-    for l1, l2 in track(strengths, len(grid.l1), "penalty", backend, progress):
-        penalty = pattern._replace(
-            l1=l1 * given(pattern.l1) if l1 else None, l2=l2 * given(pattern.l2) if l2 else None
-        )
-        searches.append(lasso.search(problem._replace(penalty=penalty, start=start)))
-        start = Params(searches[-1].point.coef, problem.stats.mean_y)  # only its coef is read
-    stacked = map_arrays(lambda *arrays: backend.xp.stack(arrays), *searches)
-    return lasso.finish(
-        problem._replace(penalty=grid.stacked(backend, len(problem.batch))), stacked
-    )
+    backend, stacks = problem.backend, []
+
+    def points() -> Iterator[None]:
+        for stack in screening.solutions(problem, grid):
+            stacks.append(stack)
+            yield from [None] * stack.intercept.shape[0]
+
+    for _ in track(points(), len(grid.l1), "penalty", backend, progress):
+        pass
+    return map_arrays(lambda *arrays: backend.xp.concat(arrays), *stacks)

@@ -90,11 +90,12 @@ def _follow(live: Problem, minimum: tuple[Params, Array]) -> tuple[Params, Array
 def scale_problem(
     sample: Sample, stats: Statistics, penalty: Penalty, start: Params | None = None
 ) -> tuple[Problem, Penalty]:
-    """The problem in the coordinates of `stats`, and its penalty on coef in the user's units."""
+    """The problem in the coordinates of `stats`, and its strengths on coef in the user's units."""
     backend, coordinates = sample.backend, stats.coordinates
     x_unit, y_unit = coordinates.x_unit, coordinates.y_unit
     is_scaled = coordinates.x_scale is not None
-    scaled = penalty
+    low, high = penalty.low, penalty.high
+    scaled = penalty = penalty.unbounded
     if penalty.standardize:
         deviations = _deviations(Problem(sample.precision, stats, penalty, sample.data))
         scaled = penalty.times(deviations)._replace(standardize=False)
@@ -106,6 +107,9 @@ def scale_problem(
         # Past this the data has no say, and `in_users_units` makes up for what is cut from l2.
         limit = float(backend.xp.finfo(backend.accum_dtype).max) ** 0.5
         scaled = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), scaled)
+        low, high = map_arrays(lambda bound: bound * x_unit / y_unit, (low, high))
+    if low is not None or high is not None:
+        scaled = scaled._replace(low=low, high=high)
     if start is not None:
         coef, intercept = start.coef * x_unit / y_unit, start.centred_intercept / y_unit
         start = Params(coef, intercept - coordinates.intercept(Params(coef, 0 * intercept)))

@@ -6,7 +6,7 @@ much care is taken, and a dataset that `is_small` gets more than is promised, si
     penalty        shape          solver            reads
     none or l2     tall           NormalEquations   the Gram matrix
     none or l2     wide           DualEquations     products
-    l1, positive   any            ActiveSet         the Gram matrix if it repays, or else products
+    l1, bounds     any            ActiveSet         the Gram matrix if it repays, or else products
     any            any            BatchGD           the same
     none or l2     any            SGD, MiniBatchGD  rows
 """
@@ -63,7 +63,7 @@ def select(
         return Route(_DUAL, False, False) if dims.is_wide else Route(solver, True, True)
     if not penalty.is_smooth and not solver.takes_l1:
         raise ValueError(
-            f"{type(solver).__name__} takes neither l1 nor positive=True. "
+            f"{type(solver).__name__} takes neither l1 nor bounds, such as positive=True. "
             'Use solver="normal" or solver="batch".'
         )
     gram = solver.needs == "statistics"

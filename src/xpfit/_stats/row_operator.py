@@ -138,20 +138,29 @@ class RowOperator(NamedTuple):
 
     def rmatvec(self, values: Array, precisely: bool = False) -> Array:
         """Zᵀ·values."""
-        backend, values = self.backend, self.root_weights * values
+        backend, roots = self.backend, self.root_weights
+        values = roots * values
         if precisely and precise.needs_splitting(self.data):
             return precise.rmatvec(in_memory(self.data), self.stats, values)
-        rows = in_memory(self._features(None))
+        coordinates = self.stats.coordinates
+        if self.is_centred:  # to centre the values is to centre the features
+            values = values - roots * roots * backend.sum(values)
+        if coordinates.shifts_afterwards and not precisely:
+            coordinates = coordinates._replace(x_shift=None)
+        rows = in_memory(self.data).without_targets().in_coordinates(coordinates)
         rows = rows.upcast() if precisely else rows
 
         def of_block(start: Index, count: int) -> Array:
             part = backend.cast(backend.slice_rows(values, start, count), rows.precision.working)
             return rows.block(RowRange(start, count)).X.rmatvec(backend, part)
 
-        total = backend.flow.reduce_blocks(
-            of_block, rows.dims.n_rows, rows.block_rows(), parallel=rows.is_thread_safe
+        # Each block of wide rows would give a product about as large as itself.
+        size = (
+            rows.dims.n_rows if rows.dims.is_wide and rows.is_read_in_place else rows.block_rows()
         )
-        return total - self.stats.mean_x.mT * backend.sum(values)
+        return backend.flow.reduce_blocks(
+            of_block, rows.dims.n_rows, size, parallel=rows.is_thread_safe
+        )
 
     def outer_gram(self, scale: Array) -> Array:
         """Z·diag(scale²)·Zᵀ, added up over blocks of columns."""

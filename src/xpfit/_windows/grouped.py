@@ -22,6 +22,7 @@ from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
 from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
+from xpfit._objective.read import sides
 from xpfit._solvers.base import completed
 from xpfit._solvers.pipeline import minimise
 from xpfit._types import A, HostArray, given
@@ -51,6 +52,7 @@ def grouped(
     sample_weight: Any = None,
     fit_intercept: bool = True,
     missing: Missing = "raise",
+    bounds: tuple[Any, Any] | None = None,
 ) -> tuple[Any, Fit[Any]]:
     """The exact fit of each group of rows.
 
@@ -60,7 +62,7 @@ def grouped(
         Arrays or frames, without leading axes.
     groups
         A label per row.
-    l1, l2, positive, standardize, features, sample_weight, fit_intercept, missing
+    l1, l2, positive, standardize, features, sample_weight, fit_intercept, missing, bounds
         As for `fit`, within each group.
 
     Returns
@@ -77,10 +79,11 @@ def grouped(
     (['a', 'b'], [[1.0], [3.0]])
     """
     options = RowOptions(features, fit_intercept, missing)
-    with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, (l1, l2)) as observed:
+    live = (l1, l2, sides(bounds))
+    with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, live) as observed:
         sample, data, backend = observed.sample, observed.sample.dataset, observed.sample.backend
         refuse_live(backend, (), "xpfit.grouped")  # under a trace
-        penalty = observed.read_penalty(l1, l2, positive, standardize)
+        penalty = observed.read_penalty(l1, l2, positive, standardize, bounds)
         present = data.present_rows()
         labels, codes = read_labels(groups, "groups", data.dims.n_rows, present)
         nobs = backend.from_host(np.bincount(codes[present])[:, None, None])

@@ -22,6 +22,9 @@ from xpfit.sklearn._spectrum import singular_values
 
 
 class _Exact(Estimator):
+    #: For a pickle that has none.
+    bounds: Any = None
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
         if is_dask(X):
@@ -79,7 +82,11 @@ class _Exact(Estimator):
         return self._finish(fit, None)
 
     def _options(self, weight: float) -> dict[str, Any]:
-        return {"fit_intercept": self.fit_intercept, "positive": self.positive}
+        return {
+            "fit_intercept": self.fit_intercept,
+            "positive": self.positive,
+            "bounds": self.bounds,
+        }
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         self.n_iter_ = max(1, int(fit.n_iter))
@@ -93,6 +100,7 @@ def _fit_summarised(
     total: Moments,
     fit_intercept: bool,
     positive: bool,
+    bounds: Any,
     l1: Any = 0,
     l2: Any = 0,
 ) -> xpfit.Fit[Any]:
@@ -102,7 +110,7 @@ def _fit_summarised(
     with backend.full_precision():
         observed = read_rows(backend, X, y, weights, RowOptions(total._spec, fit_intercept))
         observed = observed._replace(sample=observed.sample.with_summary(total._summary))
-        penalty = observed.read_penalty(l1, l2, positive)
+        penalty = observed.read_penalty(l1, l2, positive, bounds=bounds)
         return fit_observed(observed, penalty, select(observed.sample, penalty))
 
 
@@ -115,6 +123,8 @@ class LinearRegression(_Exact):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     copy_X, tol, n_jobs
         Accepted, with no effect.
 
@@ -144,8 +154,9 @@ class LinearRegression(_Exact):
         tol: float = 1e-6,
         n_jobs: int | None = None,
         positive: bool = False,
+        bounds: Any = None,
     ) -> None:
-        self.fit_intercept, self.positive = fit_intercept, positive
+        self.fit_intercept, self.positive, self.bounds = fit_intercept, positive, bounds
         self.copy_X, self.tol, self.n_jobs = copy_X, tol, n_jobs
 
     @property
@@ -178,6 +189,8 @@ class Ridge(_Exact):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     copy_X, max_iter, tol, solver, random_state
         Accepted, with no effect.
 
@@ -206,10 +219,11 @@ class Ridge(_Exact):
         solver: str = "auto",
         positive: bool = False,
         random_state: Any = None,
+        bounds: Any = None,
     ) -> None:
         self.alpha, self.fit_intercept, self.positive = alpha, fit_intercept, positive
         self.copy_X, self.max_iter, self.tol = copy_X, max_iter, tol
-        self.solver, self.random_state = solver, random_state
+        self.solver, self.random_state, self.bounds = solver, random_state, bounds
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         # Their sum scales the penalty.
@@ -238,6 +252,8 @@ class ElasticNet(_Exact):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     precompute, max_iter, copy_X, tol, warm_start, random_state, selection
         Accepted, with no effect.
 
@@ -269,6 +285,7 @@ class ElasticNet(_Exact):
         positive: bool = False,
         random_state: Any = None,
         selection: str = "cyclic",
+        bounds: Any = None,
     ) -> None:
         self.alpha = alpha
         self.l1_ratio = l1_ratio
@@ -281,6 +298,7 @@ class ElasticNet(_Exact):
         self.positive = positive
         self.random_state = random_state
         self.selection = selection
+        self.bounds = bounds
 
     @property
     def sparse_coef_(self) -> Any:
@@ -305,6 +323,8 @@ class Lasso(ElasticNet):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     precompute, max_iter, copy_X, tol, warm_start, random_state, selection
         Accepted, with no effect.
 
@@ -335,6 +355,7 @@ class Lasso(ElasticNet):
         positive: bool = False,
         random_state: Any = None,
         selection: str = "cyclic",
+        bounds: Any = None,
     ) -> None:
         given = {
             name: value for name, value in locals().items() if name not in ("self", "__class__")

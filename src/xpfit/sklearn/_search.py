@@ -203,6 +203,8 @@ class ElasticNetCV(_Search):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     precompute, max_iter, tol, copy_X, verbose, n_jobs, random_state, selection
         Accepted, with no effect.
 
@@ -225,6 +227,8 @@ class ElasticNetCV(_Search):
     """
 
     _takes_several_targets = False
+    #: For a pickle that has none.
+    bounds: Any = None
 
     def __init__(
         self,
@@ -243,6 +247,7 @@ class ElasticNetCV(_Search):
         positive: bool = False,
         random_state: Any = None,
         selection: str = "cyclic",
+        bounds: Any = None,
     ) -> None:
         self.l1_ratio = l1_ratio
         self.eps = eps
@@ -258,6 +263,7 @@ class ElasticNetCV(_Search):
         self.positive = positive
         self.random_state = random_state
         self.selection = selection
+        self.bounds = bounds
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
         X, y, weights = self._data(X, y, sample_weight)
@@ -271,7 +277,7 @@ class ElasticNetCV(_Search):
         tried = []
 
         def make_grid(sample: Sample) -> Grid:
-            fixed = Penalty(positive=self.positive)
+            fixed = observed.read_penalty(0, 0, self.positive, bounds=self.bounds)
             tried.append(alphas := self._alphas(ratios, lambda: l1_max(sample, fixed).max()))
             return Grid(
                 (alphas * ratios).ravel(),
@@ -320,6 +326,8 @@ class LassoCV(ElasticNetCV):
         If False, the intercept is zero.
     positive
         Allow no negative coefficient.
+    bounds
+        (low, high) for the coefficients, as for `xpfit.fit`.
     precompute, max_iter, tol, copy_X, verbose, n_jobs, random_state, selection
         Accepted, with no effect.
 
@@ -357,6 +365,7 @@ class LassoCV(ElasticNetCV):
         positive: bool = False,
         random_state: Any = None,
         selection: str = "cyclic",
+        bounds: Any = None,
     ) -> None:
         given = {
             name: value for name, value in locals().items() if name not in ("self", "__class__")

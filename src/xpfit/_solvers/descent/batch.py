@@ -90,7 +90,7 @@ class BatchGD(Descent):
 
 
 class _Steps(NamedTuple):
-    """The textbook recurrence, with a proximal step for l1 and `positive`."""
+    """The textbook recurrence, with a proximal step for l1 and bounds."""
 
     momentum: float | None
     rate_is_given: bool

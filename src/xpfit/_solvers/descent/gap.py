@@ -101,4 +101,4 @@ def _steepest(objective: Objective, point: Point) -> tuple[Array, Array]:
         return point.gradient, free
     slope = penalty.kkt_violation(backend, coef, point.gradient[..., :-1, :])
     gradient = backend.concat([slope, point.gradient[..., -1:, :]], -2)
-    return gradient, xp.where((coef == 0) & (slope == 0), 0.0, free)
+    return gradient, xp.where(~penalty.is_free(coef) & (slope == 0), 0.0, free)

@@ -6,6 +6,7 @@ import math
 from typing import Any, NamedTuple, Protocol
 
 from xpfit._backend import kernel
+from xpfit._data.coordinates import Params
 from xpfit._solvers.descent.objective import Objective, Point, with_intercept
 from xpfit._types import Array
 
@@ -40,9 +41,15 @@ class Method(Protocol):
 def begin(objective: Objective, method: Method, from_zero: bool) -> State:
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     point, y_shift, mean_x = objective.anchor, problem.coordinates.y_shift, problem.stats.mean_x.mT
-    if problem.start is not None:
-        coef, intercept = problem.start
-        coef = backend.at_least(coef, 0.0) if problem.penalty.positive else coef
+    start, penalty = problem.start, problem.penalty
+    if start is None and penalty.is_bounded:  # zero may be out of bounds
+        start = problem.with_best_intercept(penalty.project(backend, 0 * problem.stats.xy))
+        if from_zero:
+            coef, centred = start
+            start = Params(coef, centred - problem.coordinates.intercept(start))
+    if start is not None:
+        coef, intercept = start
+        coef = penalty.project(backend, coef)
         theta = xp.broadcast_to(backend.concat([coef, intercept], -2), point.theta.shape)
         objective, point = objective.anchored(objective.at(theta))
     elif from_zero and y_shift is not None:

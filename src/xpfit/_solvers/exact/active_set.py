@@ -1,8 +1,8 @@
 """An active-set method: the exact minimum of a strictly convex quadratic plus l1, in a few solves.
 
-    minimise  gᵀ·(x − x₀) + ½·(x − x₀)ᵀ·H·(x − x₀) + Σ l1ⱼ·|xⱼ|,    for vectors (..., m, 1).
+    minimise  gᵀ·(x − x₀) + ½·(x − x₀)ᵀ·H·(x − x₀) + Σ l1ⱼ·|xⱼ|,    within bounds, for x (..., m, 1).
 
-On a face, where each coefficient is zero or keeps its sign, the cost is a plain quadratic. A step
+On a face, where each coefficient is held or keeps its sign, the cost is a plain quadratic. A step
 either reaches the face's minimum, or moves downhill to a smaller face. Coefficients are admitted
 only at a face's minimum, and each such minimum is lower than the last, so nothing can cycle.
 """
@@ -10,10 +10,10 @@ only at a face's minimum, and each such minimum is lower than the last, so nothi
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, kernel
-from xpfit._linalg.factorization import condition_bound, lower_factor, restrict
+from xpfit._linalg.factorization import lower_factor, restrict
 from xpfit._objective.penalty import Penalty
 from xpfit._types import Array, given
 
@@ -21,6 +21,25 @@ from xpfit._types import Array, given
 _TRIAL_STEPS = (1.0, 0.6, 0.3, 0.1, 0.0)
 #: Far more steps than any problem has needed. The limit only ends one that rounding keeps going.
 _STEPS_PER_COEFFICIENT, _SPARE_STEPS = 20, 100
+
+
+class FaceFactor(NamedTuple):
+    """The triangular factor of a Hessian's `active` part.
+
+    That part is cut out at `index`. Where shapes must stay fixed, the identity fills up the rest.
+    """
+
+    lower: Array
+    active: Array
+    index: Array | None = None
+
+    def solve(self, backend: Backend, right: Array) -> Array:
+        """Zero where a coefficient is not active."""
+        if self.index is None:
+            right = backend.xp.where(self.active, right, 0.0)
+            return backend.linalg.cholesky_solve(self.lower, right)
+        solved = backend.linalg.cholesky_solve(self.lower, backend.gather(right, self.index, -2))
+        return backend.scatter(backend.full(right.shape, 0), self.index, solved)
 
 
 class Hessian(NamedTuple):
@@ -36,19 +55,26 @@ class Hessian(NamedTuple):
         product = self.matrix @ vectors
         return self.matrix.mT @ product if self.is_root else product
 
-    def lower(self, backend: Backend, active: Array) -> Array:
-        """The triangular factor of the `active` part, with the identity elsewhere."""
-        if not self.is_root:
-            return lower_factor(backend, self.matrix, active)
-        outside = backend.eye(active.shape[-2]) * backend.upcast(~active)
-        inside = backend.xp.where(active.mT, self.matrix, 0.0)
-        return restrict(
-            backend, backend.linalg.qr_r(backend.concat([inside, outside], -2)).mT, active
+    def factor(self, backend: Backend, active: Array) -> FaceFactor:
+        if self.is_root:
+            outside = backend.eye(active.shape[-2]) * backend.upcast(~active)
+            inside = backend.xp.where(active.mT, self.matrix, 0.0)
+            upper = backend.linalg.qr_r(backend.concat([inside, outside], -2))
+            return FaceFactor(restrict(backend, upper.mT, active), active)
+        if _has_fixed_shapes(backend, active) or not backend.any(active):
+            return FaceFactor(lower_factor(backend, self.matrix, active), active)
+        index = backend.positions(active)
+        return FaceFactor(
+            backend.linalg.cholesky(backend.submatrix(self.matrix, index)), active, index
         )
 
 
+def _has_fixed_shapes(backend: Backend, column: Array) -> bool:
+    return backend.traced or column.ndim > 2
+
+
 class Quadratic(NamedTuple):
-    """The smooth cost about `coef`."""
+    """The smooth cost about `coef`, which is within the bounds."""
 
     hessian: Hessian
     gradient: Array
@@ -63,73 +89,94 @@ class _Face(NamedTuple):
     active: Array
     sign: Array
     #: The last factorisation.
-    lower: Array | None
+    factor: FaceFactor | None
     going: Array
 
 
 @kernel
 def minimise(
     backend: Backend, quadratic: Quadratic, penalty: Penalty, most_rank: Array | None
-) -> tuple[Array, Array]:
-    """The minimiser, and the condition of its face. `most_rank` bounds that of the Hessian."""
+) -> tuple[Array, FaceFactor]:
+    """The minimiser, and the factor of its face. `most_rank` bounds the rank of the Hessian."""
     xp, (hessian, gradient, coef, noise) = backend.xp, quadratic
-    l1 = xp.zeros_like(coef) if penalty.l1 is None else penalty.l1
-    keeps_sign = (l1 > 0) | penalty.positive
-    diagonal, size = hessian.diagonal(backend), coef.shape[-2]
 
-    def admit(face: _Face) -> _Face:
-        descent = penalty.prox(backend, -face.gradient)
-        wanted = ~face.active & (xp.abs(descent) > noise)
-        if most_rank is not None:  # a singular face could only shrink by one coefficient at a time
-            room = backend.at_least((most_rank - backend.count(face.active)) / 2, 1.0)
-            change = xp.where(wanted, -descent * descent / diagonal, 0.0)
-            place = xp.argsort(xp.argsort(change, axis=-2, stable=False), axis=-2, stable=False)
-            wanted = wanted & (backend.upcast(place) < room)
-        sign = xp.where(wanted, backend.sign(descent), face.sign)
+    def admit(coef: Array, gradient: Array, active: Array, sign: Array, factor: Any) -> _Face:
+        margin = penalty.kkt_margin(backend, coef, gradient)
+        wanted = (margin > noise) & ~active
         going = backend.any_per_problem(wanted)
-        return _Face(face.coef, face.gradient, face.active | wanted, sign, face.lower, going)
+
+        def enlarged() -> tuple[Array, Array]:
+            entering = wanted
+            if most_rank is not None:
+                entering = _within_rank(backend, hessian, margin, wanted, active, most_rank)
+            side = backend.sign(xp.where(coef == 0, -gradient, coef))
+            return active | entering, xp.where(entering, side, sign)
+
+        return _Face(
+            coef, gradient, *backend.flow.cond(going, enlarged, (active, sign)), factor, going
+        )
 
     def step(face: _Face) -> _Face:
-        slope = xp.where(face.active, face.gradient + l1 * face.sign, 0.0)
-        lower = hessian.lower(backend, face.active)
-        move = -backend.linalg.cholesky_solve(lower, slope)
-        crossing = keeps_sign & ((face.coef + move) * face.sign < 0)
-        face = face._replace(lower=lower)
-        reached = admit(
-            face._replace(coef=face.coef + move, gradient=face.gradient + hessian.times(move))
-        )
-        return backend.flow.cond(
+        slope = face.gradient if penalty.l1 is None else face.gradient + penalty.l1 * face.sign
+        factor = hessian.factor(backend, face.active)
+        move = -factor.solve(backend, slope)
+        target = face.coef + move
+        edge = penalty.project_to_face(backend, target, face.sign)
+        crossing = xp.abs(edge - target) > 0  # a NaN crosses nothing, and so ends the search
+        return backend.flow.either(
             backend.any_per_problem(crossing),
-            lambda: _to_smaller_face(backend, hessian, face, slope, move, crossing),
-            reached,
+            lambda: _to_smaller_face(backend, hessian, face, factor, slope, move, edge, crossing),
+            lambda: admit(
+                target, face.gradient + hessian.times(move), face.active, face.sign, factor
+            ),
         )
 
-    going = backend.all_per_problem(coef == coef)
-    has_fixed_shapes = backend.traced or coef.ndim > 2
-    blank = backend.full((*coef.shape[:-1], size), 0) if has_fixed_shapes else None
-    first = admit(_Face(coef, gradient, coef != 0, backend.sign(coef), blank, going))
+    size, active, blank = coef.shape[-2], penalty.is_free(coef), None
+    if _has_fixed_shapes(backend, coef):
+        blank = FaceFactor(backend.full((*coef.shape[:-1], size), 0), active)
+    first = admit(coef, gradient, active, backend.sign(coef), blank)
+    first = first._replace(going=first.going | True)
     limit = _STEPS_PER_COEFFICIENT * size + _SPARE_STEPS
-    last = backend.flow.while_loop(
-        step, first._replace(going=going), lambda face: face.going, limit
-    )
-    return last.coef, condition_bound(backend, given(last.lower), diagonal, last.active)
+    last = backend.flow.while_loop(step, first, lambda face: face.going, limit)
+    return penalty.project(backend, last.coef), given(last.factor)
+
+
+def _within_rank(
+    backend: Backend, hessian: Hessian, margin: Array, wanted: Array, active: Array, rank: Array
+) -> Array:
+    """The most promising of the `wanted`: a singular face could shrink only one at a time."""
+    xp, room = backend.xp, backend.at_least((rank - backend.count(active)) / 2, 1.0)
+
+    def best() -> Array:
+        change = xp.where(wanted, -margin * margin / hessian.diagonal(backend), 0.0)
+        place = xp.argsort(xp.argsort(change, axis=-2, stable=False), axis=-2, stable=False)
+        return wanted & (backend.upcast(place) < room)
+
+    return backend.flow.cond(backend.count(wanted) > room, best, wanted)
 
 
 def _to_smaller_face(
-    backend: Backend, hessian: Hessian, face: _Face, slope: Array, move: Array, crossing: Array
+    backend: Backend,
+    hessian: Hessian,
+    face: _Face,
+    factor: FaceFactor,
+    slope: Array,
+    move: Array,
+    edge: Array,
+    crossing: Array,
 ) -> _Face:
     """The best of a few steps along `move`, each clipped to the face. The shortest just meets it."""
-    xp = backend.xp
-    to_zero = xp.where(crossing, -face.coef / xp.where(crossing, move, 1.0), math.inf)
-    first = xp.clip(xp.min(to_zero, axis=-2, keepdims=True), max=1.0)
-    lengths = xp.maximum(backend.from_host(_TRIAL_STEPS, move.dtype), first)
-    stopped = to_zero <= lengths
-    trials = xp.where(stopped, -face.coef, lengths * move)
+    xp, to_edge = backend.xp, edge - face.coef
+    shares = xp.where(crossing, to_edge / move, math.inf)
+    lengths = xp.maximum(backend.from_host(_TRIAL_STEPS, move.dtype), -backend.max(-shares))
+    stopped = shares <= lengths
+    trials = xp.where(stopped, to_edge, lengths * move)
     products = hessian.times(trials)
     best = xp.argmin(backend.sum(trials * (slope + products / 2)), axis=-1, keepdims=True)
     trial, product, stopped = [
         backend.gather(array, best, -1) for array in (trials, products, stopped)
     ]
-    return face._replace(
-        coef=face.coef + trial, gradient=face.gradient + product, active=face.active & ~stopped
+    coef = xp.where(stopped, edge, face.coef + trial)
+    return _Face(
+        coef, face.gradient + product, face.active & ~stopped, face.sign, factor, face.going
     )

@@ -1,9 +1,11 @@
-"""The lasso, the elastic net and `positive`, for one target, by a working-set method.
+"""The lasso, the elastic net and bounds, for one target, by a working-set method.
 
 Each round solves exactly on a few coefficients, and then checks the optimality (KKT) conditions on
 all. With g the gradient of the smooth part, they are
 
-    gⱼ = −l1ⱼ·sign(coefⱼ) where coefⱼ ≠ 0,    |gⱼ| ≤ l1ⱼ elsewhere.
+    gⱼ = −l1ⱼ·sign(coefⱼ) where coefⱼ ≠ 0,    |gⱼ| ≤ l1ⱼ elsewhere,
+
+or that the cost falls only beyond the bound at which coefⱼ stands.
 
 The search reads the Gram matrix if there is one, and else the rows, and ends when rounding hides the
 rest. If that is too much in the user's units, `lasso_refinement.py` carries on with precise sums.
@@ -20,10 +22,10 @@ from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
 from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.base import method_code
+from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import working_set
-from xpfit._solvers.exact.lasso_refinement import refine
-from xpfit._solvers.exact.working_set import Point, gradient_noise
+from xpfit._solvers.exact.lasso_refinement import Shortcut, refine
+from xpfit._solvers.exact.working_set import Point, gradient_noise, point_at
 from xpfit._stats.statistics import measure
 from xpfit._types import Array, given
 
@@ -54,7 +56,7 @@ class Search(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     backend, problem = problem.backend, prepared(problem)
-    state = _begin(problem)
+    state = begin(problem)
     if not problem.has_gram and not problem.dims.is_wide:
         # A dense solution needs most of the Gram matrix in every round, and a trace cannot tell.
         is_dense = backend.traced or backend.any(state.wanted > problem.dims.n_features / 2)
@@ -72,7 +74,7 @@ def prepared(problem: Problem) -> Problem:
 
 def search(problem: Problem) -> Search:
     """The minimum of a `prepared` problem, as far as the working dtype can tell."""
-    return _descend(problem, _begin(problem))
+    return _descend(problem, begin(problem))
 
 
 def _descend(problem: Problem, state: Search) -> Search:
@@ -83,17 +85,17 @@ def _descend(problem: Problem, state: Search) -> Search:
 
 
 @kernel
-def _begin(problem: Problem) -> Search:
+def begin(problem: Problem) -> Search:
     backend, xp, determined = problem.backend, problem.backend.xp, problem.determined
     coef = backend.full((*problem.batch, problem.dims.n_features, 1), 0)
     zero = coef[..., :1, :]
-    if problem.start is None:
+    if problem.start is None and not problem.penalty.is_bounded:
         noise = gradient_noise(problem, coef, problem.precision.working_eps)
         point = Point(coef, xp.broadcast_to(-problem.stats.xy, coef.shape), noise)
     else:
-        coef = coef + problem.start.coef
+        coef = coef if problem.start is None else coef + problem.start.coef
         coef = coef if determined is None else xp.where(determined, coef, 0.0)
-        point = _point(problem, backend.at_least(coef, 0.0) if problem.penalty.positive else coef)
+        point = point_at(problem, problem.penalty.project(backend, coef))
     wanted = working_set.wanted_size(
         problem, point.coef, working_set.count_violations(problem, point)
     )
@@ -106,7 +108,7 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     step = working_set.step(problem, state.point, size, state.caution)
     error = step.error**2 * problem.size(step.coef - state.point.coef)
     accurate = error <= _goal(problem.precision) ** 2 * problem.size(step.coef)
-    point = _point(problem, step.coef)
+    point = point_at(problem, step.coef)
     n_violations = working_set.count_violations(problem, point)
     streak = xp.where(n_violations == 0, state.streak + 1, 0.0)
     going = (streak == 0) | (~accurate & (streak < _LONGEST_STREAK))
@@ -121,16 +123,6 @@ def _goal(precision: Precision) -> float:
     return float(precision.eps ** (2 / 3) / 4)
 
 
-def _point(problem: Problem, coef: Array) -> Point:
-    stats = problem.stats
-    if stats.gram is None:
-        gradient = problem.gradient(coef, problem.residual_stats(problem.with_best_intercept(coef)))
-    else:
-        gradient = problem.backend.products.matmul(stats.gram, coef) - stats.xy
-        gradient = problem.penalty.plus_l2_gradient(gradient, coef)
-    return Point(coef, gradient, gradient_noise(problem, coef, problem.precision.working_eps))
-
-
 # After the search
 
 
@@ -141,9 +133,9 @@ class _Found(NamedTuple):
     method: Array
 
 
-def finish(problem: Problem, state: Search) -> Solution:
+def finish(problem: Problem, state: Search, shortcut: Shortcut | None = None) -> Solution:
     """The solution to the tolerance, from a search, or from a batch of them."""
-    backend, found = problem.backend, _refined(problem, state)
+    backend, found = problem.backend, _refined(problem, state, shortcut)
     if not backend.traced and not backend.all(found.converged):
         with backend.with_float64() as wider:
             if problem.data is not None and wider.accum_dtype != problem.precision.working:
@@ -156,9 +148,12 @@ def finish(problem: Problem, state: Search) -> Solution:
     return _solution(problem, found, backend.traced)
 
 
-def _refined(problem: Problem, state: Search) -> _Found:
+def _refined(problem: Problem, state: Search, shortcut: Shortcut | None = None) -> _Found:
     converged, method = _verdict(problem, state)
-    coef, method = refine(problem, state.point, state.condition, state.error, converged, method)
+    coef, is_refined = refine(
+        problem, state.point, state.condition, state.error, converged, shortcut
+    )
+    method = problem.backend.xp.where(is_refined, with_refinement(method), method)
     return _Found(coef, state.rounds, converged, method)
 
 
@@ -203,7 +198,7 @@ def _solution(problem: Problem, found: _Found, traced: bool) -> Solution:
     backend = problem.backend
     coef = backend.xp.where(found.converged, found.coef, math.nan) if traced else found.coef
     return problem.solution(coef)._replace(
-        rank=backend.count(coef != 0),
+        rank=backend.count(problem.penalty.is_free(coef)),
         n_iter=found.rounds,
         converged=found.converged,
         method=found.method,

@@ -8,23 +8,26 @@ Errors are squared, and among columns of unit variance.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._backend.batches import count_per_block, update_where
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_CONTRACTION, cholesky_error
 from xpfit._objective.problem import Problem
-from xpfit._solvers.base import with_refinement
 from xpfit._solvers.exact import working_set
-from xpfit._solvers.exact.working_set import Point, kkt_margin
+from xpfit._solvers.exact.working_set import Point, Step, kkt_margin
 from xpfit._types import Array
 
 #: Enough for a face that is barely fit to refine on, and for a few changes of the working set.
 _MOST_STEPS = 24
 #: If even by QR a step leaves more than this share as error, the face is singular.
 _MAX_QR_CONTRACTION = 0.5
-#: A search overstates its condition, and the noise in its gradient, by at least these factors.
-_CONDITION_MARGIN, _NOISE_MARGIN = 4, 8
+#: A search overstates the noise in its gradient by at least this factor.
+_NOISE_MARGIN = 8
+
+#: A step from a point by a factorisation that the search has left, and the size of its working set.
+Shortcut = Callable[[Point], tuple[Step, int]]
 
 
 class _State(NamedTuple):
@@ -35,24 +38,32 @@ class _State(NamedTuple):
 
 
 def refine(
-    problem: Problem, point: Point, condition: Array, error: Array, eligible: Array, method: Array
+    problem: Problem,
+    point: Point,
+    condition: Array,
+    error: Array,
+    eligible: Array,
+    shortcut: Shortcut | None,
 ) -> tuple[Array, Array]:
-    """coef to the tolerance, and its method, for the `eligible` problems. The rest is a search's."""
+    """coef to the tolerance for the `eligible` problems, and which of them needed steps for that."""
     backend = problem.backend
     needed = _needs_refinement(problem, point, condition, error) & eligible
     if not backend.traced and not backend.any(needed):
-        return point.coef, method
+        return point.coef, needed
     # Picking problems would repeat the rows of a dataset that is a batch of its own.
     picks = problem.dims.batch in ((), problem.batch)
     # Sums in the working dtype take a fifth of the time.
     precisely = backend.traced or backend.any(needed & _needs_precision(problem, point, condition))
 
-    def advance(state: _State) -> _State:
+    def point_of(state: _State) -> Point:
         inputs = (problem, state.coef, precisely)
+        if not picks:
+            return _point(*inputs)
         blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
-        point = (
-            update_where(backend, state.going, _point, inputs, blank) if picks else _point(*inputs)
-        )
+        return update_where(backend, state.going, _point, inputs, blank)
+
+    def advance(state: _State) -> _State:
+        point = point_of(state)
         size = working_set.common_size(problem, _wanted_size(problem, point))
         for by_qr in (False, True):
             mask = state.going & (state.by_qr == by_qr)
@@ -63,8 +74,12 @@ def refine(
         return state
 
     first = _State(point.coef, needed, backend.xp.zeros_like(needed))
+    if shortcut is not None:
+        point = point_of(first)
+        stepped = _after(problem, point, *shortcut(point), False)._replace(by_qr=first.by_qr)
+        first = backend.flow.select(needed, stepped, first)
     last = backend.flow.while_loop(advance, first, lambda state: state.going, _MOST_STEPS)
-    return last.coef, backend.xp.where(needed, with_refinement(method), method)
+    return last.coef, needed
 
 
 def _allowed(problem: Problem, coef: Array, free: Array) -> Array:
@@ -81,16 +96,15 @@ def _allowed(problem: Problem, coef: Array, free: Array) -> Array:
 def _needs_refinement(problem: Problem, point: Point, condition: Array, error: Array) -> Array:
     """Whether rounding may have moved a coefficient, or kept one at zero, by too much."""
     backend, xp, diagonal = problem.backend, problem.backend.xp, problem.diagonal
-    condition, moved = condition / _CONDITION_MARGIN, error / _CONDITION_MARGIN**2
     terms = problem.size(point.coef) + problem.stats.var_y
     if problem.has_gram:
-        moved = moved + cholesky_error(condition, problem.eps) ** 2 * terms
+        moved = error + cholesky_error(condition, problem.eps) ** 2 * terms
     else:
-        moved = moved + problem.refinement_floor(point.coef, condition)
+        moved = error + problem.refinement_floor(point.coef, condition)
     if problem.rounds_features:
         noise_share = backend.sum(backend.safe_divide(problem.stats.noise, diagonal))
         moved = moved + condition * terms * noise_share
-    noise, active = point.noise, point.coef != 0
+    noise, active = point.noise, problem.penalty.is_free(point.coef)
     if problem.stats.eps is not None:
         noise = working_set.gradient_noise(problem, point.coef, problem.eps)
     unseen = kkt_margin(problem, point) + noise / _NOISE_MARGIN
@@ -111,10 +125,10 @@ def _needs_refinement(problem: Problem, point: Point, condition: Array, error: A
 @kernel
 def _needs_precision(problem: Problem, point: Point, condition: Array) -> Array:
     """Whether a pass in the working dtype would leave too much error, or hide a violation."""
-    backend, active = problem.backend, point.coef != 0
+    backend, active = problem.backend, problem.penalty.is_free(point.coef)
     is_unclear = backend.xp.abs(kkt_margin(problem, point)) < point.noise
     hides = backend.any_per_problem(~active & is_unclear & (point.noise < math.inf))
-    floor = problem.refinement_floor(point.coef, condition / _CONDITION_MARGIN)
+    floor = problem.refinement_floor(point.coef, condition)
     return (floor > _allowed(problem, point.coef, active)) | hides | problem.rounds_features
 
 
@@ -125,30 +139,33 @@ def _point(problem: Problem, coef: Array, precisely: bool) -> Point:
     l1 = problem.penalty.l1
     eps = problem.operator.precise_eps if precisely else problem.precision.working_eps
     noise = working_set.gradient_noise(problem, coef, eps)
-    if (
-        l1 is not None
-    ):  # a gradient that equals l1 to the digits of the results leaves a zero as it is
+    # A gradient that equals l1 to the digits of the results leaves a zero as it is.
+    if l1 is not None:
         noise = noise + CLEAR_OF_ROUNDING * problem.precision.eps * l1
     return Point(coef, problem.gradient(coef, found), noise)
 
 
 @kernel
 def _wanted_size(problem: Problem, point: Point) -> Array:
-    entering = (point.coef == 0) & (kkt_margin(problem, point) > point.noise)
+    entering = ~problem.penalty.is_free(point.coef) & (kkt_margin(problem, point) > point.noise)
     return working_set.wanted_size(problem, point.coef, problem.backend.count(entering))
 
 
 @kernel
 def _step(problem: Problem, point: Point, size: int, by_qr: bool) -> _State:
-    backend, xp = problem.backend, problem.backend.xp
-    step = working_set.step(problem, point, size, 1.0, by_qr)
+    return _after(problem, point, working_set.step(problem, point, size, 1.0, by_qr), size, by_qr)
+
+
+@kernel
+def _after(problem: Problem, point: Point, step: Step, size: int, by_qr: bool) -> _State:
+    backend, xp, is_free = problem.backend, problem.backend.xp, problem.penalty.is_free
     usable = step.sound & (step.error < (_MAX_QR_CONTRACTION if by_qr else MAX_CONTRACTION))
     moved = problem.size(step.coef - point.coef)
     # Gradients outside the working set are known only as they were before the step.
     margin = kkt_margin(problem, point) + xp.sqrt(size * moved * problem.diagonal)
-    may_enter = backend.any_per_problem((step.coef == 0) & (margin > point.noise))
+    may_enter = backend.any_per_problem(~is_free(step.coef) & (margin > point.noise))
     error = xp.where(may_enter, 1.0, step.error) ** 2 * moved
-    needed = error > _allowed(problem, step.coef, (step.coef != 0) | (point.coef != 0))
+    needed = error > _allowed(problem, step.coef, is_free(step.coef) | is_free(point.coef))
     coef = xp.where(usable, step.coef, point.coef)
     if by_qr:  # what QR cannot mend is left as it is
         return _State(coef, usable & needed, xp.ones_like(usable))

@@ -1,4 +1,4 @@
-"""One exact lasso step on a working set: the coefficients that are not zero, or are nearest to moving.
+"""One exact lasso step on a working set: the coefficients that are free, or nearest to moving.
 
 Its Hessian is damped a little, which makes it safe to factor. The next step starts from the true
 gradient, and that undoes the damping and the Hessian's rounding. Vectors are (..., d, 1).
@@ -9,14 +9,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpfit._backend import map_arrays
-from xpfit._linalg.factorization import ORTHOGONAL
+from xpfit._backend import Backend, map_arrays
+from xpfit._linalg.factorization import ORTHOGONAL, probed_condition, probes
 from xpfit._linalg.tolerances import cholesky_error, qr_error
 from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set
 from xpfit._solvers.exact.active_set import Hessian
 from xpfit._solvers.exact.dual_system import most_rank
-from xpfit._types import Array, Operand
+from xpfit._types import Array, Operand, T
 
 #: Candidates that a set always has room for, beside those that violate the conditions now.
 _SPARE = 16
@@ -62,8 +62,13 @@ def gradient_noise(problem: Problem, coef: Array, eps: Operand) -> Array:
     return noise if determined is None else xp.where(determined, noise, math.inf)
 
 
+def point_at(problem: Problem, coef: Array) -> Point:
+    noise = gradient_noise(problem, coef, problem.precision.working_eps)
+    return Point(coef, problem.gradient_at(coef), noise)
+
+
 def kkt_margin(problem: Problem, point: Point) -> Array:
-    return problem.penalty.kkt_margin(problem.backend, point.gradient)
+    return problem.penalty.kkt_margin(problem.backend, point.coef, point.gradient)
 
 
 def count_violations(problem: Problem, point: Point) -> Array:
@@ -74,7 +79,8 @@ def count_violations(problem: Problem, point: Point) -> Array:
 
 def wanted_size(problem: Problem, coef: Array, n_violations: Array) -> Array:
     """How many features the next step should work on."""
-    backend, xp, n_active = problem.backend, problem.backend.xp, problem.backend.count(coef != 0)
+    backend, xp = problem.backend, problem.backend.xp
+    n_active = backend.count(problem.penalty.is_free(coef))
     if problem.has_gram:  # a round is cheap, so the set stays small: the larger group and a little
         return xp.maximum(n_active, n_violations) + xp.minimum(n_active, n_violations / 4) + _SPARE
     # A round costs a pass, so the set may grow by half.
@@ -95,43 +101,80 @@ def common_size(problem: Problem, wanted: Array) -> int:
     return n_features if size > _NEARLY_ALL * n_features else size
 
 
+class WorkingSet(NamedTuple):
+    #: The positions of its features, (..., m, 1), or None for all in their order.
+    index: Array | None
+
+    def take(self, backend: Backend, columns: T) -> T:
+        index = self.index
+        if index is None:
+            return columns
+        return map_arrays(lambda column: backend.gather(column, index, -2), columns)
+
+    def put(self, backend: Backend, coef: Array, values: Array) -> Array:
+        return values if self.index is None else backend.scatter(coef, self.index, values)
+
+
+def choose(problem: Problem, point: Point, size: int) -> WorkingSet:
+    """The free coefficients, and then those nearest to becoming so."""
+    if size >= problem.dims.n_features:
+        return WorkingSet(None)
+    is_free = problem.penalty.is_free(point.coef)
+    scores = problem.backend.xp.where(is_free, math.inf, urge(problem, point))
+    return WorkingSet(problem.backend.top_k(scores, size))
+
+
+def urge(problem: Problem, point: Point) -> Array:
+    """How far each held coefficient is past moving, on a scale that all columns share."""
+    backend, squares = problem.backend, problem.diagonal * problem.stats.var_y
+    lengths = backend.xp.sqrt(backend.xp.where(squares > 0, squares, 1.0))
+    return (kkt_margin(problem, point) - point.noise) / lengths
+
+
 def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: bool = False) -> Step:
     """To the minimum over the `size` coefficients with the best scores. `caution` scales the damping."""
-    backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
-    n_rows, n_features, *_ = problem.dims
-    columns, index = (*point, problem.diagonal, penalty.l1, penalty.l2), None
-    if size < n_features:
-        order = xp.argsort(-_scores(problem, point), axis=-2, stable=False)
-        index = order[..., :size, :]
-        columns = map_arrays(lambda column: backend.gather(column, index, -2), columns)
-    start, gradient, noise, diagonal, l1, l2 = columns
-
-    # Just above the rounding of the Hessian.
-    eps = backend.accum_eps if by_qr else problem.precision.working_eps
-    damping = 2 * eps * (math.sqrt(size) + 2)
-    share = caution * (damping**_QR_DAMPING_POWER if by_qr else damping)
-    extra = xp.where(diagonal > 0, share * diagonal, 1.0)
-    hessian = _hessian(problem, index, extra if l2 is None else extra + l2, by_qr)
-    rank = most_rank(problem) if n_rows <= size and l2 is None and not problem.has_gram else None
+    backend, xp, chosen = problem.backend, problem.backend.xp, choose(problem, point, size)
+    (start, gradient, noise), penalty = chosen.take(backend, (point, problem.penalty))
+    share = caution * damping(problem, size, by_qr)
+    hessian = damped_hessian(problem, chosen, share, by_qr)
     quadratic = active_set.Quadratic(hessian, gradient, start, noise / 2)
-    coef, condition = active_set.minimise(
-        backend, quadratic, penalty._replace(l1=l1, l2=None), rank
-    )
+    coef, factor = active_set.minimise(backend, quadratic, penalty, rank_limit(problem, size))
 
+    lengths = xp.where(factor.active, xp.sqrt(hessian.diagonal(backend)), 0.0)
+    condition = probed_condition(backend, factor.solve(backend, probes(backend, lengths)), lengths)
     sound = backend.all_per_problem(xp.isfinite(coef))
     coef, condition = xp.where(sound, coef, start), xp.where(sound, condition, float(ORTHOGONAL))
-    if index is not None:
-        rest = backend.full((*coef.shape[:-2], n_features - size, 1), 0)
-        places = xp.argsort(order, axis=-2, stable=False)
-        coef = backend.gather(xp.concat([coef, rest], axis=-2), places, -2)
-    error = cholesky_error(condition, problem.eps)
-    error = qr_error(backend, condition, n_features) if by_qr else error
-    return Step(coef, condition, share * condition + error, sound)
+    error = contraction(problem, condition, share, by_qr)
+    return Step(chosen.put(backend, point.coef, coef), condition, error, sound)
 
 
-def _hessian(problem: Problem, index: Array | None, extra: Array, by_qr: bool) -> Hessian:
-    """Of the features at `index`, or of all, with `extra` on its diagonal."""
-    backend, gram = problem.backend, problem.stats.gram
+def damping(problem: Problem, size: int, by_qr: bool = False) -> float:
+    """A share of the Hessian's diagonal that is just above its rounding."""
+    eps = problem.backend.accum_eps if by_qr else problem.precision.working_eps
+    share = 2 * eps * (math.sqrt(size) + 2)
+    return float(share**_QR_DAMPING_POWER) if by_qr else share
+
+
+def contraction(problem: Problem, condition: Array, share: Operand, by_qr: bool = False) -> Array:
+    """The share of a step that its damping and its rounding leave as error."""
+    if by_qr:
+        return share * condition + qr_error(problem.backend, condition, problem.dims.n_features)
+    return share * condition + cholesky_error(condition, problem.eps)
+
+
+def rank_limit(problem: Problem, size: int) -> Array | None:
+    """Where a set of this size can hold more active coefficients than the rows determine."""
+    is_limited = problem.dims.n_rows <= size and problem.penalty.l2 is None and not problem.has_gram
+    return most_rank(problem) if is_limited else None
+
+
+def damped_hessian(
+    problem: Problem, chosen: WorkingSet, share: Operand, by_qr: bool = False
+) -> Hessian:
+    backend, gram, index = problem.backend, problem.stats.gram, chosen.index
+    diagonal, l2 = chosen.take(backend, (problem.diagonal, problem.penalty.l2))
+    extra = backend.xp.where(diagonal > 0, share * diagonal, 1.0)
+    extra = extra if l2 is None else extra + l2
     columns = None if index is None else index.mT
     if by_qr:
         ridge = backend.eye(extra.shape[-2]) * backend.xp.sqrt(extra)
@@ -140,12 +183,5 @@ def _hessian(problem: Problem, index: Array | None, extra: Array, by_qr: bool) -
     if gram is None:
         gram = problem.operator.gram(columns)
     elif index is not None:
-        gram = backend.gather(backend.gather(gram, index, -2), index.mT, -1)
+        gram = backend.submatrix(gram, index)
     return Hessian(backend.add_diagonal(gram, extra))
-
-
-def _scores(problem: Problem, point: Point) -> Array:
-    """The non-zero coefficients first, and then those nearest to becoming so."""
-    xp, diagonal = problem.backend.xp, problem.diagonal
-    lengths = xp.sqrt(xp.where(diagonal > 0, diagonal, 1.0))
-    return xp.where(point.coef != 0, math.inf, (kkt_margin(problem, point) - point.noise) / lengths)
