@@ -24,7 +24,7 @@ class Linalg:
         except ValueError:
             if matrix.ndim == 2:
                 return matrix * math.nan
-            return self._one_by_one(self.cholesky, matrix)
+            return self.one_by_one(self.cholesky, matrix)
 
     def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
         xp = self.backend.xp
@@ -77,7 +77,7 @@ class Linalg:
     def _factorize(self, name: str, matrix: Array, **options: Any) -> Any:
         return getattr(self.backend.xp.linalg, name)(matrix, **options)
 
-    def _one_by_one(self, function: Callable[..., Array], *stacks: Array) -> Array:
+    def one_by_one(self, function: Callable[..., Array], *stacks: Array) -> Array:
         """Apply a function of plain matrices to every problem."""
         if all(stack.ndim == 2 for stack in stacks):
             return function(*stacks)

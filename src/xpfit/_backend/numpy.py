@@ -86,6 +86,11 @@ class NumpyBackend(Backend):
     def max(self, matrix: Any, axis: int = -2) -> Any:
         return np.maximum.reduce(matrix, axis, keepdims=True)
 
+    def count(self, mask: Any) -> Any:
+        if mask.ndim == 2 and mask.shape[1] == 1:
+            return np.array(np.count_nonzero(mask), float, ndmin=2)
+        return super().count(mask)
+
     def any_per_problem(self, mask: Any) -> Any:
         if mask.ndim == 2:
             return _TRUE if self.any(mask) else _FALSE
@@ -136,6 +141,13 @@ class NumpyBackend(Backend):
             return np.array([self.gather(*pair, axis) for pair in zip(array, index, strict=True)])
         return super().gather(array, index, axis)
 
+    def submatrix(self, matrix: Any, index: Any) -> Any:
+        if matrix.ndim == 2 == index.ndim:
+            return matrix.take(index[:, 0], 0).take(index[:, 0], 1)
+        if index.shape[-2] < _PANEL:
+            return super().submatrix(matrix, index)
+        return self.linalg.one_by_one(self.submatrix, matrix, index)
+
     def scatter(self, matrix: Any, index: Any, rows: Any) -> Any:
         if matrix.ndim == 2 == rows.ndim and matrix.shape[1] == rows.shape[1]:
             result = matrix.copy()
@@ -152,7 +164,8 @@ class NumpyBackend(Backend):
         return mask.nonzero()[0][:, None]
 
     def top_k(self, column: Any, count: int) -> Any:
-        return np.argpartition(column, -count, -2)[..., -count:, :]
+        # Columns are gathered three times as fast in their order.
+        return np.sort(np.argpartition(column, -count, -2)[..., -count:, :], -2)
 
     def unstack(self, stack: Any) -> Any:
         return stack

@@ -19,6 +19,8 @@ _cholesky_of_each = getattr(getattr(np.linalg, "_umath_linalg", None), "cholesky
 _SERIAL_SIZE = 96
 #: It does so for a triangular solve with this many values in several right sides.
 _SERIAL_SOLVE = 1024
+#: From this size that fight costs less than the two transposed copies that NumPy's Cholesky makes.
+_LONG_CHOLESKY = 3000
 #: Up to this size, NumPy's general solver on a stack beats a Python loop of triangular ones.
 _STACKED_SOLVE_SIZE = 24
 #: Substitution across a stack beats that loop on matrices this small, once there are this many.
@@ -29,15 +31,16 @@ _TALL_ROWS, _PANELS = 64, {64: 8, 512: 32, math.inf: 96}
 
 class NumpyLinalg(Linalg):
     def cholesky(self, matrix: Any) -> Any:
-        if matrix.ndim > 2 or matrix.shape[-1] > _SERIAL_SIZE:
+        if matrix.ndim > 2 or _SERIAL_SIZE < matrix.shape[-1] < _LONG_CHOLESKY:
             return (_cholesky_of_each or super().cholesky)(matrix)
-        lower, failed = _routine("potrf", matrix.dtype)(matrix, lower=1)
+        matrix = matrix.T if matrix.flags.c_contiguous else matrix  # it is symmetric
+        lower, failed = _routine("potrf", matrix.dtype)(matrix, 1)
         return lower * math.nan if failed else lower
 
     def solve_lower(self, lower: Any, right: Any, transposed: bool = False) -> Any:
         if lower.ndim > 2 and lower.shape[-1] <= _STACKED_SOLVE_SIZE:
             return super().solve_lower(lower, right, transposed)
-        return self._one_by_one(lambda a, b: self._substitute(a, b, transposed), lower, right)
+        return self.one_by_one(lambda a, b: self._substitute(a, b, transposed), lower, right)
 
     def _substitute(self, lower: Any, right: Any, transposed: bool) -> Any:
         """By halves where SciPy would start threads, so that the large products are NumPy's."""
@@ -69,7 +72,7 @@ class NumpyLinalg(Linalg):
         solve = _routine("potrs", lower.dtype)
         if lower.ndim == 2 == right.ndim:
             return solve(lower, right, 1)[0]
-        return self._one_by_one(lambda a, b: solve(a.T, b, 0)[0], lower, right)
+        return self.one_by_one(lambda a, b: solve(a.T, b, 0)[0], lower, right)
 
     def unit_lower_solver(self, like: Any) -> Callable[[Any, Any], Any]:
         vector, matrix = _routine("trsv", like.dtype), _routine("trsm", like.dtype)
@@ -80,7 +83,7 @@ class NumpyLinalg(Linalg):
                 return vector(lower.T, right, 1, 0, 0, 1, 1)
             return matrix(1.0, lower.T, right.T, 1, 0, 0, 1).T
 
-        return solve if like.ndim == 2 else functools.partial(self._one_by_one, solve)
+        return solve if like.ndim == 2 else functools.partial(self.one_by_one, solve)
 
     def invert_lower(self, lower: Any) -> Any:
         size = lower.shape[-1]
@@ -90,7 +93,7 @@ class NumpyLinalg(Linalg):
             invert = _routine("trtri", lower.dtype)
             if lower.ndim == 2:
                 return invert(lower, lower=1)[0]
-            return self._one_by_one(lambda one: invert(one, lower=1)[0], lower)
+            return self.one_by_one(lambda one: invert(one, lower=1)[0], lower)
         half = size // 2  # so that the large products are NumPy's
         inverse = np.zeros_like(lower)
         inverse[..., :half, :half] = first = self.invert_lower(lower[..., :half, :half])
@@ -113,10 +116,10 @@ class NumpyLinalg(Linalg):
         *factors, failed = _routine("gesdd", matrix.dtype)(matrix, full_matrices=0)
         return _routine("gesvd", matrix.dtype)(matrix, full_matrices=0)[:3] if failed else factors
 
-    def _one_by_one(self, function: Callable[..., Any], *stacks: Any) -> Any:
+    def one_by_one(self, function: Callable[..., Any], *stacks: Any) -> Any:
         if all(stack.ndim == 3 and len(stack) == len(stacks[0]) for stack in stacks):
             return np.array(list(map(function, *stacks)))
-        return super()._one_by_one(function, *stacks)
+        return super().one_by_one(function, *stacks)
 
 
 def _invert_across(lower: Any) -> Any:

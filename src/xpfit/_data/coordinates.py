@@ -29,7 +29,7 @@ class Coordinates(NamedTuple):
     y_scale: Array | None = None
     x_shift: Array | None = None
     y_shift: Array | None = None
-    #: Whether X is so near zero that a residual pass may shift its sums, and spare a copy of each block.
+    #: Whether X is so near zero that a pass may shift its sums, and spare a copy of each block.
     shifts_afterwards: bool = False
 
     @property

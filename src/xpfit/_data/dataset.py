@@ -194,7 +194,7 @@ class Dataset(Source):
             dims.n_rows,
             self.block_rows(gram, copies),
             merge,
-            self.is_thread_safe and not (gram and dims.n_features > NARROW),  # BLAS threads those
+            self.repays_threads(gram, copies),
         )
 
     def fold(self, step: Callable[[T, Block], T], state: T) -> T:
@@ -213,7 +213,7 @@ class Dataset(Source):
             lambda start, count: compute(self.block(RowRange(start, count))),
             self.dims.n_rows,
             self.block_rows(),
-            self.is_thread_safe,
+            self.repays_threads(),
         )
 
     @property
@@ -222,9 +222,11 @@ class Dataset(Source):
         is_plain = isinstance(self.X, Dense) and self.X.dtype == self.precision.working
         return is_plain and not self.has_absent_rows
 
-    @property
-    def is_thread_safe(self) -> bool:
-        """False if reading it calls a user's function."""
+    def repays_threads(self, gram: bool = False, copies: int = 1) -> bool:
+        """Not where BLAS has threads on most of the work, nor where reading calls a user's function."""
+        is_mostly_products = gram or (copies == 1 and not self.dims.is_computed)
+        if self.X.columns_read > NARROW and is_mostly_products:
+            return False
         return not any(getattr(leaf, "opaque", False) for leaf in leaves(self.X))
 
     def block_rows(self, gram: bool = False, copies: int = 1) -> int:
@@ -250,7 +252,8 @@ def fewest_block_rows(backend: Backend, dims: Dims, gram: bool) -> int:
     if not gram:
         return _FEWEST_BATCHED_ROWS if dims.batch else _FEWEST_ROWS
     # Adding up d × d matrices must cost little beside making them.
-    return min(backend.sizes.gram_rows, max(_FEWEST_GRAM_ROWS, dims.n_rows // _FEWEST_GRAM_BLOCKS))
+    count = min(backend.sizes.gram_rows, max(_FEWEST_GRAM_ROWS, dims.n_rows // _FEWEST_GRAM_BLOCKS))
+    return max(count, 2 * dims.n_features)
 
 
 def _made_harmless(backend: Backend, values: Array, weights: Array) -> Array:

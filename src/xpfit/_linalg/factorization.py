@@ -9,14 +9,18 @@ The `condition` is an estimate for H with a unit diagonal, so the units of the c
 Their sum is the trace of the scaled inverse, so it grows as one over the least eigenvalue, however
 that direction is spread. Orthogonal columns add nothing, however many there are. Like the usual
 condition number of H, it is the square of that of the columns, and times eps it is a relative error.
+
+The errors along m flat directions add up as squares, so the trace overstates them up to √m times. A
+large matrix therefore takes Frobenius's norm in its place, which a few solves estimate.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
-from xpfit._backend import Backend
+from xpfit._backend import NARROW, Backend
 from xpfit._linalg.tolerances import MAX_CONTRACTION, cholesky_error, start_vector
 from xpfit._types import Array, Operand
 
@@ -25,6 +29,8 @@ ORTHOGONAL = 2
 #: So many probes all miss a direction by a factor of ten about once in ten million times.
 #: Their entries are sines.
 _PROBES, _PROBE_VARIANCE = 8, 1 / 2
+#: Above this size the condition is probed, and a factor that is only solved with is not inverted.
+LARGE = NARROW
 
 
 class Factorization(NamedTuple):
@@ -51,6 +57,24 @@ class Factorization(NamedTuple):
         return backend.products.matmul(self.root, self.half_solve(backend, right))
 
 
+class Triangular(NamedTuple):
+    """A Cholesky factor, to solve with. To invert a large one would take three times as long."""
+
+    lower: Array
+    #: One for each row that is kept, and zero for the others.
+    kept: Array
+    rank: Array
+    condition: Array
+    error: Array
+
+    @property
+    def is_trusted(self) -> Array:
+        return self.error < MAX_CONTRACTION
+
+    def solve(self, backend: Backend, right: Array) -> Array:
+        return backend.linalg.cholesky_solve(self.lower, self.kept * right)
+
+
 class Rounding(NamedTuple):
     """What the entries of a Gram matrix carry before it is factored."""
 
@@ -70,6 +94,24 @@ def cholesky(
     return from_lower(backend, lower_factor(backend, matrix, keep), rounding, keep)
 
 
+def triangular(
+    backend: Backend, matrix: Array, rounding: Rounding, keep: Array | None
+) -> Triangular:
+    """`cholesky`, without the root."""
+    size, lower = matrix.shape[-1], lower_factor(backend, matrix, keep)
+    kept = backend.full((size, 1), 1) if keep is None else backend.upcast(keep)
+    # The root times the probes, whose squares estimate those of its rows.
+    rows = backend.linalg.solve_lower(lower, kept * start_vector(backend, size, _PROBES), True)
+    inverse_diagonal = backend.sum(rows * rows, -1) / (_PROBES * _PROBE_VARIANCE)
+    condition = _probe(
+        backend, lambda right: backend.linalg.cholesky_solve(lower, right), rounding, keep
+    )
+    _, *verdict, _ = assess(
+        backend, lower, backend.sum(kept), inverse_diagonal, rounding, condition
+    )
+    return Triangular(lower, kept, *verdict)
+
+
 def lower_factor(backend: Backend, matrix: Array, keep: Array | None) -> Array:
     return backend.linalg.cholesky(matrix if keep is None else restrict(backend, matrix, keep))
 
@@ -86,14 +128,31 @@ def from_lower(
     rank: Operand = float(root.shape[-1])
     if keep is not None:
         root, rank = root * backend.upcast(keep), backend.count(keep)
-    return assess(backend, root, rank, backend.sum(root * root, -1), rounding)
+    condition = None
+    if root.shape[-1] > LARGE:
+        condition = _probe(backend, lambda right: root @ (root.mT @ right), rounding, keep)
+    return assess(backend, root, rank, backend.sum(root * root, -1), rounding, condition)
+
+
+def _probe(
+    backend: Backend, solve: Callable[[Array], Array], rounding: Rounding, keep: Array | None
+) -> Array:
+    lengths = backend.xp.sqrt(rounding.squares.mT)
+    lengths = lengths if keep is None else backend.xp.where(keep, lengths, 0.0)
+    return probed_condition(backend, solve(probes(backend, lengths)), lengths)
 
 
 def assess(
-    backend: Backend, root: Array, rank: Operand, inverse_diagonal: Array, rounding: Rounding
+    backend: Backend,
+    root: Array,
+    rank: Operand,
+    inverse_diagonal: Array,
+    rounding: Rounding,
+    condition: Array | None = None,
 ) -> Factorization:
     """The error estimate of every factorisation that starts from a Gram matrix."""
-    condition = rounding.squares @ inverse_diagonal + (ORTHOGONAL - rank)
+    if condition is None:
+        condition = rounding.squares @ inverse_diagonal + (ORTHOGONAL - rank)
     error = cholesky_error(condition, rounding.eps)
     # That Cholesky succeeded does not show that every direction is more than rounding.
     noise_share = inverse_diagonal.mT @ rounding.noise

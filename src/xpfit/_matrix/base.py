@@ -62,6 +62,11 @@ class DesignMatrix(Node, ABC):
         """Whether its entries are computed as they are read, so that reading costs and rounds."""
         return True
 
+    @property
+    def columns_read(self) -> int:
+        """How wide the rows are that a block is made from."""
+        return self.shape[-1]
+
     def input_eps(self, precision: Precision) -> Operand:
         """The relative error that its entries may carry: one number, or a column with one each."""
         return precision.eps

@@ -28,6 +28,10 @@ class Wrapper(DesignMatrix):
     def is_computed(self) -> bool:
         return self.inner.is_computed
 
+    @property
+    def columns_read(self) -> int:
+        return self.inner.columns_read
+
     def input_eps(self, precision: Precision) -> Operand:
         return self.inner.input_eps(precision)
 

@@ -125,7 +125,7 @@ class Penalty(NamedTuple):
     def l1_max(self, backend: Backend, coef: Array, gradient: Array) -> Array:
         """The least multiple of l1 that holds `coef`, the projection of zero, for each target."""
         pull = self._replace(l1=None).kkt_margin(backend, coef, gradient)
-        return backend.max(pull / given(self.l1))
+        return backend.max(backend.safe_divide(pull, given(self.l1)))
 
 
 def _soft_threshold(backend: Backend, values: Array, threshold: Array) -> Array:

@@ -18,7 +18,7 @@ from xpfit._backend import Backend, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Dims, Source
-from xpfit._linalg.factorization import Rounding
+from xpfit._linalg.factorization import LARGE, Rounding
 from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
 from xpfit._stats import accuracy
@@ -26,7 +26,7 @@ from xpfit._stats.factor_operator import FactorOperator
 from xpfit._stats.residuals import Probe, ResidualStats
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.sample import factor_dims
-from xpfit._stats.statistics import Statistics
+from xpfit._stats.statistics import Statistics, measure
 from xpfit._types import Array, Operand, Shape, given
 
 #: In eps², the rounding of each residual, and of its products with the features. The first is two
@@ -156,6 +156,21 @@ class Problem(NamedTuple):
             precision=self.precision.upcast(), data=self.data and self.data.upcast()
         )
 
+    @property
+    def can_remeasure(self) -> bool:
+        """Whether its sums could be wider. A trace would pay for that in every program."""
+        return self.data is not None and not self.precision.is_widest and not self.backend.traced
+
+    def remeasured(self) -> Problem:
+        """With its statistics, and all further passes, in the widest float."""
+        wider, old = self.upcast(), self.stats
+        stats = measure(
+            given(wider.data), old.coordinates._replace(shifts_afterwards=False), self.has_gram
+        )
+        return wider._replace(
+            stats=stats._replace(noise=old.noise, varies=old.varies, peak=old.peak)
+        )
+
     def for_many_passes(self, digits: float | None = None) -> Problem:
         """Where it costs no more than `digits`, its residual passes then copy no block."""
         if self.data is None:
@@ -244,7 +259,10 @@ class Problem(NamedTuple):
         # Rounding in the residuals, and in their products with the features, mostly averages out.
         # Half an eps does not, because equal rows round alike.
         products = _PRODUCT_ROUNDING * condition * self.residual_variance(coef)
-        averaged = condition * (_RESIDUAL_ROUNDING * size + products) / self.operator.effective_rows
+        # The first goes by the trace of the inverse, which a large matrix's condition understates.
+        spread = self.dims.n_features**0.5 if self.dims.n_features > LARGE else 1.0
+        residuals = _RESIDUAL_ROUNDING * spread * size
+        averaged = condition * (residuals + products) / self.operator.effective_rows
         return self.precision.working_eps**2 * (size / 2**2 + averaged)
 
 

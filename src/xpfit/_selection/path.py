@@ -14,7 +14,6 @@ from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
 from xpfit._model.observations import RowOptions, observe
 from xpfit._model.result import Fit
 from xpfit._objective.read import sides
-from xpfit._selection.folds import with_summary_if_repaid
 from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._solvers.path import solve_path
 from xpfit._solvers.select import select
@@ -132,7 +131,7 @@ def path(
             )
         fixed = observed.read_penalty(l1, l2, positive, standardize, bounds)
         is_live = backend.traced or backend.may_differentiate(sample)
-        sample = sample if is_live else with_summary_if_repaid(sample)
+        sample = sample if is_live else sample.measured()
         grid = read_grid(sample, fixed, l1_grid, l2_grid)
         if is_live or backend.may_differentiate(grid):  # as one batch, which has derivatives
             penalty = grid.stacked(backend, 0)

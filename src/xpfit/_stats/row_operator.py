@@ -159,7 +159,7 @@ class RowOperator(NamedTuple):
             rows.dims.n_rows if rows.dims.is_wide and rows.is_read_in_place else rows.block_rows()
         )
         return backend.flow.reduce_blocks(
-            of_block, rows.dims.n_rows, size, parallel=rows.is_thread_safe
+            of_block, rows.dims.n_rows, size, parallel=rows.repays_threads()
         )
 
     def outer_gram(self, scale: Array) -> Array:

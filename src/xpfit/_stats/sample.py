@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     intercept: bool
     data: Source | None
     summary: Summary | None = None
+    #: Of the first pass, if that has been made.
+    stats: Statistics | None = None
 
     @staticmethod
     def of(data: Source, spec: ModelSpec, intercept: bool) -> Sample:
@@ -34,6 +36,10 @@ class Sample(NamedTuple):
             return self
         data = self.data and self.data.upcast()
         return Sample(self.precision.upcast(), self.spec, self.intercept, data, summary)
+
+    def measured(self) -> Sample:
+        """For a grid, which needs the statistics both to be chosen and to be solved."""
+        return self._replace(stats=self.statistics(gram=not self.dims.is_wide))
 
     def summarised_as(self, summary: Summary) -> Sample:
         """The same model, of other rows that are known only by their summary."""
@@ -61,6 +67,8 @@ class Sample(NamedTuple):
         return given(self.summary).weight if self.data is None else self.data.meta.X.any_array
 
     def statistics(self, gram: bool) -> Statistics:
+        if self.stats is not None and (self.stats.gram is not None or not gram):
+            return self.stats if gram else self.stats._replace(gram=None)
         if self.summary is None:
             return compute_statistics(given(self.data), self.spec, self.intercept, gram)
         return statistics_from(self.precision, self.summary, self.intercept, gram)

@@ -2,7 +2,8 @@
 
 The sums are taken about a guess at the means from a few pilot rows. If the result shows that the
 guess was far off, or that squares came near the ends of the type's range, the pass is made again.
-A small or a weighted dataset takes its true means first, in a light pass of its own.
+A small or a weighted dataset takes its true means first, in a light pass of its own. Columns that
+lie about zero anyway are summed as they are, which spares a copy of each block.
 """
 
 from __future__ import annotations
@@ -21,6 +22,11 @@ from xpfit._types import Array, Operand, given
 
 #: The mean of this many rows is usually within a sixteenth of a deviation of that of all rows.
 _PILOT_ROWS = 256
+#: With fewer, some of very many columns would miss their mean by a whole deviation.
+_FEWEST_PILOT_ROWS = 40
+#: Columns lie about zero if their means are within this many deviations of it. Summing them as they
+#: are costs a Gram matrix a third of a bit. Variances, which no condition multiplies, can spare two.
+_NEAR_FOR_GRAM, _NEAR_FOR_VARIANCES = 0.5, 2.0
 #: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
 _DWARFED_ROUNDINGS = 64
 
@@ -118,10 +124,13 @@ def centre_and_measure(
     coordinates = Coordinates(scales.x_scale, scales.y_scale)
     # The weights could all lie outside the pilot rows.
     guess = guess and data.meta.weights is None and not data.dims.is_small
+    stats = None
     if intercept:
-        pilot = data.subsample(min(_PILOT_ROWS, data.meta.block_rows())) if guess else data
-        coordinates = _about_means(backend.detach(pilot), coordinates)
-    stats = measure(data, coordinates, gram)
+        count = min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())) if guess else 0
+        pilot = backend.detach(data.subsample(count) if guess else data)
+        coordinates = _about_means(pilot, coordinates)
+        stats = _measure_in_place(data, pilot, coordinates, gram) if guess else None
+    stats = stats or measure(data, coordinates, gram)
     low, high = data.meta.precision.safe_variances
     floor_x = CLEAR_OF_ROUNDING**2 * stats.noise + low
     floor_y: Operand = low
@@ -143,6 +152,23 @@ def _about_means(data: Source, scales: Coordinates) -> Coordinates:
     if data.meta.has_integer_targets:  # a whole shift, so that subtracting it is exact
         y = backend.xp.round(y * scales.y_unit) / scales.y_unit
     return Coordinates(scales.x_scale, scales.y_scale, precision.rounded(x), precision.rounded(y))
+
+
+def _measure_in_place(
+    data: Source, pilot: Source, coordinates: Coordinates, gram: bool
+) -> Statistics | None:
+    """None unless the columns lie about zero. The pilot rows guess that, and all rows confirm it."""
+    backend, shift = data.backend, given(coordinates.x_shift)
+    # A compiler makes no copy, and a GPU would rather make one than wait for the answer.
+    if backend.traced or not backend.on_cpu or coordinates.x_scale is not None:
+        return None
+    near = _NEAR_FOR_GRAM if gram else _NEAR_FOR_VARIANCES
+    squares = pilot.reduce(lambda block: block.X.column_moments(backend, None, 2)) / pilot.n_samples
+    if not backend.all(shift * shift <= near**2 * (squares - shift * shift)):
+        return None
+    stats = measure(data, coordinates._replace(shifts_afterwards=True), gram)
+    is_near = (shift + stats.mean_x).mT ** 2 <= 2 * near**2 * stats.var_x
+    return stats._replace(coordinates=coordinates) if backend.all(is_near) else None
 
 
 class _Sums(NamedTuple):
@@ -171,6 +197,7 @@ def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
     else:
         xx = xx - (mean_x.mT if gram else mean_x) * mean_x
         xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
+        mean_x = mean_x - coordinates.x_origin if coordinates.shifts_afterwards else mean_x
     var_x = backend.diagonal(xx) if gram else xx.mT
     squares = var_x + (mean_x + coordinates.x_origin).mT ** 2
     noise = squares * data.meta.X.input_eps(precision) ** 2
@@ -195,7 +222,8 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
             backend.upcast(backend.max(weighted_y * y)) if is_float32 else None,
         )
 
-    xx, xy, yy, *optional = data.in_coordinates(coordinates).reduce(sums, gram=gram)
+    read_in = coordinates._replace(x_shift=None) if coordinates.shifts_afterwards else coordinates
+    xx, xy, yy, *optional = data.in_coordinates(read_in).reduce(sums, gram=gram)
     xx = products.mirror(xx, data.dims.n_rows) if gram else xx
     x, y, peaks = [None if total is None else total / n_samples for total in optional]
     return _Sums(xx / n_samples, xy / n_samples, yy / n_samples, x, y, peaks)

@@ -15,7 +15,7 @@ class NormalEquations(Solver):
     is_dual: ClassVar[bool] = False
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        return normal.estimate(problem, problem.determined).solution()
+        return normal.solve(problem)
 
     def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
         family = ridge_path.as_family(problem, self.is_dual)

@@ -21,12 +21,14 @@ from xpfit._types import Array, given
 _TRIAL_STEPS = (1.0, 0.6, 0.3, 0.1, 0.0)
 #: Far more steps than any problem has needed. The limit only ends one that rounding keeps going.
 _STEPS_PER_COEFFICIENT, _SPARE_STEPS = 20, 100
+#: To cut the faces out of a batch of Hessians this small costs more than it saves.
+_FEW = 64
 
 
 class FaceFactor(NamedTuple):
     """The triangular factor of a Hessian's `active` part.
 
-    That part is cut out at `index`. Where shapes must stay fixed, the identity fills up the rest.
+    That part is cut out at `index`. Where problems or steps share a shape, the identity fills it up.
     """
 
     lower: Array
@@ -35,8 +37,9 @@ class FaceFactor(NamedTuple):
 
     def solve(self, backend: Backend, right: Array) -> Array:
         """Zero where a coefficient is not active."""
-        if self.index is None:
+        if self.index is None or self.index.ndim > 2:
             right = backend.xp.where(self.active, right, 0.0)
+        if self.index is None:
             return backend.linalg.cholesky_solve(self.lower, right)
         solved = backend.linalg.cholesky_solve(self.lower, backend.gather(right, self.index, -2))
         return backend.scatter(backend.full(right.shape, 0), self.index, solved)
@@ -61,16 +64,20 @@ class Hessian(NamedTuple):
             inside = backend.xp.where(active.mT, self.matrix, 0.0)
             upper = backend.linalg.qr_r(backend.concat([inside, outside], -2))
             return FaceFactor(restrict(backend, upper.mT, active), active)
-        if _has_fixed_shapes(backend, active) or not backend.any(active):
+        if (
+            backend.traced
+            or (active.ndim > 2 and active.shape[-2] <= _FEW)
+            or not backend.any(active)
+        ):
             return FaceFactor(lower_factor(backend, self.matrix, active), active)
-        index = backend.positions(active)
-        return FaceFactor(
-            backend.linalg.cholesky(backend.submatrix(self.matrix, index)), active, index
-        )
-
-
-def _has_fixed_shapes(backend: Backend, column: Array) -> bool:
-    return backend.traced or column.ndim > 2
+        if active.ndim == 2:
+            index, keep = backend.positions(active), None
+        else:  # as many as the largest face has
+            count = int(backend.xp.max(backend.count(active)))
+            index = backend.top_k(backend.upcast(active), count)
+            keep = backend.gather(active, index, -2)
+        matrix = backend.submatrix(self.matrix, index)
+        return FaceFactor(lower_factor(backend, matrix, keep), active, index)
 
 
 class Quadratic(NamedTuple):
@@ -88,7 +95,7 @@ class _Face(NamedTuple):
     gradient: Array
     active: Array
     sign: Array
-    #: The last factorisation.
+    #: The last factorisation, under a trace.
     factor: FaceFactor | None
     going: Array
 
@@ -118,8 +125,10 @@ def minimise(
 
     def step(face: _Face) -> _Face:
         slope = face.gradient if penalty.l1 is None else face.gradient + penalty.l1 * face.sign
-        factor = hessian.factor(backend, face.active)
-        move = -factor.solve(backend, slope)
+        nonlocal latest
+        latest = hessian.factor(backend, face.active)
+        move = -latest.solve(backend, slope)
+        factor = latest if backend.traced else None  # else its shape changes from step to step
         target = face.coef + move
         edge = penalty.project_to_face(backend, target, face.sign)
         crossing = xp.abs(edge - target) > 0  # a NaN crosses nothing, and so ends the search
@@ -131,14 +140,14 @@ def minimise(
             ),
         )
 
-    size, active, blank = coef.shape[-2], penalty.is_free(coef), None
-    if _has_fixed_shapes(backend, coef):
-        blank = FaceFactor(backend.full((*coef.shape[:-1], size), 0), active)
-    first = admit(coef, gradient, active, backend.sign(coef), blank)
+    size, active, latest = coef.shape[-2], penalty.is_free(coef), None
+    if backend.traced:
+        latest = FaceFactor(backend.full((*coef.shape[:-1], size), 0), active)
+    first = admit(coef, gradient, active, backend.sign(coef), latest)
     first = first._replace(going=first.going | True)
     limit = _STEPS_PER_COEFFICIENT * size + _SPARE_STEPS
     last = backend.flow.while_loop(step, first, lambda face: face.going, limit)
-    return penalty.project(backend, last.coef), given(last.factor)
+    return penalty.project(backend, last.coef), given(last.factor or latest)
 
 
 def _within_rank(
@@ -159,7 +168,7 @@ def _to_smaller_face(
     backend: Backend,
     hessian: Hessian,
     face: _Face,
-    factor: FaceFactor,
+    factor: FaceFactor | None,
     slope: Array,
     move: Array,
     edge: Array,

@@ -35,6 +35,8 @@ _MOST_ROUNDS = 200
 _LONGEST_STREAK = 4
 #: After a failed factorisation the damping grows by this much: few tries, yet little overshoot.
 _CAUTION_GROWTH = 30
+#: A round aims at this share of the l1 that would end the search, and at most at this of the last.
+_CONTINUATION_SHARE, _SLOWEST_CONTINUATION = 0.25, 0.7
 #: Optimality conditions that are blurred by more than this share of l1 confirm nothing.
 _MAX_NOISE_SHARE = 0.01
 
@@ -43,6 +45,8 @@ class Search(NamedTuple):
     point: Point
     #: Multiplies the damping.
     caution: Array
+    #: Of l1, for the next round.
+    multiple: Array
     #: That of the last face, and the squared error that the last step left.
     condition: Array
     error: Array
@@ -54,9 +58,15 @@ class Search(NamedTuple):
     wanted: Array
 
 
+def ended_at(point: Point, condition: Array, error: Array) -> Search:
+    """For a point that another method has found in one round."""
+    one = 0 * error + 1
+    return Search(point, one, one, condition, error, one, one, one == 0, one)
+
+
 def solve(problem: Problem) -> Solution:
     backend, problem = problem.backend, prepared(problem)
-    state = begin(problem)
+    state = _begin(problem)
     if not problem.has_gram and not problem.dims.is_wide:
         # A dense solution needs most of the Gram matrix in every round, and a trace cannot tell.
         is_dense = backend.traced or backend.any(state.wanted > problem.dims.n_features / 2)
@@ -74,7 +84,7 @@ def prepared(problem: Problem) -> Problem:
 
 def search(problem: Problem) -> Search:
     """The minimum of a `prepared` problem, as far as the working dtype can tell."""
-    return _descend(problem, begin(problem))
+    return _descend(problem, _begin(problem))
 
 
 def _descend(problem: Problem, state: Search) -> Search:
@@ -85,27 +95,29 @@ def _descend(problem: Problem, state: Search) -> Search:
 
 
 @kernel
-def begin(problem: Problem) -> Search:
+def first_point(problem: Problem) -> Point:
     backend, xp, determined = problem.backend, problem.backend.xp, problem.determined
     coef = backend.full((*problem.batch, problem.dims.n_features, 1), 0)
-    zero = coef[..., :1, :]
     if problem.start is None and not problem.penalty.is_bounded:
         noise = gradient_noise(problem, coef, problem.precision.working_eps)
-        point = Point(coef, xp.broadcast_to(-problem.stats.xy, coef.shape), noise)
-    else:
-        coef = coef if problem.start is None else coef + problem.start.coef
-        coef = coef if determined is None else xp.where(determined, coef, 0.0)
-        point = point_at(problem, problem.penalty.project(backend, coef))
-    wanted = working_set.wanted_size(
-        problem, point.coef, working_set.count_violations(problem, point)
-    )
-    return Search(point, zero + 1, zero, zero, zero, zero, zero == 0, wanted)
+        return Point(coef, xp.broadcast_to(-problem.stats.xy, coef.shape), noise)
+    coef = coef if problem.start is None else coef + problem.start.coef
+    coef = coef if determined is None else xp.where(determined, coef, 0.0)
+    return point_at(problem, problem.penalty.project(backend, coef))
+
+
+@kernel
+def _begin(problem: Problem) -> Search:
+    backend, point = problem.backend, first_point(problem)
+    zero = backend.full((*problem.batch, 1, 1), 0)
+    multiple, wanted = _next_round(problem, point, zero + 1 / backend.accum_eps, None)
+    return Search(point, zero + 1, multiple, zero, zero, zero, zero, zero == 0, wanted)
 
 
 @kernel
 def _round(problem: Problem, state: Search, size: int) -> Search:
     backend, xp = problem.backend, problem.backend.xp
-    step = working_set.step(problem, state.point, size, state.caution)
+    step = working_set.step(_eased(problem, state.multiple), state.point, size, state.caution)
     error = step.error**2 * problem.size(step.coef - state.point.coef)
     accurate = error <= _goal(problem.precision) ** 2 * problem.size(step.coef)
     point = point_at(problem, step.coef)
@@ -114,8 +126,38 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     going = (streak == 0) | (~accurate & (streak < _LONGEST_STREAK))
     going = going & backend.all_per_problem(xp.isfinite(point.gradient))  # or it would never end
     caution = xp.where(step.sound, state.caution, _CAUTION_GROWTH * state.caution)
-    wanted = working_set.wanted_size(problem, step.coef, n_violations)
-    return Search(point, caution, step.condition, error, state.rounds + 1, streak, going, wanted)
+    multiple, wanted = _next_round(problem, point, state.multiple, n_violations)
+    return Search(
+        point, caution, multiple, step.condition, error, state.rounds + 1, streak, going, wanted
+    )
+
+
+def _eased(problem: Problem, multiple: Array) -> Problem:
+    penalty = problem.penalty
+    if penalty.l1 is None or not problem.dims.is_wide:
+        return problem
+    return problem._replace(penalty=penalty._replace(l1=multiple * penalty.l1))
+
+
+def _next_round(
+    problem: Problem, point: Point, multiple: Array, n_violations: Array | None
+) -> tuple[Array, Array]:
+    """The multiple of l1 that it aims at, and the size of its working set.
+
+    A wide problem comes down to its l1 by continuation. Aimed straight at a small one, each working
+    set would fit all rows, only to be replaced by the next.
+    """
+    backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
+    if penalty.l1 is not None and problem.dims.is_wide:
+        excess = (working_set.kkt_margin(problem, point) - point.noise) / penalty.l1
+        is_held = (penalty.l1 > 0) & ~penalty.is_free(point.coef)
+        holding = 1 + backend.max(xp.where(is_held, excess, 0.0))  # this multiple would admit none
+        multiple = xp.minimum(_CONTINUATION_SHARE * holding, _SLOWEST_CONTINUATION * multiple)
+        multiple = backend.at_least(multiple, 1.0)
+        n_violations = backend.count(is_held & (excess > multiple - 1) | (penalty.l1 == 0))
+    elif n_violations is None:
+        n_violations = working_set.count_violations(problem, point)
+    return multiple, working_set.wanted_size(problem, point.coef, n_violations)
 
 
 def _goal(precision: Precision) -> float:

@@ -55,15 +55,12 @@ def refine(
     # Sums in the working dtype take a fifth of the time.
     precisely = backend.traced or backend.any(needed & _needs_precision(problem, point, condition))
 
-    def point_of(state: _State) -> Point:
-        inputs = (problem, state.coef, precisely)
-        if not picks:
-            return _point(*inputs)
-        blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
-        return update_where(backend, state.going, _point, inputs, blank)
-
     def advance(state: _State) -> _State:
-        point = point_of(state)
+        inputs = (problem, state.coef, precisely)
+        blank = Point(state.coef, 0 * state.coef, 0 * state.coef)
+        point = (
+            update_where(backend, state.going, _point, inputs, blank) if picks else _point(*inputs)
+        )
         size = working_set.common_size(problem, _wanted_size(problem, point))
         for by_qr in (False, True):
             mask = state.going & (state.by_qr == by_qr)
@@ -75,7 +72,7 @@ def refine(
 
     first = _State(point.coef, needed, backend.xp.zeros_like(needed))
     if shortcut is not None:
-        point = point_of(first)
+        point = _point(problem, point.coef, precisely)
         stepped = _after(problem, point, *shortcut(point), False)._replace(by_qr=first.by_qr)
         first = backend.flow.select(needed, stepped, first)
     last = backend.flow.while_loop(advance, first, lambda state: state.going, _MOST_STEPS)

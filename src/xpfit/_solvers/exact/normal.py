@@ -5,8 +5,9 @@
 Each stage estimates its error, and only the problems that miss the tolerance go on:
 
 1. Cholesky.
-2. One step of iterative refinement against the rows, where that will be enough.
-3. Blocked QR and an SVD, where Cholesky is not fit to refine with.
+2. Iterative refinement against the rows in the working dtype, where that will be enough.
+3. Where Cholesky is not fit to refine with: the same from a Gram matrix in the widest float, and
+   else blocked QR and an SVD.
 4. Refinement with compensated residuals, for as long as it is needed.
 
 Where passes are cheap, stage 2 is skipped, and every coefficient is held to the tolerance by itself.
@@ -15,18 +16,27 @@ A factorisation's `error` is relative. The errors of coef here are squared: see 
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._backend.batches import update_where
 from xpfit._data.coordinates import Params
-from xpfit._linalg.factorization import Factorization
-from xpfit._linalg.tolerances import MAX_REFINEMENTS
+from xpfit._linalg.factorization import (
+    LARGE,
+    Factorization,
+    Triangular,
+    cholesky,
+    probes,
+    triangular,
+)
+from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import factorize
 from xpfit._stats import precise
 from xpfit._stats.accuracy import rounded_terms
+from xpfit._stats.residuals import Probe
 from xpfit._types import Array, given
 
 #: The error estimate allows for long sums. Those of a small dataset round five times less.
@@ -36,6 +46,13 @@ _SHORT_SUMS = 5**2
 _MARGIN, _CHEAP_MARGIN = 4, 1000
 #: A tracer that cannot stop a loop pays for every step, so it takes only this many.
 FIXED_REFINEMENTS = 2
+#: A measured error is of a few directions, and others may be this much worse. Up to the limit, steps
+#: cost less than the next stage does, and so many of them reach any tolerance.
+_MEASURED_MARGIN, _MAX_MEASURED_CONTRACTION, _PRECISE_STEPS = 3, 1 / 4, 30
+#: If these are not enough, the last stage takes over.
+_PLAIN_STEPS = 3
+
+Inverse = Factorization | Triangular
 
 
 class Iterate(NamedTuple):
@@ -49,7 +66,7 @@ class Iterate(NamedTuple):
 
 class Estimate(NamedTuple):
     iterate: Iterate
-    factorization: Factorization
+    factorization: Inverse
     #: The means of the features, to the accuracy of the factorisation.
     mean_x: Array
 
@@ -58,16 +75,31 @@ class Estimate(NamedTuple):
         return Solution(params, intercept, self.factorization.rank, method=method)
 
 
-def estimate(problem: Problem, keep: Array | None) -> Estimate:
+def solve(problem: Problem) -> Solution:
+    # A batch, and a trace, hold factors of both kinds in one array, and QR's is a root.
+    is_alone = not problem.batch and not problem.backend.traced
+    invert = not is_alone or problem.dims.n_features <= LARGE
+    return estimate(problem, problem.determined, invert).solution()
+
+
+def estimate(problem: Problem, keep: Array | None, invert: bool = True) -> Estimate:
     """The minimum over the coefficients in `keep`, or over all if that is None."""
-    first = _by_cholesky(problem, keep)
+    first = _by_cholesky(problem, keep, invert)
     mask = first.iterate.needs_refinement
     return update_where(problem.backend, mask, _improve, (problem, keep, first), first)
 
 
 def _improve(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
+    found, is_fit = _with_measured_error(problem, found)
     found = found._replace(iterate=_refine_if_easy(problem, keep, found))
-    found = _with_trusted_factorization(problem, keep, found, found.iterate.needs_refinement)
+    unfit, invert = (
+        found.iterate.needs_refinement & ~is_fit,
+        isinstance(found.factorization, Factorization),
+    )
+    if problem.can_remeasure:
+        found = update_where(problem.backend, unfit, _in_widest, (problem, keep, invert), found)
+    else:
+        found = update_where(problem.backend, unfit, _by_qr, (problem, keep), found)
     return found._replace(iterate=_refine_fully(problem, keep, found))
 
 
@@ -85,32 +117,26 @@ def refined(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
     )
 
 
-def trusted_factorization(problem: Problem, keep: Array | None) -> Factorization:
+def trusted_factorization(problem: Problem, keep: Array | None) -> Inverse:
     """The cheapest one that is fit to refine with."""
     first = _by_cholesky(problem, keep)
-    everywhere = problem.backend.xp.ones_like(first.iterate.needs_refinement)
-    return _with_trusted_factorization(problem, keep, first, everywhere).factorization
-
-
-def _with_trusted_factorization(
-    problem: Problem, keep: Array | None, found: Estimate, wanted: Array
-) -> Estimate:
-    untrusted = wanted & ~found.factorization.is_trusted
-    return update_where(problem.backend, untrusted, _by_qr, (problem, keep), found)
+    untrusted = ~first.factorization.is_trusted & (first.iterate.needs_refinement | True)
+    return update_where(problem.backend, untrusted, _by_qr, (problem, keep), first).factorization
 
 
 # Stage 1
 
 
 @kernel
-def _by_cholesky(problem: Problem, keep: Array | None) -> Estimate:
-    factorization = factorize.by_cholesky(problem, keep)
+def _by_cholesky(problem: Problem, keep: Array | None, invert: bool = True) -> Estimate:
+    factor = cholesky if invert else triangular
+    factorization = factor(problem.backend, problem.hessian, problem.rounding(), keep)
     coef = factorization.solve(problem.backend, problem.stats.xy)
     return judge_cholesky(problem, keep, factorization, coef)
 
 
 def judge_cholesky(
-    problem: Problem, keep: Array | None, factorization: Factorization, coef: Array
+    problem: Problem, keep: Array | None, factorization: Inverse, coef: Array
 ) -> Estimate:
     """For a solution from the Gram matrix."""
     backend, stats, n_rows = problem.backend, problem.stats, problem.dims.n_rows
@@ -148,33 +174,84 @@ def _each_is_accurate(problem: Problem, params: Params, intercept: Array, error:
 # Stage 2
 
 
+def _with_measured_error(problem: Problem, found: Estimate) -> tuple[Estimate, Array]:
+    """And whether its factorisation is fit to refine with.
+
+    A large Gram matrix costs many passes, so one that the estimate rejects is first put to the test.
+    """
+    backend, factorization = problem.backend, found.factorization
+    if problem.dims.n_features <= LARGE or problem.has_cheap_passes or problem.rounds_features:
+        return found, factorization.is_trusted
+    if not backend.can_stop:
+        return found, factorization.is_trusted
+    doubtful = ~factorization.is_trusted & (factorization.error < math.inf)
+    error = backend.flow.cond(
+        doubtful, lambda: _measured_error(problem, factorization), factorization.error
+    )
+    found = found._replace(factorization=factorization._replace(error=error))
+    return found, error < _MAX_MEASURED_CONTRACTION
+
+
+@kernel
+def _measured_error(problem: Problem, factorization: Inverse) -> Array:
+    """What a step leaves of errors in the flattest directions. Of one in a null space it leaves all."""
+    backend, lengths = problem.backend, problem.backend.xp.sqrt(problem.diagonal)
+    errors = factorization.solve(backend, probes(backend, lengths))
+    errors = errors / backend.xp.sqrt(problem.size(errors))
+    probe = Probe(Params(errors, -problem.stats.mean_x @ errors), with_targets=False)
+    left = errors - factorization.solve(
+        backend, problem.gradient(errors, problem.operator.residual_stats(probe)[0])
+    )
+    return _MEASURED_MARGIN * backend.xp.sqrt(backend.max(problem.size(left), -1))
+
+
 def _refine_if_easy(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
     backend = problem.backend
     if problem.has_cheap_passes or problem.rounds_features or not backend.can_stop:
         return found.iterate
     easy = _is_easy(problem, keep, found)
-    return update_where(backend, easy, _refine_once, (problem, found), found.iterate)
+    return update_where(backend, easy, _refine_plainly, (problem, keep, found), found.iterate)
+
+
+def _allowed_after_floor(problem: Problem, keep: Array | None, found: Estimate) -> Array:
+    """What the tolerance leaves for the factorisation's error, once the passes have rounded."""
+    coef = found.iterate.params.coef
+    allowed = problem.precision.tolerance**2 * problem.error_scale(coef, keep, in_data=True)
+    return allowed - problem.refinement_floor(coef, found.factorization.condition)
 
 
 @kernel
 def _is_easy(problem: Problem, keep: Array | None, found: Estimate) -> Array:
-    """Whether one step in the working dtype will reach the tolerance."""
-    coef, factorization = found.iterate.params.coef, found.factorization
-    size = problem.size(coef) + problem.residual_variance(coef)
-    error = factorization.error**4 * size + problem.refinement_floor(coef, factorization.condition)
-    allowed = problem.precision.tolerance**2 * problem.error_scale(coef, keep, in_data=True)
-    return found.iterate.needs_refinement & problem.backend.all_per_problem(error <= allowed)
+    """Whether steps in the working dtype can reach the tolerance."""
+    is_reachable = problem.backend.all_per_problem(_allowed_after_floor(problem, keep, found) > 0)
+    is_fit = found.factorization.error < MAX_CONTRACTION
+    return found.iterate.needs_refinement & is_reachable & is_fit
+
+
+def _refine_plainly(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+    return problem.backend.flow.while_loop(
+        lambda iterate: _plain_step(problem, keep, found._replace(iterate=iterate)),
+        found.iterate,
+        lambda iterate: iterate.needs_refinement,
+        _PLAIN_STEPS,
+    )
 
 
 @kernel
-def _refine_once(problem: Problem, found: Estimate) -> Iterate:
-    backend, (params, _, method, needed) = problem.backend, found.iterate
-    params = problem.newton_step(params, lambda right: found.factorization.solve(backend, right))
+def _plain_step(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
+    backend, factorization, before = problem.backend, found.factorization, found.iterate.params
+    params = problem.newton_step(before, lambda right: factorization.solve(backend, right))
+    left = factorization.error**2 * problem.size(params.coef - before.coef)
+    needed = ~backend.all_per_problem(left <= _allowed_after_floor(problem, keep, found))
     intercept = problem.coordinates.intercept(params)
-    return Iterate(params, intercept, with_refinement(method), backend.xp.zeros_like(needed))
+    return Iterate(params, intercept, with_refinement(found.iterate.method), needed)
 
 
 # Stage 3
+
+
+def _in_widest(problem: Problem, keep: Array | None, invert: bool) -> Estimate:
+    return estimate(problem.remeasured(), keep, invert)
 
 
 @kernel
@@ -215,7 +292,7 @@ def _refine_fully(problem: Problem, keep: Array | None, found: Estimate) -> Iter
         lambda iterate: _refine_precisely(problem, keep, found._replace(iterate=iterate)),
         found.iterate,
         lambda iterate: iterate.needs_refinement,
-        limit=MAX_REFINEMENTS if problem.backend.can_stop else FIXED_REFINEMENTS,
+        limit=_PRECISE_STEPS if problem.backend.can_stop else FIXED_REFINEMENTS,
     )
 
 

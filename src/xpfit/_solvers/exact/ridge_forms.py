@@ -35,11 +35,15 @@ class NormalForm(NamedTuple):
         problem: Problem, pattern: Array, max_error: float
     ) -> Callable[[float], tuple[NormalForm, Array | None]]:
         """From a strength to the form, and to D^½·W unless that serves no other strength."""
-        backend, with_qr = problem.backend, functools.cache(problem.with_qr)
+        backend = problem.backend
+        remeasured, with_qr = functools.cache(problem.remeasured), functools.cache(problem.with_qr)
 
         def at(strength: float) -> tuple[NormalForm, Array | None]:
             alone = problem._replace(penalty=problem.penalty._replace(l2=strength * pattern))
             form = NormalForm(problem, _by_cholesky(alone), is_qr=False)
+            if problem.can_remeasure and not backend.all(form.factorization.error < max_error):
+                wider = remeasured()._replace(penalty=alone.penalty)
+                form = NormalForm(remeasured(), _by_cholesky(wider), is_qr=False)
             if not backend.all(form.factorization.error < max_error):
                 form = NormalForm(with_qr(), _by_qr(alone._replace(stats=with_qr().stats)), True)
             # A stronger penalty would bring back the directions that a singular factor has dropped.
@@ -75,9 +79,10 @@ def _shifted(problems: Problem, anchor: Factorization, is_qr: bool, shift: Shift
     if shift.vectors is not None:
         root = root @ shift.vectors
         inverse_diagonal = backend.products.matmul(root * root, shift.filters)
-        _, _, condition, error, _ = assess(
-            backend, root, rank, inverse_diagonal, problems.rounding()
-        )
+        rounding = problems.rounding()
+        own = assess(backend, root, rank, inverse_diagonal, rounding).condition
+        condition = backend.xp.minimum(own, condition)  # a penalty only lowers it
+        error = assess(backend, root, rank, inverse_diagonal, rounding, condition).error
         error = qr_error(backend, condition, root.shape[-2]) if is_qr else error
     return Factorization(root, rank, condition, error + shift.error, shift.filters)
 

@@ -23,7 +23,7 @@ _SPARE = 16
 #: Where each round costs a pass, so many new columns are worth a look, and so many at most.
 _LEAST_ROOM, _MOST_ROOM = 48, 256
 #: Above this share of the columns, picking them costs more than it saves.
-_NEARLY_ALL = 0.8
+NEARLY_ALL = 0.8
 #: Under a trace the size is fixed. A lasso has fewer non-zeros than rows, so this leaves much room.
 _TRACED_SIZE_PER_ROW, _LEAST_TRACED_SIZE = 4, 1024
 #: A generous bound on the roundings in a gradient: a violation within it would never go away.
@@ -98,7 +98,7 @@ def common_size(problem: Problem, wanted: Array) -> int:
         size = n_features
     else:
         size = max(_TRACED_SIZE_PER_ROW * n_rows, _LEAST_TRACED_SIZE)
-    return n_features if size > _NEARLY_ALL * n_features else size
+    return n_features if size > NEARLY_ALL * n_features else size
 
 
 class WorkingSet(NamedTuple):
@@ -115,25 +115,24 @@ class WorkingSet(NamedTuple):
         return values if self.index is None else backend.scatter(coef, self.index, values)
 
 
-def choose(problem: Problem, point: Point, size: int) -> WorkingSet:
+def _choose(problem: Problem, point: Point, size: int) -> WorkingSet:
     """The free coefficients, and then those nearest to becoming so."""
     if size >= problem.dims.n_features:
         return WorkingSet(None)
-    is_free = problem.penalty.is_free(point.coef)
-    scores = problem.backend.xp.where(is_free, math.inf, urge(problem, point))
+    urges = urge(problem, kkt_margin(problem, point) - point.noise)
+    scores = problem.backend.xp.where(problem.penalty.is_free(point.coef), math.inf, urges)
     return WorkingSet(problem.backend.top_k(scores, size))
 
 
-def urge(problem: Problem, point: Point) -> Array:
-    """How far each held coefficient is past moving, on a scale that all columns share."""
-    backend, squares = problem.backend, problem.diagonal * problem.stats.var_y
-    lengths = backend.xp.sqrt(backend.xp.where(squares > 0, squares, 1.0))
-    return (kkt_margin(problem, point) - point.noise) / lengths
+def urge(problem: Problem, margin: Array) -> Array:
+    """A KKT margin on a scale that all columns share."""
+    xp, squares = problem.backend.xp, problem.diagonal * problem.stats.var_y
+    return margin / xp.sqrt(xp.where(squares > 0, squares, 1.0))
 
 
 def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: bool = False) -> Step:
     """To the minimum over the `size` coefficients with the best scores. `caution` scales the damping."""
-    backend, xp, chosen = problem.backend, problem.backend.xp, choose(problem, point, size)
+    backend, xp, chosen = problem.backend, problem.backend.xp, _choose(problem, point, size)
     (start, gradient, noise), penalty = chosen.take(backend, (point, problem.penalty))
     share = caution * damping(problem, size, by_qr)
     hessian = damped_hessian(problem, chosen, share, by_qr)
