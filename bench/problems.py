@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import scipy.linalg
+import scipy.signal
 
 from bench.places import host
 
@@ -121,3 +122,14 @@ def random_walk(rows, columns):
     X = rng.standard_normal((rows, columns)).cumsum(axis=1) / columns**0.5
     signal = X[:, rng.choice(columns, 20, replace=False)] @ rng.normal(size=20)
     return Problem(X, signal + rng.normal(size=rows))
+
+
+def autoregressive(rows, columns, correlation):
+    """Each column has this correlation with the last. Up to twenty of them make the signal."""
+    rng = np.random.default_rng(0)
+    shocks = rng.standard_normal((rows, columns))
+    shocks[:, 1:] *= (1 - correlation**2) ** 0.5
+    X = scipy.signal.lfilter([1], [1, -correlation], shocks) + 1
+    chosen = rng.choice(columns, min(columns, 20), replace=False)
+    signal = X[:, chosen] @ rng.normal(size=len(chosen))
+    return Problem(X, signal / signal.std() + 0.3 * rng.normal(size=rows))

@@ -137,6 +137,10 @@ class Flow:
             size,
         )
 
+    def map_each(self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
+        """In their order, or on threads if `parallel`."""
+        return [compute(item) for item in items]
+
     def map_blocks(
         self, compute: Callable[[Index, int], Array], rows: int, size: int, parallel: bool = False
     ) -> Array:

@@ -17,8 +17,8 @@ from xpfit._backend.flow import Flow
 from xpfit._backend.trees import map_arrays
 from xpfit._types import Merge, T
 
-#: Each thread holds a block, and more of them would only wait for memory.
-_MOST_THREADS = 4
+#: Each thread holds a block, so there are few enough that theirs stay this share of the table.
+_HELD_SHARE = 1 / 8
 #: Four blocks.
 _LARGER_THAN_A_BLOCK = 2**24
 _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
@@ -33,11 +33,15 @@ class ThreadedFlow(Flow):
         merge: Merge = operator.add,
         parallel: bool = False,
     ) -> T:
+        _let_blocks_reuse_memory()
         if rows <= size:
             return measure(0, rows)
         parts = _each_block(measure, rows, size, parallel)
         merge = operator.iadd if merge is operator.add else merge
         return functools.reduce(functools.partial(map_arrays, merge), parts)
+
+    def map_each(self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
+        return list(_each(compute, items, parallel))
 
     def map_blocks(
         self, compute: Callable[[int, int], Any], rows: int, size: int, parallel: bool = False
@@ -56,18 +60,22 @@ def _each_block(
     compute: Callable[[int, int], T], rows: int, size: int, parallel: bool
 ) -> Iterator[T]:
     """Results in row order, so that their sum does not depend on the number of threads."""
+    return _each(
+        lambda start: compute(start, min(size, rows - start)), range(0, rows, size), parallel
+    )
+
+
+def _each(compute: Callable[[int], T], items: range, parallel: bool) -> Iterator[T]:
     _let_blocks_reuse_memory()
-    starts = range(0, rows, size)
-    threads = min(_threads(), len(starts) // 2) if parallel else 1
+    most = min(len(items) // 2, max(2, int(_HELD_SHARE * len(items))))
+    threads = min(_threads(), most) if parallel else 1
     if threads <= 1:
-        yield from (compute(start, min(size, rows - start)) for start in starts)
+        yield from map(compute, items)
         return
     context = contextvars.copy_context()  # holds the caller's `errstate`
     pool = ThreadPoolExecutor(threads)
     try:
-        yield from pool.map(
-            lambda start: context.copy().run(compute, start, min(size, rows - start)), starts
-        )
+        yield from pool.map(lambda item: context.copy().run(compute, item), items)
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -84,13 +92,13 @@ def _let_blocks_reuse_memory() -> None:
 
 
 def _threads() -> int:
-    """No more than BLAS may use. joblib's workers say so in the environment."""
+    """As many as BLAS may use. joblib's workers say so in the environment."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     settings = (os.environ.get(name, "") for name in _THREAD_SETTINGS)
     limits = [int(one) for one in settings if one.isdigit() and int(one)]
     if "threadpoolctl" in sys.modules:  # or else nothing can have set a limit through it
         limits += [library.num_threads for library in _blas_libraries()]
-    return min(cores or 1, _MOST_THREADS, *limits)
+    return min([cores or 1, *limits])
 
 
 @functools.cache

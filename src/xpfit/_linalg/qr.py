@@ -46,8 +46,8 @@ class QRFactor(NamedTuple):
             left = y - backend.products.matmul(q, c)
         return QRFactor(r, c, backend.xp.hypot(rest, backend.norm(left)))
 
-    def reduced_quickly(self, backend: Backend) -> QRFactor:
-        """`reduced`, by Cholesky where that keeps five sixths of the digits, as the tolerance asks."""
+    def reduced_quickly(self, backend: Backend, tolerance: float) -> QRFactor:
+        """`reduced`, by Cholesky where its relative error is within the tolerance."""
         xp, eps = backend.xp, backend.accum_eps
         scale = backend.power_of_two(backend.max(xp.abs(self.r)))
         x = self.r / scale
@@ -58,7 +58,7 @@ class QRFactor(NamedTuple):
         )
         left = backend.norm(self.c - x @ (factorization.root @ c))
         quick = QRFactor(r * scale, c, xp.hypot(self.rest, left))
-        is_accurate = factorization.condition < eps ** (-1 / 6)
+        is_accurate = factorization.error < tolerance
         return backend.flow.cond(~is_accurate, lambda: self.reduced(backend), quick)
 
 

@@ -16,14 +16,16 @@ CLEAR_OF_ROUNDING = 8
 #: For fits that are only scored. It is far finer than any choice among penalties turns on.
 _SCORING_TOLERANCE = 1e-9
 
+#: What an answer is for: a result, or a score on other rows.
+Goal = Literal["result", "score"]
+
 
 class Precision(NamedTuple):
     backend: Backend
     #: The type of the results, and that of the arithmetic on the rows, which may be wider.
     result: DType
     working: DType
-    #: What the answer is for: a result, a score on other rows, or a use for all the device's digits.
-    goal: Literal["result", "score", "full"] = "result"
+    goal: Goal = "result"
 
     @property
     def eps(self) -> float:
@@ -61,8 +63,9 @@ class Precision(NamedTuple):
 
         That gives up a sixth of the digits, and leaves a margin to the promised 1e-12 and 1e-5.
         """
-        eps = self.backend.accum_eps if self.goal == "full" else self.eps
-        return float(max(2 * eps ** (5 / 6), _SCORING_TOLERANCE if self.goal == "score" else 0.0))
+        return float(
+            max(2 * self.eps ** (5 / 6), _SCORING_TOLERANCE if self.goal == "score" else 0.0)
+        )
 
     @property
     def safe_variances(self) -> tuple[float, float]:

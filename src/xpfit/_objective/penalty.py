@@ -155,6 +155,18 @@ class Grid(NamedTuple):
             l1=l1 * given(pattern.l1) if l1 else None, l2=l2 * given(pattern.l2) if l2 else None
         )
 
+    def per_target(self, backend: Backend, points: HostArray) -> Penalty:
+        """With each target at its own point."""
+        if (points == points[0]).all():
+            return self.at(points[0])
+        l1, l2 = [
+            backend.from_host(values[None, points], backend.accum_dtype) * given(strength)
+            if values[points].any()
+            else None
+            for values, strength in ((self.l1, self.pattern.l1), (self.l2, self.pattern.l2))
+        ]
+        return self.pattern._replace(l1=l1, l2=l2)
+
     def stacked(self, backend: Backend, n_leading_axes: int) -> Penalty:
         """With the points along a first axis, before those of a batch of problems."""
         xp, shape = backend.xp, (-1, *(1,) * n_leading_axes, 1, 1)

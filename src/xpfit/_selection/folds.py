@@ -22,13 +22,18 @@ from xpfit._types import HostArray, given
 
 #: So many folds are merged directly, or solved as one batch. More would only repeat work or wait.
 _FEW_FOLDS = 8
+#: The covariances of all rows have been factored and multiplied out this often, which rounds them.
+_FACTORINGS = 2
 
 
 class Folds:
     """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all."""
 
     def __init__(self, sample: Sample, folds: Any, groups: Any) -> None:
-        self._sample, self._data = sample, sample.dataset
+        # The folds' fits are only scored.
+        precision = sample.precision._replace(goal="score")
+        self._whole, self._data = sample, sample.dataset.with_precision(precision)
+        self._sample = sample._replace(precision=precision, data=self._data)
         self._present = self._data.present_rows()
         self._tests, self._trains = _split(self._data, folds, groups, self._present)
         self._parts: list[Summary] = []
@@ -43,7 +48,7 @@ class Folds:
         for number, (train, test) in enumerate(self._pairs()):
             if self._sample.spec.terms:
                 check_summarised_terms(train, counts_in(self._data, self._train(number)))
-            yield train._replace(precision=train.precision._replace(goal="score")), test
+            yield train, test
 
     def stacked(self) -> Iterator[tuple[Sample, Sample]]:
         """The same with a few folds along a leading axis, where they are alike. That saves calls."""
@@ -56,19 +61,26 @@ class Folds:
             yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
 
     def whole(self) -> Sample:
-        """All rows, with their summary if they are tall."""
-        if self._parts:
-            return self._sample.with_summary(merge_all(self._data.backend, self._parts))
-        return with_summary_if_repaid(self._sample)
+        """All rows, with their statistics."""
+        if not self._parts:
+            return self._whole.measured()
+        # Their summary is as good as a Gram matrix, but not as a QR factor.
+        sample = self._whole.with_summary(merge_all(self._data.backend, self._parts, "score"))
+        stats = sample.statistics(gram=True)
+        eps = given(stats.eps) + _FACTORINGS * self._data.backend.accum_eps
+        return sample._replace(summary=None, stats=stats._replace(factor=None, eps=eps))
 
     def _pairs(self) -> Iterator[tuple[Sample, Sample]]:
         sample, backend = self._sample, self._data.backend
         if self._parts:
             for part, others in zip(self._parts, self._others(self._parts, []), strict=True):
-                yield sample.summarised_as(merge_all(backend, others)), sample.summarised_as(part)
+                yield (
+                    sample.summarised_as(merge_all(backend, others, "score")),
+                    sample.summarised_as(part),
+                )
             return
         for number, test in enumerate(self._tests):
-            train = with_summary_if_repaid(
+            train = _with_summary_if_repaid(
                 sample._replace(data=self._data.part(self._train(number)))
             )
             train = train if train.summary is None else train.summarised_as(train.summary)
@@ -88,10 +100,10 @@ class Folds:
             return
         halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
         for own, other in (halves, halves[::-1]):
-            yield from self._others(own, [merge_all(self._data.backend, outside + other)])
+            yield from self._others(own, [merge_all(self._data.backend, outside + other, "score")])
 
 
-def with_summary_if_repaid(sample: Sample) -> Sample:
+def _with_summary_if_repaid(sample: Sample) -> Sample:
     """For many fits of the same rows."""
     if sample.summary is not None or not repays_summary(sample.dims):
         return sample

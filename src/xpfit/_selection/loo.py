@@ -29,7 +29,7 @@ from xpfit._solvers.exact.dual_system import DualSystem
 from xpfit._solvers.exact.ridge_forms import DualForm
 from xpfit._solvers.lost_terms import check_summarised_terms, check_terms, counts_in
 from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
-from xpfit._solvers.select import leverages_need_dual, repays_summary
+from xpfit._solvers.select import leverages_need_dual
 from xpfit._stats.sample import Sample
 from xpfit._stats.summarise import summarise
 from xpfit._stats.summary import merge_all
@@ -61,13 +61,8 @@ class _Part(NamedTuple):
 
 def for_leverages(sample: Sample) -> Sample:
     """Leverages near one need all the digits that the device has."""
-    data = sample.dataset.upcast()
-    sample = Sample.of(data, sample.spec, sample.intercept)
-    if not repays_summary(sample.dims):
-        return sample
-    return sample.with_summary(
-        summarise(data.with_precision(data.precision._replace(goal="full")), sample.spec)
-    )
+    wider = Sample.of(sample.dataset.upcast(), sample.spec, sample.intercept)
+    return wider._replace(stats=wider.statistics(gram=not leverages_need_dual(wider)))
 
 
 class LeaveOneOut:
@@ -88,7 +83,8 @@ class LeaveOneOut:
         self._family = ridge_path.Family(problems, grid.l2, given(problem.penalty.l2), is_dual)
 
         # No refinement mends a leverage, so each factorisation must have two thirds of the digits.
-        self._bands = list(ridge_path.bands(self._family, backend.accum_eps ** (2 / 3)))
+        max_error = backend.accum_eps ** (2 / 3)
+        self._bands = list(ridge_path.bands(self._family, max_error, max_error))
         in_band_order = np.concatenate([band.positions for band in self._bands])
         self._places = backend.from_host(np.argsort(in_band_order))
         self._unrefined = None

@@ -17,16 +17,15 @@ from xpfit._inputs.options import check_flag
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
 from xpfit._model.observations import Observations, RowOptions, observe
-from xpfit._model.prediction import model_of
 from xpfit._model.result import Fit
-from xpfit._model.scoring import mean_squares
 from xpfit._objective.penalty import Grid
 from xpfit._progress import track
 from xpfit._selection.folds import Folds, is_list_of_splits
 from xpfit._selection.grid import grid_arrays, read_grid, require_grid
+from xpfit._selection.held_out import held_out_errors
 from xpfit._selection.loo import LeaveOneOut, for_leverages
 from xpfit._solvers.base import Outcome, across_targets
-from xpfit._solvers.path import solve_path
+from xpfit._solvers.pipeline import minimise
 from xpfit._stats.sample import Sample
 from xpfit._types import A, Array, HostArray, given
 
@@ -179,7 +178,7 @@ class Trials(NamedTuple):
     errors: Array
     variance: Array
     each: Array | None
-    #: The fits on all rows at some points, which are in rising order.
+    #: The fit on all rows, from a point for each target or one for all.
     refit: Callable[[HostArray], Outcome]
 
 
@@ -203,14 +202,16 @@ def try_grid(
         else splits.stacked()
     )
     for train, test in pairs:
-        squares = mean_squares(test, model_of(solve_path(train, grid, progress), sample.spec))
+        squares = held_out_errors(train, test, grid, progress)
         parts.append(xp.reshape(squares, (squares.shape[0], -1, squares.shape[-1])))
     each = backend.moveaxis(xp.concat(parts, axis=1), 1, 0)
     each = each if per_target else xp.mean(each, axis=-1, keepdims=True)
     moments = xp.mean(each, axis=0), xp.var(each, axis=0)
-    return Trials(
-        grid, len(splits), *moments, each, lambda points: solve_path(whole, grid.take(points))
-    )
+
+    def refit(chosen: HostArray) -> Outcome:
+        return minimise(whole, grid.per_target(backend, chosen))
+
+    return Trials(grid, len(splits), *moments, each, refit)
 
 
 def _leave_one_out(sample: Sample, make_grid: MakeGrid, per_target: bool) -> Trials:
@@ -221,7 +222,12 @@ def _leave_one_out(sample: Sample, make_grid: MakeGrid, per_target: bool) -> Tri
         raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
     left_out = LeaveOneOut(sample, grid)
     mean, square = left_out.mean_errors(per_target)
-    return Trials(grid, count, mean, square - mean * mean, None, left_out.outcome)
+
+    def refit(chosen: HostArray) -> Outcome:
+        points, slots = np.unique(chosen, return_inverse=True)  # each point is solved once
+        return _pick(sample.backend, left_out.outcome(points), slots)
+
+    return Trials(grid, count, mean, square - mean * mean, None, refit)
 
 
 def choose(
@@ -231,14 +237,12 @@ def choose(
     backend, is_apart = observed.sample.backend, per_target and not observed.flat
     stderr = backend.xp.sqrt(backend.at_least(trials.variance, 0.0) / max(1, trials.n_folds - 1))
     best, simplest = _choose(trials.grid, backend.to_host(trials.errors), backend.to_host(stderr))
-    points = np.flatnonzero(np.bincount(np.concatenate([best, simplest])))
-    outcome = trials.refit(points)  # each point is solved once
 
     def public(array: Array) -> Array:
         return backend.cast(array if is_apart else array[..., 0], observed.sample.precision.result)
 
     def fit_at(chosen: HostArray) -> tuple[Fit[Any], Any]:
-        fit = assemble(observed, _pick(backend, outcome, np.searchsorted(points, chosen)))
+        fit = assemble(observed, trials.refit(chosen))
         return fit, chosen if is_apart else int(chosen[0])
 
     first = fit_at(best)

@@ -18,7 +18,7 @@ from xpfit._objective.problem import Problem, Solution
 from xpfit._progress import track
 from xpfit._solvers import targets
 from xpfit._solvers.base import Outcome, Solver, completed
-from xpfit._solvers.exact import lasso, lasso_path, screening
+from xpfit._solvers.exact import ActiveSet, lasso, lasso_path
 from xpfit._solvers.exact.trail import first_trail
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units, minimise, scale_problem
@@ -81,10 +81,10 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
 
 def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Solution:
     backend, stacks = problem.backend, []
-    attempt = screening.by_screening if problem.dims.is_wide else lasso_path.by_window
+    methods = ActiveSet.methods(problem)
 
     def points() -> Iterator[None]:
-        for stack in lasso_path.solutions(problem, grid, first_trail(problem), attempt):
+        for stack in lasso_path.solutions(problem, grid, first_trail(problem), methods):
             stacks.append(stack)
             yield from [None] * stack.intercept.shape[0]
 

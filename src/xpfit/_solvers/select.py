@@ -58,7 +58,8 @@ def select(
     dims = sample.dims
     if solver is SOLVERS["normal"]:
         if not penalty.is_smooth:
-            is_repaid = is_path or sample.summary is not None or _lasso_repays_gram(dims, penalty)
+            is_at_hand = sample.summary is not None or sample.stats is not None
+            is_repaid = is_path or is_at_hand or _lasso_repays_gram(dims, penalty)
             return Route(_ACTIVE_SET, is_repaid and not dims.is_wide, not dims.is_wide)
         return Route(_DUAL, False, False) if dims.is_wide else Route(solver, True, True)
     if not penalty.is_smooth and not solver.takes_l1:

@@ -166,20 +166,24 @@ class RowOperator(NamedTuple):
         """Z·diag(scale²)·Zᵀ, added up over blocks of columns."""
         backend, data = self.backend, in_memory(self.data)
         n_rows, n_features, *_ = data.dims
-        scale, mean = [
-            backend.cast(one, data.precision.working) for one in (scale, self.stats.mean_x.mT)
-        ]
+        scale = backend.cast(scale, data.precision.working)
 
         def of_columns(start: Index, count: int) -> Array:
-            part = in_memory(self._features((start + backend.arange(count))[None, :]))
-            columns = part.block().x.mT - backend.slice_rows(mean, start, count)
+            index = None if count == n_features else (start + backend.arange(count))[None, :]
+            columns = in_memory(self._features(index)).block().x.mT
             return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
 
         size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))
         size = n_features if data.in_one_block else max(size, count_per_block(backend, n_rows))
         upper = backend.flow.reduce_blocks(of_columns, n_features, size)
         roots = self.root_weights
-        return roots * backend.products.mirror(upper, n_features) * roots.mT
+        gram = roots * backend.products.mirror(upper, n_features) * roots.mT
+        if not self.is_centred:
+            return gram
+        # The shifts were near the means, and projecting √w out on both sides takes out the rest.
+        along = gram @ roots
+        along = along - roots * (roots.mT @ along / 2)
+        return gram - backend.concat([along, roots], -1) @ backend.concat([roots, along], -1).mT
 
 
 @kernel

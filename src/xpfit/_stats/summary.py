@@ -16,6 +16,7 @@ from typing import NamedTuple
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._linalg.compensated import compensated_sum
 from xpfit._linalg.qr import QRFactor
+from xpfit._linalg.tolerances import Goal, Precision
 from xpfit._types import Array, given
 
 
@@ -105,17 +106,18 @@ def _added(like: Summary, first: Scatter, second: Scatter, between: Array) -> Sc
     return Scatter(first.products + given(second.products) + between_x.mT * between, squares)
 
 
-def merge_all(backend: Backend, parts: Sequence[Summary]) -> Summary:
+def merge_all(backend: Backend, parts: Sequence[Summary], goal: Goal = "result") -> Summary:
     """Of single problems with QR factors. One reduction serves them all."""
-    return parts[0] if len(parts) == 1 else _merge_all(backend, tuple(parts))
+    tolerance = Precision(backend, backend.accum_dtype, backend.accum_dtype, goal).tolerance
+    return parts[0] if len(parts) == 1 else _merge_all(backend, tuple(parts), tolerance)
 
 
 @kernel
-def _merge_all(backend: Backend, parts: tuple[Summary, ...]) -> Summary:
+def _merge_all(backend: Backend, parts: tuple[Summary, ...], tolerance: float) -> Summary:
     total = _pairwise(backend, parts).recentred()
     n_rows, n_features = total.factor.r.shape
     if n_rows > n_features:
-        return total._replace(spread=total.factor.reduced_quickly(backend))
+        return total._replace(spread=total.factor.reduced_quickly(backend, tolerance))
     return total
 
 

@@ -101,7 +101,7 @@ def rolling(
         rows = data.in_coordinates(Coordinates(y_shift=base))
         solver = WindowSolver(sample, rows, penalty, window and min(window, n_rows), nobs * is_full)
         params, origin, rank, method = map_arrays(
-            lambda *parts: xp.concat(parts)[:n_rows, ...], *map(solver.solve, solver.spans)
+            lambda *parts: xp.concat(parts)[:n_rows, ...], *solver.spans.map(solver.solve)
         )
         full = backend.from_host(is_full[:, None, None])
         params = Params(*[xp.where(full, part, math.nan) for part in params])

@@ -8,7 +8,7 @@ A growing window is all earlier spans and the start of one block.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import Split
 from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Summary
-from xpfit._types import Array, given
+from xpfit._types import Array, T, given
 from xpfit._windows import prefixes
 from xpfit._windows.precise_sums import Sums, window_sums
 from xpfit._windows.prefixes import first_present, merged
@@ -58,15 +58,20 @@ class Spans:
         self._sums: Split | None = None
         self._shift: Array | None = None
 
-    def __iter__(self) -> Iterator[Span]:
-        data, before = self._data, None
-        for start in range(0, data.dims.n_rows, self._count):
+    def map(self, compute: Callable[[Span], T]) -> list[T]:
+        data, starts = self._data, range(0, self._data.dims.n_rows, self._count)
+        if self._window is not None:  # then no span depends on another
+            return data.backend.flow.map_each(
+                lambda start: compute(Span(start, self._count, *self._read(start), None)),
+                starts,
+                data.repays_threads(gram=True),
+            )
+        results, before = [], None
+        for start in starts:
             span = Span(start, self._count, *self._read(start), before)
-            yield span
-            if self._window is None:
-                before = _extended(
-                    data.backend, span.rows, span.weights, data.dims.n_features, before
-                )
+            results.append(compute(span))
+            before = _extended(data.backend, span.rows, span.weights, data.dims.n_features, before)
+        return results
 
     def summaries(self, span: Span, by_qr: bool) -> tuple[Summary, Array]:
         """Of the window that ends at each row, and how far its running sums were from their means."""

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import Solver
-from xpfit._solvers.exact import dual, lasso, normal, ridge_path, working_set
+from xpfit._solvers.exact import dual, lasso, lasso_path, normal, ridge_path, screening, working_set
 
 
 class NormalEquations(Solver):
@@ -44,7 +44,15 @@ class ActiveSet(Solver):
     takes_l1 = True
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        return lasso.solve(problem)
+        problem = lasso.prepared(problem)
+        return self.methods(problem).point(problem)[0]
+
+    @staticmethod
+    def methods(problem: Problem) -> lasso_path.Methods:
+        """Screening chooses columns by their values, which a trace cannot."""
+        if problem.dims.is_wide and not problem.backend.traced:
+            return lasso_path.Methods(screening.solve, screening.by_window)
+        return lasso_path.DIRECT
 
     def matrix_size(self, problem: Problem) -> int:
         return working_set.matrix_size(problem)

@@ -30,7 +30,7 @@ from xpfit._stats.statistics import measure
 from xpfit._types import Array, given
 
 #: Far more than any problem has needed. It only ends a search that rounding keeps going.
-_MOST_ROUNDS = 200
+MOST_ROUNDS = 200
 #: A singular face never looks accurate, so a point that stays optimal this long is accepted.
 _LONGEST_STREAK = 4
 #: After a failed factorisation the damping grows by this much: few tries, yet little overshoot.
@@ -64,14 +64,15 @@ def ended_at(point: Point, condition: Array, error: Array) -> Search:
     return Search(point, one, one, condition, error, one, one, one == 0, one)
 
 
-def solve(problem: Problem) -> Solution:
-    backend, problem = problem.backend, prepared(problem)
-    state = _begin(problem)
+def solve_prepared(problem: Problem) -> tuple[Solution, Point]:
+    """The solution, and the point at which the search for it ended."""
+    backend, state = problem.backend, _begin(problem)
     if not problem.has_gram and not problem.dims.is_wide:
         # A dense solution needs most of the Gram matrix in every round, and a trace cannot tell.
         is_dense = backend.traced or backend.any(state.wanted > problem.dims.n_features / 2)
         problem = problem.with_gram() if is_dense else problem
-    return finish(problem, _descend(problem, state))
+    state = _descend(problem, state)
+    return finish(problem, state), state.point
 
 
 def prepared(problem: Problem) -> Problem:
@@ -82,16 +83,11 @@ def prepared(problem: Problem) -> Problem:
     return problem.for_many_passes(digits=1)
 
 
-def search(problem: Problem) -> Search:
-    """The minimum of a `prepared` problem, as far as the working dtype can tell."""
-    return _descend(problem, _begin(problem))
-
-
 def _descend(problem: Problem, state: Search) -> Search:
     def advance(state: Search) -> Search:
         return _round(problem, state, working_set.common_size(problem, state.wanted))
 
-    return problem.backend.flow.while_loop(advance, state, lambda state: state.going, _MOST_ROUNDS)
+    return problem.backend.flow.while_loop(advance, state, lambda state: state.going, MOST_ROUNDS)
 
 
 @kernel
@@ -110,14 +106,14 @@ def first_point(problem: Problem) -> Point:
 def _begin(problem: Problem) -> Search:
     backend, point = problem.backend, first_point(problem)
     zero = backend.full((*problem.batch, 1, 1), 0)
-    multiple, wanted = _next_round(problem, point, zero + 1 / backend.accum_eps, None)
+    multiple, wanted = next_round(problem, point, first_multiple(problem), None)
     return Search(point, zero + 1, multiple, zero, zero, zero, zero, zero == 0, wanted)
 
 
 @kernel
 def _round(problem: Problem, state: Search, size: int) -> Search:
     backend, xp = problem.backend, problem.backend.xp
-    step = working_set.step(_eased(problem, state.multiple), state.point, size, state.caution)
+    step = working_set.step(eased(problem, state.multiple), state.point, size, state.caution)
     error = step.error**2 * problem.size(step.coef - state.point.coef)
     accurate = error <= _goal(problem.precision) ** 2 * problem.size(step.coef)
     point = point_at(problem, step.coef)
@@ -126,20 +122,25 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     going = (streak == 0) | (~accurate & (streak < _LONGEST_STREAK))
     going = going & backend.all_per_problem(xp.isfinite(point.gradient))  # or it would never end
     caution = xp.where(step.sound, state.caution, _CAUTION_GROWTH * state.caution)
-    multiple, wanted = _next_round(problem, point, state.multiple, n_violations)
+    multiple, wanted = next_round(problem, point, state.multiple, n_violations)
     return Search(
         point, caution, multiple, step.condition, error, state.rounds + 1, streak, going, wanted
     )
 
 
-def _eased(problem: Problem, multiple: Array) -> Problem:
+def first_multiple(problem: Problem) -> Array:
+    """So large that it limits nothing: beside it, the l1 that was asked for is rounding."""
+    return problem.backend.full((*problem.batch, 1, 1), 1 / problem.backend.accum_eps)
+
+
+def eased(problem: Problem, multiple: Array) -> Problem:
     penalty = problem.penalty
     if penalty.l1 is None or not problem.dims.is_wide:
         return problem
     return problem._replace(penalty=penalty._replace(l1=multiple * penalty.l1))
 
 
-def _next_round(
+def next_round(
     problem: Problem, point: Point, multiple: Array, n_violations: Array | None
 ) -> tuple[Array, Array]:
     """The multiple of l1 that it aims at, and the size of its working set.
@@ -155,7 +156,9 @@ def _next_round(
         multiple = xp.minimum(_CONTINUATION_SHARE * holding, _SLOWEST_CONTINUATION * multiple)
         multiple = backend.at_least(multiple, 1.0)
         n_violations = backend.count(is_held & (excess > multiple - 1) | (penalty.l1 == 0))
-    elif n_violations is None:
+    else:
+        multiple = 0 * multiple + 1
+    if n_violations is None:
         n_violations = working_set.count_violations(problem, point)
     return multiple, working_set.wanted_size(problem, point.coef, n_violations)
 
@@ -227,7 +230,7 @@ def _search_again(problem: Problem, found: _Found, backend: Backend) -> _Found:
     wider = wider._replace(start=wider.with_best_intercept(coef))
 
     def again(wider: Problem) -> _Found:
-        coef, rounds, converged, method = _refined(wider, search(wider))
+        coef, rounds, converged, method = _refined(wider, _descend(wider, _begin(wider)))
         coef, rounds, method = map(problem.backend.upcast, (coef, rounds, method))
         return _Found(coef, rounds, converged, method)
 

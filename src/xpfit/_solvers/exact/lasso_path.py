@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,19 +33,26 @@ _FEWEST_FIRM, _FIRM_SHARE = 96, 0.8
 #: A coefficient seems firm if it stays on its face for this many times the window's length.
 _FIRM_REACH = 2
 
-#: Solves a window's leading points, if it can solve any, and extends the trail by them.
-Attempt = Callable[[Problem, Grid, Trail], tuple[Solution, Trail] | None]
+
+class Methods(NamedTuple):
+    #: Solves one problem, and tells where its search ended.
+    point: Callable[[Problem], tuple[Solution, Point]]
+    #: Solves a window's leading points, if it can solve any, and extends the trail by them.
+    window: Callable[[Problem, Grid, Trail], tuple[Solution, Trail] | None]
 
 
-def solutions(problem: Problem, grid: Grid, trail: Trail, attempt: Attempt) -> Iterator[Solution]:
+def solutions(
+    problem: Problem, grid: Grid, trail: Trail, methods: Methods | None = None
+) -> Iterator[Solution]:
     """Stacks of consecutive points. The grid's pattern is the penalty of `problem`."""
+    methods = methods or DIRECT
     is_few = problem.dims.n_features <= _FEW_FEATURES
     share, longest = (0.0, _POINTS_OF_FEW) if is_few else (_SHARE, _POINTS)
     done, count = 0, longest
     while done < len(grid.l1):
         points = _next_window(grid, done, count, share, trail)
-        found = attempt(problem, points, trail) if len(points.l1) else None
-        solution, trail = found or _by_search(problem, grid.take(np.array([done])), trail)
+        found = methods.window(problem, points, trail) if len(points.l1) else None
+        solution, trail = found or _by_search(problem, grid.take(np.array([done])), trail, methods)
         done += solution.intercept.shape[0]
         count = min(4 * count, longest) if found else 2  # after a failure, little is put at stake
         yield solution
@@ -75,12 +83,14 @@ def first(tree: T, count: int) -> T:
     return map_arrays(lambda stack: stack if stack.shape[0] == count else stack[:count, ...], tree)
 
 
-def _by_search(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Trail]:
+def _by_search(
+    problem: Problem, grid: Grid, trail: Trail, methods: Methods
+) -> tuple[Solution, Trail]:
     """Of a grid of one point."""
     alone = problem._replace(penalty=grid.at(0), start=problem.with_best_intercept(trail.coef))
-    search = lasso.search(alone)
-    solution = broadcast_batch(problem.backend, lasso.finish(alone, search), problem.batch)
-    solution, point = map_arrays(lambda array: array[None, ...], (solution, search.point))
+    solution, point = methods.point(alone)
+    solution = broadcast_batch(problem.backend, solution, problem.batch)
+    solution, point = map_arrays(lambda array: array[None, ...], (solution, point))
     return solution, trail.extended(point.coef, _without_l2(alone, point), grid.l1)
 
 
@@ -90,7 +100,7 @@ def _without_l2(problem: Problem, point: Point) -> Array:
 
 
 def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Trail] | None:
-    """An `Attempt`."""
+    """The leading points that one working set serves, if any, and the trail after them."""
     backend, n_axes = problem.backend, len(problem.batch)
     system, grid = _factorized(problem, grid, trail)
     count = len(grid.l1)
@@ -113,6 +123,9 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
     solution = lasso.finish(problems, search, shortcut)
     trail = trail.extended(search.point.coef, _without_l2(problems, search.point), grid.l1[:kept])
     return first(broadcast_batch(backend, solution, problems.batch), kept), trail
+
+
+DIRECT = Methods(lasso.solve_prepared, by_window)
 
 
 @kernel

@@ -115,6 +115,10 @@ class DualForm(NamedTuple):
     def factorization(self) -> Factorization:
         return self.system.factorization
 
+    @property
+    def is_qr(self) -> bool:
+        return self.system.basis is not None
+
     @staticmethod
     def factorizer(
         problem: Problem, pattern: Array, max_error: float

@@ -78,11 +78,16 @@ def _as_multiples(backend: Backend, l2: Array) -> tuple[Array, Array, Array]:
 
 
 def solve(family: Family) -> Solution:
-    return solve_bands(family, bands(family, MAX_CONTRACTION), np.arange(len(family.strengths)))
+    # A correction squares the error that a band adds, and leaves it well under the rounding.
+    found = bands(family, MAX_CONTRACTION, family.problem.backend.accum_eps**0.6)
+    return solve_bands(family, found, np.arange(len(family.strengths)))
 
 
-def bands(family: Family, max_error: float) -> Iterator[Band]:
-    """Each starts from Cholesky if its error is below `max_error`, and else from QR."""
+def bands(family: Family, max_error: float, max_added: float) -> Iterator[Band]:
+    """Each starts from Cholesky if its error is below `max_error`, and else from QR.
+
+    It serves the strengths for which its eigendecomposition adds an error of at most `max_added`.
+    """
     (problem, strengths, pattern, is_dual), backend = family, family.problem.backend
     factorize = (DualForm if is_dual else NormalForm).factorizer(problem, pattern, max_error)
     left, eps = np.arange(len(strengths)), backend.accum_eps
@@ -95,7 +100,7 @@ def bands(family: Family, max_error: float) -> Iterator[Band]:
             values, vectors, size = _decomposed(backend, weighted_root)
             filters = _filters(shifts, backend.to_host(values)[:, 0], float(size[0, 0]))
         conditions = filters.max(axis=1) / filters.min(axis=1)
-        served = conditions <= eps**-0.25  # so that a band costs a quarter of the digits at most
+        served = eps * conditions <= max_added
         on_host = strengths[left][served, None], filters[served], eps * conditions[served, None]
         shift = Shift(
             vectors, *[backend.from_host(one[..., None], backend.accum_dtype) for one in on_host]

@@ -27,7 +27,7 @@ NEARLY_ALL = 0.8
 #: Under a trace the size is fixed. A lasso has fewer non-zeros than rows, so this leaves much room.
 _TRACED_SIZE_PER_ROW, _LEAST_TRACED_SIZE = 4, 1024
 #: A generous bound on the roundings in a gradient: a violation within it would never go away.
-_GRADIENT_ROUNDINGS = 32
+GRADIENT_ROUNDINGS = 32
 #: QR rounds the root of the Hessian, so its damping is nearly the square of Cholesky's.
 _QR_DAMPING_POWER = 1.75
 
@@ -58,7 +58,7 @@ def gradient_noise(problem: Problem, coef: Array, eps: Operand) -> Array:
     """What a relative rounding of `eps` can put into each coefficient's gradient."""
     xp, determined = problem.backend.xp, problem.determined
     terms = problem.stats.var_y + problem.size(coef)
-    noise = (_GRADIENT_ROUNDINGS * eps) * xp.sqrt(xp.abs(problem.diagonal * terms))
+    noise = (GRADIENT_ROUNDINGS * eps) * xp.sqrt(xp.abs(problem.diagonal * terms))
     return noise if determined is None else xp.where(determined, noise, math.inf)
 
 
@@ -163,7 +163,7 @@ def contraction(problem: Problem, condition: Array, share: Operand, by_qr: bool 
 
 def rank_limit(problem: Problem, size: int) -> Array | None:
     """Where a set of this size can hold more active coefficients than the rows determine."""
-    is_limited = problem.dims.n_rows <= size and problem.penalty.l2 is None and not problem.has_gram
+    is_limited = problem.dims.is_wide and problem.dims.n_rows <= size and problem.penalty.l2 is None
     return most_rank(problem) if is_limited else None
 
 
