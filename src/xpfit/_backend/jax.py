@@ -25,6 +25,8 @@ from xpfit._types import DType, T
 
 #: Fetching this many flags is quicker than a program that reduces them.
 _FEW_FLAGS = 4096
+#: XLA sums more columns than this some ten times as slowly as it multiplies them by ones.
+_SLOWLY_SUMMED = 4096
 
 register_with_imported()
 
@@ -122,6 +124,11 @@ class JaxBackend(Backend):
 
 
 class _Products(Products):
+    def column_sums(self, matrix: Any, weights: Any = None) -> Any:
+        if weights is None and matrix.shape[-1] > _SLOWLY_SUMMED:
+            weights = jnp.ones((matrix.shape[-2], 1), matrix.dtype)
+        return super().column_sums(matrix, weights)
+
     def _strip_width(self, matrix: Any) -> int:
         """Each strip is compiled and copied, so there are at most four."""
         return int(max(2 * NARROW, -(-matrix.shape[-1] // 4)))

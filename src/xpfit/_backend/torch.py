@@ -75,7 +75,7 @@ class TorchBackend(Backend):
         return bool(dtype.is_floating_point)
 
     def cast(self, array: Any, dtype: DType) -> Any:
-        return array.to(dtype)
+        return array if array.dtype == dtype else array.to(dtype)
 
     def memory(self) -> int:
         if self.traced:
@@ -104,6 +104,33 @@ class TorchBackend(Backend):
     def sum(self, array: Any, axis: int = -2) -> Any:
         return array.sum(axis, keepdim=True)
 
+    # The standard's wrappers take several times as long as these small operations do.
+
+    def any(self, mask: Any) -> bool:
+        return bool(mask if mask.numel() == 1 else mask.any())
+
+    def all(self, mask: Any) -> bool:
+        return bool(mask if mask.numel() == 1 else mask.all())
+
+    def any_per_problem(self, mask: Any) -> Any:
+        return mask.any(-2, keepdim=True) if mask.shape[-1] == 1 else super().any_per_problem(mask)
+
+    def all_per_problem(self, mask: Any) -> Any:
+        return mask.all(-2, keepdim=True) if mask.shape[-1] == 1 else super().all_per_problem(mask)
+
+    def max(self, matrix: Any, axis: int = -2) -> Any:
+        return matrix.amax(axis, keepdim=True)
+
+    def gather(self, array: Any, index: Any, axis: int) -> Any:
+        if array.ndim != 2 or index.ndim != 2 or index.numel() != index.shape[axis]:
+            return super().gather(array, index, axis)
+        if axis in (0, -2):
+            return array.index_select(0, index.reshape(-1))
+        return array.gather(1, index.expand(array.shape[0], -1))
+
+    def positions(self, mask: Any) -> Any:
+        return mask[:, 0].nonzero()
+
     def sign(self, array: Any) -> Any:
         return array.sign()  # the wrapper assigns through a mask, which `vmap` refuses
 
@@ -114,6 +141,8 @@ class TorchBackend(Backend):
         return matrix.index_select(-2, index)
 
     def scatter(self, matrix: Any, index: Any, rows: Any) -> Any:
+        if matrix.ndim == 2 == rows.ndim and matrix.shape[1] == rows.shape[1]:
+            return matrix.index_copy(0, index[:, 0], rows)
         batch, (count, width) = batch_shape(matrix, rows), rows.shape[-2:]
         index, rows = [one.expand(*batch, count, width) for one in (index, rows)]
         return matrix.expand(*batch, matrix.shape[-2], width).scatter(-2, index, rows)
@@ -164,6 +193,9 @@ class _Products(Products):
 class _Linalg(Linalg):
     def cholesky(self, matrix: Any) -> Any:
         lower, failed = torch.linalg.cholesky_ex(matrix)
+        is_known = self.backend.on_cpu and not self.backend.traced and not is_transforming()
+        if is_known and not self.backend.any(failed):  # to ask costs nothing there
+            return lower
         return torch.where(failed[..., None, None] == 0, lower, math.nan)
 
     def solve_lower(self, lower: Any, right: Any, transposed: bool = False) -> Any:

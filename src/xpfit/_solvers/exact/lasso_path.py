@@ -48,6 +48,8 @@ def solutions(
     methods = methods or DIRECT
     is_few = problem.dims.n_features <= _FEW_FEATURES
     share, longest = (0.0, _POINTS_OF_FEW) if is_few else (_SHARE, _POINTS)
+    if problem.backend.sizes.compiles and not is_few:
+        longest = _COMPILED_POINTS
     done, count = 0, longest
     while done < len(grid.l1):
         points = _next_window(grid, done, count, share, trail)

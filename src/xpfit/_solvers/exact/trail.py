@@ -77,7 +77,8 @@ def plan(problem: Problem, grid: Grid, trail: Trail, keeps: Array) -> tuple[Work
     backend, n_features = problem.backend, problem.dims.n_features
     n_kept = int(backend.to_host(backend.count(keeps)).max())
     room = max(_ROOM_WITH_GRAM if problem.has_gram else _ROOM, int(_GROWTH * n_kept))
-    size = backend.sizes.padded(n_kept + room)
+    # Padding adds room by itself, and few sizes should be compiled.
+    size = backend.sizes.padded(n_kept + (room // 2 if backend.sizes.compiles else room))
     if size > working_set.NEARLY_ALL * n_features:
         return WorkingSet(None), grid
     fall = trail.l1 - float(grid.l1[-1])
