@@ -102,16 +102,18 @@ class Arbiter:
         )
         return (values > 4 * np.finfo(self.X.dtype).eps * noise)[:rank].all()
 
-    def minimum(self, l2=0.0, l1=0.0, positive=False, start=None):
+    def minimum(self, l2=0.0, l1=0.0, bounds=(-np.inf, np.inf), start=None):
         """coef and the intercept. `start` only saves steps: the result meets all conditions."""
         width = self.X.shape[1]
-        l2, l1 = (_decimals(np.broadcast_to(one, width).astype(float)) for one in (l2, l1))
+        start = np.clip(np.zeros(width) if start is None else start.astype(float), *bounds)
+        l2, l1, low, high = (
+            _decimals(np.broadcast_to(one, width).astype(float)) for one in (l2, l1, *bounds)
+        )
         with decimal.localcontext(_digits):
             hessian = self._covariances[:-1, :-1] + np.diag(l2 + self._tie_break)
             slope = self._covariances[:-1, -1]
-            if positive or l1.any():
-                coef = _decimals(np.zeros(width) if start is None else start.astype(float))
-                coef = _active_set(hessian, slope, l1, positive, coef)
+            if l1.any() or any(np.isfinite(side).any() for side in bounds):
+                coef = _active_set(hessian, slope, l1, low, high, _decimals(start))
             else:
                 coef = _solve(hessian, slope)
             return coef.astype(float), float(self._means[-1] - self._means[:-1] @ coef)
@@ -170,21 +172,24 @@ class Arbiter:
         return np.finfo(self.X.dtype).eps * (through_fit + through_residual)
 
 
-def _active_set(hessian, slope, l1, positive, coef):
+def _active_set(hessian, slope, l1, low, high, coef):
     """Go to the minimum of the face, or to its edge; then admit the worst violator, if any."""
-    signs = np.array([(one > 0) - (one < 0) for one in coef], object)
+    signs = np.where(coef < 0, -1, 1).astype(object)
+    free = (coef != 0) & (coef > low) & (coef < high)
     while True:
-        inside = signs != 0
-        target = coef * 0
-        target[inside] = _solve(hessian[inside][:, inside], (slope - l1 * signs)[inside])
-        crossing = np.flatnonzero(inside & (target * signs < 0))
-        if len(crossing):
-            lengths = coef[crossing] / (coef - target)[crossing]
-            coef = coef + lengths.min() * (target - coef)
-            coef[crossing[lengths.argmin()]], signs[crossing[lengths.argmin()]] = Decimal(0), 0
+        target, held = coef.copy(), np.where(free, 0, coef)
+        target[free] = _solve(hessian[free][:, free], (slope - l1 * signs - hessian @ held)[free])
+        edge = np.minimum(np.maximum(np.where(target * signs < 0, Decimal(0), target), low), high)
+        if len(crossing := np.flatnonzero(free & (edge != target))):
+            lengths = (edge - coef)[crossing] / (target - coef)[crossing]
+            coef, first = coef + lengths.min() * (target - coef), crossing[lengths.argmin()]
+            coef[first], free[first] = edge[first], False
             continue
         coef, pull = target, slope - hessian @ target
-        excess = np.where(inside, -1, (pull if positive else abs(pull)) - l1)
-        if excess.max() <= 0:
+        up = np.where(free | (coef >= high), -1, pull - np.where(coef < 0, -l1, l1))
+        down = np.where(free | (coef <= low), -1, -pull - np.where(coef > 0, -l1, l1))
+        worst = np.maximum(up, down).argmax()
+        if max(up[worst], down[worst]) <= 0:
             return coef
-        signs[excess.argmax()] = 1 if pull[excess.argmax()] > 0 else -1
+        side = coef[worst] or (1 if up[worst] > 0 else -1)
+        free[worst], signs[worst] = True, 1 if side > 0 else -1

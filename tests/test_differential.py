@@ -16,8 +16,22 @@ from tests import awkward
 from tests.arbiter import PROMISE, Arbiter
 from tests.libraries import Library, host
 from xpfit._data import source
+from xpfit._linalg import factorization
+from xpfit._solvers.exact import lasso_path, normal, trail, working_set
 
 pytestmark = pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
+OPEN = (-np.inf, np.inf)
+#: With these, short tables take the routes of large ones, whose exact answers would take too long.
+AS_LARGE = [
+    (source, "SMALL_DATASET", 0),
+    (lasso_path, "_FEW_FEATURES", 2),
+    (lasso_path, "_FEWEST_FIRM", 1),
+    (trail, "_ROOM", 4),
+    (trail, "_ROOM_WITH_GRAM", 2),
+    (working_set, "_SPARE", 2),
+    (working_set, "_LEAST_ROOM", 2),
+    *[(module, "LARGE", 2) for module in (factorization, normal)],
+]
 
 
 class Trial:
@@ -63,21 +77,31 @@ class Trial:
         pulls = np.abs(self.whole.pulls) / self.scale(self.whole)
         return self.rng.choice(pulls, count) * 10 ** self.rng.uniform(-5, 0, count)
 
+    def bounds(self):
+        """None, those of `positive`, or a box that cuts into a ridge fit and need not hold zero."""
+        kind, width = self.rng.random(), self.X.shape[1]
+        if kind < 0.7:
+            return OPEN if kind < 0.55 else (0.0, np.inf)
+        ends = self.whole.minimum(self.whole.squares / 10)[0] * self.rng.uniform(-1, 2, (2, width))
+        low, high = np.sort(ends, axis=0).astype(self.X.dtype)
+        is_open = self.rng.random((2, width)) < 0.3
+        return np.where(is_open[0], -np.inf, low), np.where(is_open[1], np.inf, high)
+
     def scale(self, arbiter):
         return np.sqrt(arbiter.variances) if self.standardize else 1.0
 
     def judged(self, result):
         return host(result)[..., -1] if self.has_two_targets else host(result)
 
-    def check(self, coef, arbiter=None, l2=0.0, l1=0.0, positive=False, one_pass=False, floor=0.0):
+    def check(self, coef, arbiter=None, l2=0.0, l1=0.0, bounds=OPEN, one_pass=False, floor=0.0):
         """The promise of docs/accuracy.md."""
         arbiter, coef = arbiter or self.whole, self.judged(coef)
         l2, l1 = l2 * self.scale(arbiter) ** 2, l1 * self.scale(arbiter)
         if not arbiter.is_of_clear_rank(l2):
             return
         assert coef.dtype == self.X.dtype
-        exact = arbiter.minimum(l2, l1, positive, coef)[0]
-        free = (exact != 0) | (coef != 0)
+        exact = arbiter.minimum(l2, l1, bounds, coef)[0]
+        free = ((exact != 0) & (exact > bounds[0]) & (exact < bounds[1])) | (coef != exact)
         size = np.abs(exact) + free * l1 / (arbiter.squares + l2)
         error = np.linalg.norm(coef - exact)
         allowed = PROMISE[coef.dtype] * (np.linalg.norm(size) + floor)
@@ -101,8 +125,8 @@ def ridge(trial):
 
 def lasso(trial):
     penalty = {"l1": trial.l1(), "l2": trial.l2() * (trial.rng.random() < 0.3)}
-    penalty["positive"] = trial.rng.random() < 0.25
-    if penalty["positive"] and trial.whole.is_tall and trial.rng.random() < 0.5:
+    penalty["bounds"] = trial.bounds()
+    if penalty["bounds"] is not OPEN and trial.whole.is_tall and trial.rng.random() < 0.5:
         penalty["l1"] = 0.0
     fit = xpfit.fit(*trial.data, standardize=trial.standardize, **penalty, **trial.options)
     trial.check(fit.coef, **penalty)
@@ -131,12 +155,13 @@ def ridge_path(trial):
         trial.check(path.coef[at], l2=l2)
 
 
-def lasso_path(trial):
-    grid, l2 = trial.l1(5), trial.l2() * (trial.rng.random() < 0.3)
+def path_of_lassos(trial):
+    grid = trial.l1(5) if trial.rng.random() < 0.3 else trial.l1() * np.geomspace(30, 1, 25)
+    fixed = {"l2": trial.l2() * (trial.rng.random() < 0.3), "bounds": trial.bounds()}
     options = trial.options | {"standardize": trial.standardize}
-    path = xpfit.path(*trial.data, l1_grid=grid, l2=l2, **options)
-    for at, l1 in enumerate(grid[:3]):
-        trial.check(path.coef[at], l1=l1, l2=l2)
+    path = xpfit.path(*trial.data, l1_grid=grid, **fixed, **options)
+    for at in trial.rng.choice(len(grid), 3, replace=False):
+        trial.check(path.coef[at], l1=grid[at], **fixed)
 
 
 def held_out_error(trial, train, test, **penalty):
@@ -257,7 +282,7 @@ ENTRY_POINTS = [
     penalty_per_target,
     stack,
     ridge_path,
-    lasso_path,
+    path_of_lassos,
     folds,
     leave_one_out,
     groups,
@@ -280,7 +305,7 @@ def test_the_promise(seed):
     trial = Trial(seed)
     if not trial.whole.variances.all():
         pytest.skip("rounding has made a column constant")
-    # Exact answers for large wide tables take too long, so short ones take that route too.
-    as_large = len(trial.X) < 1200 and trial.rng.random() < 0.4
-    with mock.patch.object(source, "SMALL_DATASET", 0) if as_large else contextlib.nullcontext():
+    with contextlib.ExitStack() as patches:
+        for patch in AS_LARGE if len(trial.X) < 1200 and trial.rng.random() < 0.4 else ():
+            patches.enter_context(mock.patch.object(*patch))
         ENTRY_POINTS[seed % len(ENTRY_POINTS)](trial)

@@ -136,3 +136,10 @@ def test_limits_on_threads_hold(monkeypatch):
         assert not threads_used()
     with joblib.parallel_config("loky", inner_max_num_threads=1):
         assert joblib.Parallel(2)([joblib.delayed(numpy_backend._threads)()]) == [1]
+
+
+def test_a_large_machine_gets_more_than_four_threads(monkeypatch):
+    monkeypatch.setattr(numpy_backend, "_threads", lambda: 8)
+    together = threading.Barrier(8, timeout=60)  # which opens only for eight threads at once
+    arrivals = numpy_backend._each_block(lambda *_: together.wait(), 64, 1, True)
+    assert set(arrivals) == set(range(8))

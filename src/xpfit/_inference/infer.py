@@ -100,7 +100,7 @@ def infer(
         problem = _least_squares(observed, needs_rows)
         found = normal.estimate(problem, problem.determined)
         params = found.iterate.params
-        whitening = whiten(problem, found.factorization)
+        whitening = whiten(problem, found.inverted)
         outcome = in_users_units(problem, found.solution(), Penalty())
         fit = assemble(observed, outcome)
 

@@ -171,8 +171,8 @@ class Grid(NamedTuple):
         """With the points along a first axis, before those of a batch of problems."""
         xp, shape = backend.xp, (-1, *(1,) * n_leading_axes, 1, 1)
 
-        def multiples(values: HostArray, strength: Array | None) -> Array:
-            values = xp.reshape(backend.upcast(read_array(backend, values, "the grid")), shape)
+        def multiples(numbers: HostArray, strength: Array | None) -> Array:
+            values = xp.reshape(backend.upcast(read_array(backend, numbers, "the grid")), shape)
             pattern = given(strength)
             first = pattern[..., :1, :]
             is_live = backend.traced or backend.may_differentiate(pattern)

@@ -210,7 +210,7 @@ def _is_resolved(problem: Problem, windows: Summary, error: Array) -> Array:
 @kernel
 def _after_qr(problem: Problem, found: normal.Estimate, users_coef: Array) -> _Estimate:
     """What the rounding of their QR factors has left in some windows, in the user's units."""
-    backend, coef, factorization = problem.backend, found.iterate.params.coef, found.factorization
+    backend, coef, factorization = problem.backend, found.iterate.params.coef, found.inverted
     root, _, condition, *_ = factorization
     relative = backend.xp.maximum(factorization.error, qr_error(backend, condition, root.shape[-2]))
     error = relative**2 * (problem.size(coef) + condition * problem.stats.var_y)

@@ -274,7 +274,7 @@ class ElasticNetCV(_Search):
             )
         ratios = np.array([[check_ratio(ratio)] for ratio in np.atleast_1d(self.l1_ratio)])
         automatic = isinstance(self.alphas, numbers.Integral)
-        tried = []
+        tried: list[Any] = []
 
         def make_grid(sample: Sample) -> Grid:
             fixed = observed.read_penalty(0, 0, self.positive, bounds=self.bounds)

@@ -28,21 +28,23 @@ _FEW = 64
 class FaceFactor(NamedTuple):
     """The triangular factor of a Hessian's `active` part.
 
-    That part is cut out at `index`. Where problems or steps share a shape, the identity fills it up.
+    That part is cut out at `positions`. Where problems or steps share a shape, the identity fills it up.
     """
 
     lower: Array
     active: Array
-    index: Array | None = None
+    positions: Array | None = None
 
     def solve(self, backend: Backend, right: Array) -> Array:
         """Zero where a coefficient is not active."""
-        if self.index is None or self.index.ndim > 2:
+        if self.positions is None or self.positions.ndim > 2:
             right = backend.xp.where(self.active, right, 0.0)
-        if self.index is None:
+        if self.positions is None:
             return backend.linalg.cholesky_solve(self.lower, right)
-        solved = backend.linalg.cholesky_solve(self.lower, backend.gather(right, self.index, -2))
-        return backend.scatter(backend.full(right.shape, 0), self.index, solved)
+        solved = backend.linalg.cholesky_solve(
+            self.lower, backend.gather(right, self.positions, -2)
+        )
+        return backend.scatter(backend.full(right.shape, 0), self.positions, solved)
 
 
 class Hessian(NamedTuple):
@@ -106,6 +108,7 @@ def minimise(
 ) -> tuple[Array, FaceFactor]:
     """The minimiser, and the factor of its face. `most_rank` bounds the rank of the Hessian."""
     xp, (hessian, gradient, coef, noise) = backend.xp, quadratic
+    latest: FaceFactor | None = None
 
     def admit(coef: Array, gradient: Array, active: Array, sign: Array, factor: Any) -> _Face:
         margin = penalty.kkt_margin(backend, coef, gradient)
@@ -140,7 +143,7 @@ def minimise(
             ),
         )
 
-    size, active, latest = coef.shape[-2], penalty.is_free(coef), None
+    size, active = coef.shape[-2], penalty.is_free(coef)
     if backend.traced:
         latest = FaceFactor(backend.full((*coef.shape[:-1], size), 0), active)
     first = admit(coef, gradient, active, backend.sign(coef), latest)

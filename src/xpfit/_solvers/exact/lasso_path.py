@@ -156,8 +156,8 @@ def _factorized(problem: Problem, grid: Grid, trail: Trail) -> tuple[window.Syst
         chosen, grid = plan(problem, grid, trail, problem.penalty.is_free(trail.coef))
     lacks_l2, last = bool(grid.l2.min() < grid.l2.max()), problem._replace(penalty=grid.at(-1))
     if problem.dims.n_features > _FEW_FEATURES and not lacks_l2:
-        by_firmness, count = _by_firmness(last, chosen, trail, _FIRM_REACH * trail.reach(grid.l1))
-        count = int(_FIRM_SHARE * backend.to_host(count).min())
+        by_firmness, counts = _by_firmness(last, chosen, trail, _FIRM_REACH * trail.reach(grid.l1))
+        count = int(_FIRM_SHARE * backend.to_host(counts).min())
         if count >= _FEWEST_FIRM:
             chosen = by_firmness
             n_firm = 1 << (count.bit_length() - 1) if backend.sizes.compiles else count
@@ -177,5 +177,5 @@ def _by_firmness(
     room = xp.minimum(penalty.room(backend, coef, side), penalty.room(backend, far, side))
     firmness = xp.where(penalty.is_free(coef), room * xp.sqrt(xp.abs(diagonal)), -math.inf)
     order = xp.argsort(-firmness, axis=-2, stable=False)
-    index = order if chosen.index is None else backend.gather(chosen.index, order, -2)
+    index = order if chosen.positions is None else backend.gather(chosen.positions, order, -2)
     return WorkingSet(index), backend.count(firmness > 0)

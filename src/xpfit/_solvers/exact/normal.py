@@ -70,6 +70,12 @@ class Estimate(NamedTuple):
     #: The means of the features, to the accuracy of the factorisation.
     mean_x: Array
 
+    @property
+    def inverted(self) -> Factorization:
+        """For a caller that has asked for the root."""
+        assert isinstance(self.factorization, Factorization)
+        return self.factorization
+
     def solution(self) -> Solution:
         params, intercept, method, _ = self.iterate
         return Solution(params, intercept, self.factorization.rank, method=method)

@@ -56,11 +56,11 @@ def solve(problem: Problem) -> tuple[Solution, Point]:
 def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Trail] | None:
     """As `lasso_path.by_window`."""
     backend, (chosen, grid) = problem.backend, plan(problem, grid, trail, trail.coef != 0)
-    part = _in_widest(problem) if chosen.index is None else _restricted(problem, chosen)
+    part = _in_widest(problem) if chosen.positions is None else _restricted(problem, chosen)
     own_trail, count = chosen.take(backend, trail), len(grid.l1)
     if part.precision.working != problem.precision.working:
         own_trail = _with_own_gradient(part, own_trail)
-    if chosen.index is None:
+    if chosen.positions is None:
         return lasso_path.by_window(part, grid, own_trail)
     stacks = lasso_path.solutions(part, grid._replace(pattern=part.penalty), own_trail)
     solution = map_arrays(lambda *arrays: backend.xp.concat(arrays), *stacks)
@@ -90,7 +90,7 @@ def _in_widest(problem: Problem) -> Problem:
 
 
 def _restricted(problem: Problem, chosen: WorkingSet) -> Problem:
-    return _in_widest(_columns(problem._replace(start=None), given(chosen.index)))
+    return _in_widest(_columns(problem._replace(start=None), given(chosen.positions)))
 
 
 @kernel
@@ -141,11 +141,11 @@ def _check(
     # The residuals have rounded in the part's arithmetic, and their products in that of the whole.
     terms = part.precision.working_eps**2 * (part.stats.var_y + part.stats.var_x.mT @ values**2)
     terms = terms + problems.eps**2 * backend.sum(residuals * residuals)
-    if values.ndim > given(chosen.index).ndim:  # one bound serves all points of a window
+    if values.ndim > given(chosen.positions).ndim:  # one bound serves all points of a window
         terms = xp.max(terms, axis=0)
     limit = -working_set.GRADIENT_ROUNDINGS * xp.sqrt(xp.abs(problems.stats.var_x * terms))
     limit = limit if determined is None else xp.where(determined, limit, math.inf)
-    limit = chosen.put(backend, limit, backend.upcast(given(chosen.index)) + math.inf)
+    limit = chosen.put(backend, limit, backend.upcast(given(chosen.positions)) + math.inf)
     zero = backend.full((problems.dims.n_features, 1), 0)
     passed = backend.all_per_problem(problems.penalty.kkt_margin(backend, zero, gradient) <= limit)
     return chosen.put(backend, zero, values), gradient, passed

@@ -87,7 +87,7 @@ def plan(problem: Problem, grid: Grid, trail: Trail, keeps: Array) -> tuple[Work
     index, served = _earliest(last, trail, keeps, trail.reach(grid.l1), rise, size)
     if rise is not None:
         count = np.count_nonzero(trail.l1 - grid.l1 <= float(backend.to_host(served).min()) * fall)
-        grid = grid.take(np.arange(max(1, count)))
+        grid = grid.take(np.arange(max(1, int(count))))
     return WorkingSet(index), grid
 
 

@@ -69,7 +69,7 @@ class System(NamedTuple):
 @kernel
 def factorize(problem: Problem, chosen: WorkingSet, n_firm: int, lacks_l2: bool) -> System:
     """`problem` has the penalty of any of the window's points."""
-    backend, index = problem.backend, chosen.index
+    backend, index = problem.backend, chosen.positions
     size = problem.dims.n_features if index is None else index.shape[-2]
     most_rank = working_set.rank_limit(problem, size)
     if lacks_l2:

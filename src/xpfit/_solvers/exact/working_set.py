@@ -102,17 +102,17 @@ def common_size(problem: Problem, wanted: Array) -> int:
 
 
 class WorkingSet(NamedTuple):
-    #: The positions of its features, (..., m, 1), or None for all in their order.
-    index: Array | None
+    #: Of its features, (..., m, 1), or None for all in their order.
+    positions: Array | None
 
     def take(self, backend: Backend, columns: T) -> T:
-        index = self.index
+        index = self.positions
         if index is None:
             return columns
         return map_arrays(lambda column: backend.gather(column, index, -2), columns)
 
     def put(self, backend: Backend, coef: Array, values: Array) -> Array:
-        return values if self.index is None else backend.scatter(coef, self.index, values)
+        return values if self.positions is None else backend.scatter(coef, self.positions, values)
 
 
 def _choose(problem: Problem, point: Point, size: int) -> WorkingSet:
@@ -170,7 +170,7 @@ def rank_limit(problem: Problem, size: int) -> Array | None:
 def damped_hessian(
     problem: Problem, chosen: WorkingSet, share: Operand, by_qr: bool = False
 ) -> Hessian:
-    backend, gram, index = problem.backend, problem.stats.gram, chosen.index
+    backend, gram, index = problem.backend, problem.stats.gram, chosen.positions
     diagonal, l2 = chosen.take(backend, (problem.diagonal, problem.penalty.l2))
     extra = backend.xp.where(diagonal > 0, share * diagonal, 1.0)
     extra = extra if l2 is None else extra + l2

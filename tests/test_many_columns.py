@@ -1,0 +1,91 @@
+"""Ridge and least squares with enough columns that the condition is probed and the error measured."""
+
+import numpy as np
+import pytest
+import scipy.linalg
+
+import xpfit
+from tests import oracles
+from tests.libraries import host
+from xpfit._data.source import Source
+
+
+def activations(rows=4000, columns=300):
+    rng = np.random.default_rng(0)
+    layer = rng.normal(size=(40, columns)) / np.arange(1, 41)[:, None]
+    X = np.maximum(rng.normal(size=(rows, 40)) @ layer, 0)
+    y = X @ rng.normal(size=columns)
+    return X, y / y.std() + 0.1 * rng.normal(size=rows)
+
+
+def by_svd(X, y, l2=0.0):
+    u, s, vt = scipy.linalg.svd(X - X.mean(axis=0), full_matrices=False)
+    filters = np.where(s > 1e-10 * s[0], s / (s * s + l2 * len(y)), 0)
+    return vt.T @ (filters * (u.T @ (y - y.mean(axis=0))).T).T
+
+
+def relative_error(coef, expected):
+    return np.linalg.norm(host(coef) - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("l2", [1e-2, 0])
+def test_float32_activations_need_no_qr(lib32, l2):
+    X, y = lib32.stored(*activations())
+    fit = xpfit.fit(lib32(X), lib32(y), l2=l2)
+    assert fit.method == "cholesky + refinement"
+    assert relative_error(fit.coef, by_svd(X, y, l2)) < 1e-5
+
+
+def test_a_ridge_on_them_makes_no_float64_pass(monkeypatch):
+    X, y = (side.astype("f") for side in activations())
+    monkeypatch.delattr(Source, "upcast")
+    assert xpfit.fit(X, y, l2=0.1).method == "cholesky + refinement"
+
+
+@pytest.mark.parametrize("condition", [30, 300, 3000, 30_000])
+def test_float32_at_any_condition(condition):
+    X, y = (side.astype("f") for side in oracles.conditioned(3000, 150, condition, 0.01))
+    path = xpfit.path(X, y, l2_grid=np.geomspace(1e-9, 1, 8))
+    X64, y64 = X.astype(float), y.astype(float)
+    assert relative_error(xpfit.fit(X, y).coef, by_svd(X64, y64)) < 1e-5
+    assert max(map(relative_error, path.coef, [by_svd(X64, y64, l2) for l2 in path.l2])) < 1e-5
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("seed", range(6))
+def test_a_dependence_is_found_even_if_cholesky_succeeds(dtype, seed):
+    rng = np.random.default_rng(seed)
+    X = np.round(100 * (rng.normal(size=(2000, 140)) + 5 * rng.normal(size=(2000, 1))))
+    X[:, -1] = X[:, 0] + X[:, 1] - X[:, 2]
+    y = X[:, 0] + np.round(30 * rng.normal(size=2000))
+    fit = xpfit.fit(X.astype(dtype), y.astype(dtype))
+    assert fit.rank == 139
+    assert relative_error(fit.coef, by_svd(X, y)) < (1e-11 if dtype == "float64" else 1e-5)
+
+
+def test_columns_that_only_seem_to_lie_about_zero():
+    """The pilot rows are every 512th, and all others are far away."""
+    X, y = oracles.table(2**17, 2)
+    X = X - X.mean(axis=0)
+    X[np.arange(len(X)) % 512 > 0, 0] += 300
+    X, y = X.astype("f"), y.astype("f")
+    assert relative_error(xpfit.fit(X, y).coef, by_svd(X.astype(float), y.astype(float))) < 1e-5
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
+@pytest.mark.parametrize("shape", [(40, 200), (300, 20)], ids=["wide", "tall"])
+def test_folds_of_many_targets(lib, shape):
+    X, y = oracles.table(*shape, targets=30)
+    X, y = lib.stored(
+        X, y + np.geomspace(1, 100, 30) * np.random.default_rng(1).normal(size=y.shape)
+    )
+    grid = np.geomspace(0.1, 1000, 7)
+    found = xpfit.cross_validate(lib(X), lib(y), l2_grid=grid, folds=2, per_target=True)
+    (test, train), (y_test, y_train) = np.split(X, 2), np.split(y, 2)
+    shifted, targets = test - train.mean(axis=0), y_test - y_train.mean(axis=0)
+    errors = [((shifted @ by_svd(train, y_train, l2) - targets) ** 2).mean(axis=0) for l2 in grid]
+    lib.assert_close(found.fold_errors[0, ...], np.array(errors), 1e-9, 1e-4)
+    for fit, index in ((found.best, found.best_index), (found.one_se, found.one_se_index)):
+        assert len(set(index)) > 1
+        expected = [by_svd(X, y[:, at], grid[point]) for at, point in enumerate(index)]
+        lib.assert_close(fit.coef, np.transpose(expected))
