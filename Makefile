@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench bench-full gpu wheels
+.PHONY: demo test lint bench bench-full sweep gpu wheels
 
 # make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
 demo: .venv/demo
@@ -23,6 +23,9 @@ bench: .venv/test
 
 bench-full: .venv/test .venv/peers
 	$(BIN)/python -m bench --full $(ARGS)
+
+sweep: .venv/test
+	$(BIN)/python -m bench.sweep $(ARGS)
 
 # Uses the machine's own Python, whose PyTorch and JAX are built for its GPU.
 gpu:

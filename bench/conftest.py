@@ -12,8 +12,8 @@ import pytest
 from bench.places import BACKENDS, Place
 
 PACKAGES = ["xpfit", "numpy", "scipy", "torch", "jax", "scikit-learn", "scikit-learn-intelex"]
-PACKAGES += ["optax", "statsmodels", "skglm", "celer", "himalaya", "lineax"]
-PACKAGES += ["pandas", "polars", "dask", "dask-ml"]
+PACKAGES += ["optax", "statsmodels", "skglm", "celer", "himalaya", "lineax", "glmstar"]
+PACKAGES += ["pandas", "polars", "polars-ds", "dask", "dask-ml"]
 _skipped = set()
 
 
@@ -99,7 +99,10 @@ def pytest_runtest_logreport(report):
 def pytest_benchmark_update_json(config, benchmarks, output_json):
     import threadpoolctl
 
-    installed = {one.name.lower(): one.version for one in importlib.metadata.distributions()}
+    installed = {
+        one.name.lower().replace("_", "-"): one.version
+        for one in importlib.metadata.distributions()
+    }
     gpus = [Place(backend, "gpu", "float32") for backend in BACKENDS]
     output_json["xpfit"] = {
         "versions": {name: installed[name] for name in PACKAGES if name in installed},

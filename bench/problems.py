@@ -48,6 +48,13 @@ class Problem:
             coef = scipy.linalg.lstsq(X, y, cond=1e-13)[0] / scale
         return self.cost(coef, self.y.mean(dtype=float) - mean @ coef)
 
+    @functools.cached_property
+    def ridge(self):
+        """coef, from float64 sums. That is exact enough to judge float32 by."""
+        centred = self.X - self.X.mean(axis=0, dtype=float)
+        hessian = centred.T @ centred + self.l2 * len(self.y) * np.eye(centred.shape[1])
+        return scipy.linalg.solve(hessian, centred.T @ self.y, assume_a="pos")
+
     def gap(self, cost):
         """Relative to the minimum, or to rounding if the table can be fitted exactly."""
         return (cost - self.minimum) / max(self.minimum, 1e-15 * self.y.var(dtype=float))

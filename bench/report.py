@@ -76,12 +76,12 @@ def _machine(results):
 
 
 def _paired(races):
-    """Each peer's run, with the ratio of its time to xpfit's."""
+    """Each peer's run, with xpfit's in the same race."""
 
     def key(run):
         return run["job"], run["case"], run["place"], run["dtype"]
 
-    ours = {key(run): run["time"] for run in races if run["contender"] == "xpfit"}
+    ours = {key(run): run for run in races if run["contender"] == "xpfit"}
     return [
         (run, ours[key(run)]) for run in races if run["contender"] != "xpfit" and key(run) in ours
     ]
@@ -90,7 +90,7 @@ def _paired(races):
 def _ratios(races):
     ratios = defaultdict(list)
     for run, ours in _paired(races):
-        ratios[run["job"], run["place"], run["contender"]].append(run["time"] / ours)
+        ratios[run["job"], run["place"], run["contender"]].append(run["time"] / ours["time"])
     rows = [
         [
             *key,
@@ -112,13 +112,25 @@ def _races(races):
             run["dtype"],
             run["contender"],
             _time(run["time"]),
-            _time(ours),
-            _ratio(run["time"] / ours),
+            _time(ours["time"]),
+            _ratio(run["time"] / ours["time"]),
+            " and ".join(_size(one["memory"]) for one in (run, ours) if "memory" in one),
         ]
         for run, ours in _paired(races)
     ]
     return _table(
-        ["job", "case", "backend", "dtype", "peer", "peer's time", "xpfit's time", "ratio"], rows
+        [
+            "job",
+            "case",
+            "backend",
+            "dtype",
+            "peer",
+            "peer's time",
+            "xpfit's time",
+            "ratio",
+            "memory",
+        ],
+        rows,
     )
 
 

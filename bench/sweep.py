@@ -15,7 +15,7 @@ import numpy as np
 from sklearn import linear_model
 
 import xpfit
-from bench import figures, problems
+from bench import heat_map, problems
 from bench.conftest import seconds
 from bench.places import BACKENDS, Place, host
 
@@ -126,7 +126,7 @@ def main(arguments=None):
         cells = list(sweep(options.jobs, others, options.rows, options.columns, options.dtypes))
     options.output.mkdir(parents=True, exist_ok=True)
     (options.output / "sweep.json").write_text(json.dumps(cells))
-    figures.sweep(cells, options.output / "sweep.png")
+    heat_map.draw(cells, options.output / "sweep.png")
 
 
 if __name__ == "__main__":

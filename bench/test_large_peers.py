@@ -72,29 +72,32 @@ def assert_fits(coef, X, y):
     np.testing.assert_allclose(host(coef), np.linalg.lstsq(X - X.mean(axis=0), y)[0], atol=1e-7)
 
 
-@pytest.mark.parametrize("contender", ["xpfit", "RollingOLS"])
-def test_rolling(race, scaled, place, contender):
-    problem = problems.ordinary(scaled(200_000, large=True, least=300), 5)
+@pytest.mark.parametrize("case", [(500_000, 5), (10_000, 100)], ids=str)
+@pytest.mark.parametrize(
+    "contender", ["xpfit", "RollingOLS", pytest.param("polars-ds", marks=pytest.mark.full)]
+)
+def test_rolling(race, scaled, place, case, contender):
+    (rows, columns), window = case, 252
+    problem = problems.ordinary(scaled(rows, large=True, least=300), columns)
     X, y = problem.X, problem.y
-    design = np.column_stack([X, np.ones(len(y))])
+    design, frame = np.column_stack([X, np.ones(len(y))]), peer("polars").DataFrame(X)
+    with_target = frame.with_columns(y=y)
 
     def run():
         if contender == "xpfit":
-            return xpfit.rolling(X, y, 250).coef[-1]
-        return (
-            peer("statsmodels.regression.rolling")
-            .RollingOLS(y, design, 250)
-            .fit(params_only=True)
-            .params[-1, :5]
-        )
+            return xpfit.rolling(X, y, window).coef[-1]
+        if contender == "polars-ds":
+            fits = peer("polars_ds").rolling_lin_reg(
+                *frame.columns, target="y", window_size=window, add_bias=True
+            )
+            return with_target.select(fits).item(-1, 0)["coeffs"][:columns]
+        model = peer("statsmodels.regression.rolling").RollingOLS(y, design, window)
+        return model.fit(params_only=True).params[-1, :columns]
 
-    race(
-        "rolling, window 250",
-        "{:,}×{:,}".format(*X.shape),
-        contender,
-        run,
-        lambda coef: assert_fits(coef, X[-250:], y[-250:]),
-    )
+    def check(coef):
+        assert_fits(coef, X[-window:], y[-window:])
+
+    race(f"rolling, {columns} features", "{:,}×{:,}".format(*X.shape), contender, run, check)
 
 
 @pytest.mark.parametrize(

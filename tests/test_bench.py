@@ -50,6 +50,21 @@ def test_a_users_own_table(tmp_path):
     assert all(one["reached"]["0.001"] for one in runs)
 
 
+def test_the_sweep_draws_its_heat_map(tmp_path):
+    run(
+        "bench.sweep",
+        "--output",
+        tmp_path,
+        "--rows=60",
+        "--columns=3,70",
+        "--backends=numpy",
+        "--dtypes=float64",
+    )
+    cells = json.loads((tmp_path / "sweep.json").read_text())
+    assert len(cells) == 20
+    assert (tmp_path / "sweep.png").stat().st_size
+
+
 def test_the_nist_table():
     rows = [line.split("|") for line in run("bench.nist", shared("nist")).splitlines()[2:]]
     assert len(rows) == 11

@@ -8,6 +8,7 @@ import xpfit
 from tests import oracles, reference
 from tests.libraries import host
 from xpfit._backend import HOST
+from xpfit._windows.spans import Spans
 
 
 def each_window(X, y, window, first, weights=None, **options):
@@ -153,3 +154,42 @@ def test_nearly_equal_columns_far_from_zero():
     for end in (60, 90, 120):
         expected = oracles.exact(X[end - 50 : end], y[end - 50 : end])[0]
         np.testing.assert_allclose(fits.coef[end - 1], expected, rtol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"l2": 0.3, "min_rows": 40},
+        {"fit_intercept": False},
+        {"sample_weight": np.arange(400) % 5},
+    ],
+    ids=["plain", "ridge", "origin", "weights"],
+)
+@pytest.mark.parametrize("lib64", ["numpy-float64", "torch-float64"], indirect=True)
+def test_many_features_beside_an_outlier(lib64, options):
+    X, y = oracles.table(400, 24, targets=2)
+    X[200, 3], y[215] = 1e9, 1e12
+    fits = xpfit.rolling(lib64(X), lib64(y), 90, **options)
+    options = {name: value for name, value in options.items() if name != "min_rows"}
+    for end in (90, 91, 107, 200, 201, 290, 306, 400):
+        rows = slice(end - 90, end)
+        own = {name: value[rows] if np.ndim(value) else value for name, value in options.items()}
+        expected = reference.fit(X[rows], y[rows], **own)
+        lib64.assert_close(fits.coef[end - 1, ...], expected.coef)
+        lib64.assert_close(fits.intercept[end - 1, ...], expected.intercept, 1e-10)
+
+
+@pytest.mark.parametrize("options", [{"l2": 0.3}, {"sample_weight": np.arange(400) % 5}])
+def test_many_features_need_no_factorisation_of_each_window(lib, monkeypatch, options):
+    X, y = lib.stored(*oracles.table(400, 24, targets=2))
+    monkeypatch.delattr(Spans, "summaries")
+    fits = xpfit.rolling(lib(X), lib(y), 90, **options)
+    for end in (90, 91, 106, 107, 108, 400):
+        rows = slice(end - 90, end)
+        own = {name: value[rows] if np.ndim(value) else value for name, value in options.items()}
+        expected = reference.fit(X[rows], y[rows], **own)
+        lib.assert_close(fits.coef[end - 1, ...], expected.coef, 1e-12, 1e-5)
+        lib.assert_close(
+            fits[end - 1].predict(lib(X[:3])), X[:3] @ expected.coef + expected.intercept
+        )

@@ -18,7 +18,7 @@ from xpfit._backend import Backend, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Dims, Source
-from xpfit._linalg.factorization import LARGE, Rounding
+from xpfit._linalg.factorization import Rounding
 from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
 from xpfit._stats import accuracy
@@ -28,10 +28,6 @@ from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.sample import factor_dims
 from xpfit._stats.statistics import Statistics, measure
 from xpfit._types import Array, Operand, Shape, given
-
-#: In eps², the rounding of each residual, and of its products with the features. The first is two
-#: subtractions. The second is a partial sum, whose 512 terms are a random walk of about 8 eps.
-_RESIDUAL_ROUNDING, _PRODUCT_ROUNDING = 2**2, 8**2
 
 
 class Solution(NamedTuple):
@@ -256,14 +252,9 @@ class Problem(NamedTuple):
     def refinement_floor(self, coef: Array, condition: Array) -> Array:
         """The error that refinement in the working dtype cannot get below."""
         size = self.size(coef) + self.stats.mean_y**2
-        # Rounding in the residuals, and in their products with the features, mostly averages out.
-        # Half an eps does not, because equal rows round alike.
-        products = _PRODUCT_ROUNDING * condition * self.residual_variance(coef)
-        # The first goes by the trace of the inverse, which a large matrix's condition understates.
-        spread = self.dims.n_features**0.5 if self.dims.n_features > LARGE else 1.0
-        residuals = _RESIDUAL_ROUNDING * spread * size
-        averaged = condition * (residuals + products) / self.operator.effective_rows
-        return self.precision.working_eps**2 * (size / 2**2 + averaged)
+        variance, n_rows = self.residual_variance(coef), self.operator.effective_rows
+        eps, n_features = self.precision.working_eps, self.dims.n_features
+        return accuracy.refinement_floor(eps, size, variance, condition, n_rows, n_features)
 
 
 @kernel

@@ -10,7 +10,7 @@ All sizes and errors here are squared, and are rows with one entry for each targ
 from __future__ import annotations
 
 from xpfit._backend import Backend
-from xpfit._linalg.factorization import Rounding
+from xpfit._linalg.factorization import LARGE, Rounding
 from xpfit._linalg.tolerances import Precision
 from xpfit._stats.statistics import Statistics
 from xpfit._types import Array, Operand
@@ -20,6 +20,9 @@ _AVERAGING_ROWS = 256
 #: The residual variance enters only standard errors, so it may err by this many tolerances: 5e-12
 #: in float64. Asking for one would cost a pass for any fit whose R² is above 0.998.
 _RESIDUAL_LENIENCY = 25
+#: In eps², the rounding of each residual, and of its products with the features. The first is two
+#: subtractions. The second is a partial sum, whose 512 terms are a random walk of about 8 eps.
+_RESIDUAL_ROUNDING, _PRODUCT_ROUNDING = 2**2, 8**2
 
 
 def sums_eps(precision: Precision, stats: Statistics) -> Operand:
@@ -69,6 +72,17 @@ def rounded_terms(stats: Statistics, n_rows: int, explained: Array) -> Array:
     if n_rows <= _AVERAGING_ROWS:
         return explained + stats.var_y
     return explained + (stats.var_y + stats.mean_y * stats.mean_y) * (_AVERAGING_ROWS / n_rows)
+
+
+def refinement_floor(
+    eps: float, size: Array, variance: Array, condition: Array, n_rows: Operand, n_features: int
+) -> Array:
+    """The error that refinement at this eps cannot get below. `variance` is that of the residuals."""
+    # Their rounding goes by the trace of the inverse, which a large matrix's condition understates.
+    spread = n_features**0.5 if n_features > LARGE else 1.0
+    roundings = _RESIDUAL_ROUNDING * spread * size + _PRODUCT_ROUNDING * condition * variance
+    # They mostly average out. Half an eps does not, because equal rows round alike.
+    return eps**2 * (size / 2**2 + condition * roundings / n_rows)
 
 
 def residual_variance(backend: Backend, stats: Statistics, coef: Array) -> Array:

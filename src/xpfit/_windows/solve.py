@@ -1,8 +1,8 @@
 """Least squares and ridge on all the windows of a span at once.
 
-Each is solved by Cholesky on its running sums. Where that is not accurate enough it is refined
-against compensated sums, and where it is not fit to refine with, the windows' QR factors are made.
-Errors are squared, and among columns of unit variance.
+Each is solved by Cholesky on its running sums, unless `updates.py` serves them all. Where that is
+not accurate enough it is refined against compensated sums, and where it is not fit to refine with,
+the windows' QR factors are made. Errors are squared, and among columns of unit variance.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from xpfit._stats.statistics import Statistics
 from xpfit._stats.summarise import stored_eps
 from xpfit._stats.summary import Scatter, Summary
 from xpfit._types import Array, HostArray, given
-from xpfit._windows import precise_sums
+from xpfit._windows import precise_sums, updates
 from xpfit._windows.precise_sums import Sums
 from xpfit._windows.spans import Span, Spans
 
@@ -80,17 +80,23 @@ class WindowSolver:
         """`data` is in the accumulation dtype. `nobs` is zero for a window that is not to be fitted."""
         self._sample, self._nobs, self.spans = sample, nobs, Spans(data, window)
         self._shared = _Shared(data.precision, penalty, sample.intercept, stored_eps(data))
+        has_one_ridge = penalty.l2 is None or data.weights is None  # else it varies with their sum
+        self._tries_updates = has_one_ridge and updates.repays_updates(
+            data.dims.n_features, window or 0
+        )
         self._counts = functools.cache(
             lambda term: count_in_windows(sample.dataset, term, window or len(nobs))
         )
 
     def solve(self, span: Span) -> WindowFits:
         backend, shared = self._shared.backend, self._shared
-        windows, distance = self.spans.summaries(span, by_qr=False)
         nobs = self._nobs[span.start : span.start + span.n_windows]
         nobs = backend.from_host(
             np.pad(nobs, (0, span.n_windows - len(nobs)))[:, None, None], backend.accum_dtype
         )
+        if self._tries_updates and (fits := self._by_updates(span, nobs)) is not None:
+            return fits
+        windows, distance = self.spans.summaries(span, by_qr=False)
         estimate, needs_qr = _by_cholesky(shared, windows, distance, nobs, self.spans.length)
         if not backend.any(estimate.needs_refinement | needs_qr):
             return _through_means(shared, windows, estimate)
@@ -103,6 +109,20 @@ class WindowSolver:
         ends = span.start + backend.arange(span.n_windows)[:, None, None]
         inputs = (self.spans.summaries(span, by_qr=True)[0], sums, ends)
         return update_where(backend, needs_qr, self._by_qr, inputs, fits)
+
+    def _by_updates(self, span: Span, nobs: Array) -> WindowFits | None:
+        """None unless all windows are accurate that way."""
+        backend, (precision, penalty, intercept, eps) = self._shared.backend, self._shared
+        found = updates.solve(
+            updates.Model(precision, intercept, penalty.l2, eps), span.rows, span.weights
+        )
+        is_accurate = found.error <= (_LENIENCY * precision.tolerance) ** 2 * found.scale
+        if penalty.l2 is not None:  # a window that has just begun has less of it
+            is_accurate = is_accurate & (nobs == self.spans.length)
+        if not backend.all(is_accurate | (nobs == 0)):
+            return None
+        method = 0 * nobs + with_refinement(method_code(backend, "cholesky"))
+        return WindowFits(found.params, found.origin, 0 * nobs + eps.shape[-1], method)
 
     def _refine(self, windows: Summary, sums: Sums, estimate: _Estimate) -> Array:
         backend, inputs = self._shared.backend, (self._shared, windows, sums, estimate)

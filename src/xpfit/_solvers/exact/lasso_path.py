@@ -144,7 +144,9 @@ def _follow(
     point = working_set.point_at(problems, step.coef)
     is_held = working_set.kkt_margin(problems, point) <= point.noise
     passed = backend.all_per_problem(penalty.is_free(point.coef) | is_held)
-    passed = passed & step.sound & (step.error < MAX_CONTRACTION)
+    # A singular face never looks accurate, so there the free coefficients must show that they are.
+    is_stationary = working_set.count_violations(problems, point) == 0
+    passed = passed & step.sound & ((step.error < MAX_CONTRACTION) | is_stationary)
     error = step.error**2 * problems.size(step.coef - trail.coef)
     return lasso.ended_at(point, step.condition, error), passed
 

@@ -73,7 +73,9 @@ def refine(
     first = _State(point.coef, needed, backend.xp.zeros_like(needed))
     if shortcut is not None:
         point = _point(problem, point.coef, precisely)
-        stepped = _after(problem, point, *shortcut(point), False)._replace(by_qr=first.by_qr)
+        step, size = shortcut(point)
+        stepped = _after(problem, point, step, size, False)
+        stepped = stepped._replace(by_qr=stepped.by_qr & step.sound)  # else it only lacked room
         first = backend.flow.select(needed, stepped, first)
     last = backend.flow.while_loop(advance, first, lambda state: state.going, _MOST_STEPS)
     return last.coef, needed
