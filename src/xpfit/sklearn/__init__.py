@@ -1,4 +1,4 @@
-"""Estimators with scikit-learn's names, parameters and attributes, and `bounds`. Tensors stay tensors."""
+"""Estimators with scikit-learn's names, parameters and attributes. Tensors stay tensors."""
 
 from __future__ import annotations
 
