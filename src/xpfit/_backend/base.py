@@ -270,6 +270,10 @@ class Backend:
             parts = [xp.broadcast_to(part, (*batch, *part.shape[-2:])) for part in parts]
         return xp.concat(parts, axis=axis)
 
+    def batch_innermost(self, array: Array) -> Array:
+        """The same array, laid out so that work entry by entry loops over its leading axes."""
+        return array
+
     def unstack(self, stack: Array) -> Any:
         return self.xp.unstack(stack)
 

@@ -167,6 +167,9 @@ class NumpyBackend(Backend):
         # Columns are gathered three times as fast in their order.
         return np.sort(np.argpartition(column, -count, -2)[..., -count:, :], -2)
 
+    def batch_innermost(self, array: Any) -> Any:
+        return np.moveaxis(np.moveaxis(array, -1, 0).copy(), 0, -1)
+
     def unstack(self, stack: Any) -> Any:
         return stack
 

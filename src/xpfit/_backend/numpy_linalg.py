@@ -31,6 +31,8 @@ _TALL_ROWS, _PANELS = 64, {64: 8, 512: 32, math.inf: 96}
 
 class NumpyLinalg(Linalg):
     def cholesky(self, matrix: Any) -> Any:
+        if _are_many_and_tiny(matrix):
+            return _across(_factor_across, matrix)
         if matrix.ndim > 2 or _SERIAL_SIZE < matrix.shape[-1] < _LONG_CHOLESKY:
             return (_cholesky_of_each or super().cholesky)(matrix)
         matrix = matrix.T if matrix.flags.c_contiguous else matrix  # it is symmetric
@@ -87,8 +89,8 @@ class NumpyLinalg(Linalg):
 
     def invert_lower(self, lower: Any) -> Any:
         size = lower.shape[-1]
-        if size <= _TINY_SIZE and lower.size > _MANY_PROBLEMS * size * size:
-            return _invert_across(lower)
+        if _are_many_and_tiny(lower):
+            return _across(_invert_across, lower)
         if size <= _SERIAL_SIZE:
             invert = _routine("trtri", lower.dtype)
             if lower.ndim == 2:
@@ -122,16 +124,37 @@ class NumpyLinalg(Linalg):
         return super().one_by_one(function, *stacks)
 
 
-def _invert_across(lower: Any) -> Any:
-    """Forward substitution for all problems at once, which lie along the fastest axis."""
-    size = lower.shape[-1]
-    stack = lower.reshape(-1, size, size).transpose(1, 2, 0).copy()
-    inverse = np.zeros_like(stack)
-    for row in range(size):
+def _are_many_and_tiny(matrices: Any) -> bool:
+    size: int = matrices.shape[-1]
+    return size <= _TINY_SIZE and matrices.size > _MANY_PROBLEMS * size * size
+
+
+def _across(function: Callable[[Any], Any], matrices: Any) -> Any:
+    """Apply it to all problems at once, with them along the last and fastest axis."""
+    size = matrices.shape[-1]
+    stack = matrices.reshape(-1, size, size).transpose(1, 2, 0)
+    is_innermost = stack.strides[-1] == stack.itemsize
+    result = function(stack if is_innermost else stack.copy()).transpose(2, 0, 1)
+    return (result if is_innermost else result.copy()).reshape(matrices.shape)
+
+
+def _factor_across(stack: Any) -> Any:
+    """Cholesky's recurrence, a column at a time. A pivot that is not positive gives NaN."""
+    lower = np.zeros(stack.shape, stack.dtype)
+    for at in range(len(stack)):
+        column = stack[at:, at] - np.einsum("ikb,kb->ib", lower[at:, :at], lower[at, :at])
+        lower[at:, at] = column / np.sqrt(column[0])
+    return lower
+
+
+def _invert_across(stack: Any) -> Any:
+    """Forward substitution."""
+    inverse = np.zeros(stack.shape, stack.dtype)
+    for row in range(len(stack)):
         inverse[row, row] = 1
         inverse[row, :row] = -np.einsum("kb,kjb->jb", stack[row, :row], inverse[:row, :row])
         inverse[row, : row + 1] /= stack[row, row]
-    return inverse.transpose(2, 0, 1).copy().reshape(lower.shape)
+    return inverse
 
 
 @functools.cache

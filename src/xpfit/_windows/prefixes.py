@@ -12,6 +12,9 @@ from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Scatter, Summary, merge
 from xpfit._types import Array, T
 
+#: Loops over fewer features than this are too short to be fast.
+_FEW_FEATURES = 16
+
 
 def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Array) -> Summary:
     """For rows [x y], (blocks, m, p), the summaries that end at each: (blocks, m, ...).
@@ -19,7 +22,9 @@ def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Ar
     This is `merge` with one row at a time, which is Welford's recurrence, written as running sums.
     """
     xp = backend.xp
-    shift = first_present(backend, rows, weights)
+    shift = xp.broadcast_to(first_present(backend, rows, weights), rows.shape)
+    if n_features < _FEW_FEATURES:
+        rows, shift = backend.batch_innermost(rows), backend.batch_innermost(shift)
     rows = rows - shift
     weight = xp.cumulative_sum(weights, axis=1)
     means = xp.cumulative_sum(weights * rows, axis=1) * backend.safe_divide(1.0, weight)
@@ -29,7 +34,6 @@ def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Ar
         xp.cumulative_sum(gaps[..., :n_features, None] * gaps[..., None, :], axis=1),
         xp.cumulative_sum(gaps[..., None, n_features:] ** 2, axis=1),
     )
-    shift = xp.broadcast_to(shift, rows.shape)
     return Summary(weight[..., None], shift[..., None, :], means[..., None, :], scatter)
 
 

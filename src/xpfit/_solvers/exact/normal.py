@@ -83,8 +83,7 @@ class Estimate(NamedTuple):
 
 def solve(problem: Problem) -> Solution:
     # A batch, and a trace, hold factors of both kinds in one array, and QR's is a root.
-    is_alone = not problem.batch and not problem.backend.traced
-    invert = not is_alone or problem.dims.n_features <= LARGE
+    invert = problem.dims.n_features <= LARGE or bool(problem.batch) or problem.backend.traced
     return estimate(problem, problem.determined, invert).solution()
 
 
