@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
 from xpfit._backend.batches import count_per_block, in_order
+from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._model.prediction import model_of
 from xpfit._model.scoring import mean_squares
@@ -35,24 +36,22 @@ def held_out_errors(train: Sample, test: Sample, grid: Grid, progress: bool | No
 
 
 def _without_coefficients(train: Sample, test: Sample, grid: Grid) -> Array | None:
-    """None where the fits might need refinement, which needs their coefficients."""
+    """None unless one factorisation serves many points, and is accurate without refinement."""
     backend, is_dual = train.backend, train.dims.is_wide
-    train = train._replace(
-        precision=train.precision.upcast(), data=train.data and train.data.upcast()
-    )
-    if is_dual and train.data is not None:
-        train = train._replace(data=train.dataset.materialised())
+    has_minimum_norm = is_dual and not grid.l2.all()
+    if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm:
+        return None
+    data = train.data and train.data.upcast()
+    data = data.apply(Dataset.materialised) if data and is_dual else data
+    train = train._replace(precision=train.precision.upcast(), data=data)
     pattern = grid.pattern._replace(l1=None)
     problem, _ = scale_problem(train, train.statistics(gram=not is_dual), pattern)
     check_terms(problem, train.spec)
     penalties = grid._replace(pattern=problem.penalty).stacked(backend, 0)
     family = ridge_path.as_family(problem._replace(penalty=penalties), is_dual)
-    is_scaled, has_minimum_norm = (
-        problem.coordinates.x_scale is not None,
-        is_dual and not grid.l2.all(),
-    )
-    if family is None or is_scaled or has_minimum_norm:
+    if family is None or problem.coordinates.x_scale is not None:
         return None
+
     tolerance = train.precision.tolerance
     rows, parts, positions = _test_rows(problem, test), [], []
     for band in ridge_path.bands(family, MAX_CONTRACTION, tolerance / 2):

@@ -7,7 +7,6 @@ bounds, the points are solved in turn from the strongest l1 down, each starting 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 
 import numpy as np
 
@@ -80,14 +79,13 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
 
 
 def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Solution:
-    backend, stacks = problem.backend, []
-    methods = ActiveSet.methods(problem)
-
-    def points() -> Iterator[None]:
-        for stack in lasso_path.solutions(problem, grid, first_trail(problem), methods):
-            stacks.append(stack)
-            yield from [None] * stack.intercept.shape[0]
-
-    for _ in track(points(), len(grid.l1), "penalty", backend, progress):
-        pass
-    return map_arrays(lambda *arrays: backend.xp.concat(arrays), *stacks)
+    backend, parts = problem.backend, []
+    bar = iter(track(grid.l1, len(grid.l1), "penalty", backend, progress))
+    next(bar)  # it counts an item as done when the next is asked for
+    for part in lasso_path.solutions(
+        problem, grid, first_trail(problem), ActiveSet.methods(problem)
+    ):
+        parts.append(part)
+        for _ in range(part.intercept.shape[0]):
+            next(bar, None)
+    return map_arrays(lambda *arrays: backend.xp.concat(arrays), *parts)

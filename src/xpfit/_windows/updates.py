@@ -15,7 +15,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._data.coordinates import Params
 from xpfit._linalg.factorization import Factorization, Rounding, cholesky
 from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision
@@ -47,6 +47,10 @@ class Model(NamedTuple):
     def backend(self) -> Backend:
         return self.precision.backend
 
+    @property
+    def n_features(self) -> int:
+        return self.stored_eps.shape[-1]
+
 
 class Updated(NamedTuple):
     """With the windows along a first axis."""
@@ -72,54 +76,54 @@ class _Runs(NamedTuple):
 @kernel
 def solve(model: Model, rows: Array, weights: Array) -> Updated:
     """For the blocks of a span, of which the first only lends its rows."""
-    backend, xp, window = model.backend, model.backend.xp, rows.shape[1]
-    runs, n_features = _runs(model, rows, weights), model.stored_eps.shape[-1]
-    ridge = _ridge(model, window)
+    backend, xp, (n_blocks, window, _) = model.backend, model.backend.xp, rows.shape
+    runs, ridge = _runs(model, rows, weights), _ridge(model, window)
     core, diagonal = _factorize_core(model, runs, ridge)
     inverse = _inverse_of_windows(backend, runs, core.root)
-    ahead = backend.arange(window + _ADDED)[:, None] - backend.arange(_ADDED + 1)
-    is_inside = (ahead >= 0) & (ahead < window)
+    is_inside = _band(backend, window)
 
-    right = runs.x.mT @ xp.where(is_inside, runs.weights * runs.y, 0.0)
-    theta = inverse.times(backend, right)
+    theta = inverse.times(backend, runs.x.mT @ xp.where(is_inside, runs.weights * runs.y, 0.0))
     residuals = xp.where(is_inside, runs.x @ theta - runs.y, 0.0)
-    gradient = runs.x.mT @ (runs.weights * residuals) + ridge * theta
-    step = inverse.times(backend, gradient)
+    step = inverse.times(backend, runs.x.mT @ (runs.weights * residuals) + ridge * theta)
     theta = theta - step
 
-    contraction = core.error * inverse.growth
+    n_features, inside = model.n_features, backend.upcast(is_inside)
     size, variance = diagonal.mT @ (theta * theta), runs.weights.mT @ (residuals * residuals)
-    count = runs.weights.mT @ backend.upcast(is_inside)
-    count = count * count / ((runs.weights**2).mT @ backend.upcast(is_inside))  # the effective one
+    effective_rows = (runs.weights.mT @ inside) ** 2 / ((runs.weights**2).mT @ inside)
+    contraction, condition = core.error * inverse.growth, core.condition * inverse.growth
     floor = refinement_floor(
-        backend.accum_eps, size, variance, core.condition * inverse.growth, count, n_features
+        backend.accum_eps, size, variance, condition, effective_rows, n_features
     )
     error = contraction**2 * (diagonal.mT @ (step * step)) + floor
     is_sound = (contraction < MAX_CONTRACTION) & _is_in_range(model, diagonal, size + variance)
+
     coef = theta[..., :n_features, :]
+    centred = runs.origin_y + (theta[..., n_features:, :] if model.intercept else 0 * size)
+    origin = xp.broadcast_to(runs.origin_x.mT, (coef.shape[0], 1, *coef.shape[2:]))
     narrowest = xp.min(diagonal[..., :n_features, :], axis=-2, keepdims=True)
     scale = backend.sum(coef * coef) * narrowest + variance / window
-    centred = runs.origin_y + (theta[..., n_features:, :] if model.intercept else 0 * size)
+    found = Updated(Params(coef, centred), origin, xp.where(is_sound, error, math.inf), scale)
 
     def by_window(array: Array) -> Array:
-        whole = xp.permute_dims(array, (0, 3, 2, 1))
-        return xp.reshape(whole, (-1, *whole.shape[2:]))[: (rows.shape[0] - 1) * window, ...]
+        swapped = xp.permute_dims(array, (0, 3, 2, 1))
+        return xp.reshape(swapped, (-1, *swapped.shape[2:]))[: (n_blocks - 1) * window, ...]
 
-    origin = xp.broadcast_to(runs.origin_x, (*diagonal.shape[:2], _ADDED + 1, n_features))
-    origin = xp.reshape(origin, (-1, 1, n_features))[: (rows.shape[0] - 1) * window, ...]
-    error = xp.where(is_sound, error, math.inf)
-    return Updated(
-        Params(by_window(coef), by_window(centred)), origin, by_window(error), by_window(scale)
-    )
+    found = map_arrays(by_window, found)
+    return found._replace(origin=found.origin.mT)
+
+
+def _band(backend: Backend, length: int) -> Array:
+    """A column for each window of a run, true in so many rows. Each starts one row further down."""
+    places = backend.arange(length + _ADDED)[:, None] - backend.arange(_ADDED + 1)
+    return (places >= 0) & (places < length)
 
 
 def _runs(model: Model, rows: Array, weights: Array) -> _Runs:
     backend, xp, (n_blocks, window, _) = model.backend, model.backend.xp, rows.shape
-    n_runs, n_features = -(-(n_blocks - 1) * window // (_ADDED + 1)), model.stored_eps.shape[-1]
+    n_runs, n_features = -(-(n_blocks - 1) * window // (_ADDED + 1)), model.n_features
     index = (_ADDED + 1) * backend.arange(n_runs)[:, None] + backend.arange(window + _ADDED) + 1
-    index = xp.reshape(
-        xp.clip(index, max=n_blocks * window - 1), (-1,)
-    )  # windows past the end are cut off
+    # The last run may go past the span. Those windows are cut off afterwards.
+    index = xp.reshape(xp.clip(index, max=n_blocks * window - 1), (-1,))
 
     def of_runs(blocks: Array) -> Array:
         taken = backend.take_rows(xp.reshape(blocks, (n_blocks * window, -1)), index)
@@ -148,7 +152,7 @@ def _ridge(model: Model, window: int) -> Array:
 
 def _factorize_core(model: Model, runs: _Runs, ridge: Array) -> tuple[Factorization, Array]:
     """And the diagonal of its Hessian."""
-    backend, n_features = model.backend, model.stored_eps.shape[-1]
+    backend, n_features = model.backend, model.n_features
     rows = backend.xp.sqrt(_core(runs.weights)) * _core(runs.x)
     gram = rows.mT @ rows
     squares = backend.diagonal(gram)
@@ -179,7 +183,7 @@ class _Inverse(NamedTuple):
         solved = (self.capacitance.mT @ (self.capacitance @ own))[..., 0].mT
         # Back among all the ends, with zeros for those of other windows.
         places = backend.arange(2 * _ADDED)[:, None] - backend.arange(_ADDED + 1)
-        is_own = (places >= 0) & (places < _ADDED)
+        is_own = _band(backend, _ADDED)
         spread = xp.where(is_own, backend.gather(solved, xp.where(is_own, places, 0), -2), 0.0)
         return self.root @ (along - self.ends.mT @ spread)
 

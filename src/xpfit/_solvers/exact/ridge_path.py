@@ -29,7 +29,7 @@ from xpfit._solvers.exact.ridge_forms import DualForm, NormalForm, Shift
 from xpfit._types import Array, HostArray, T
 
 #: An eigendecomposition costs about as much as this many Cholesky factors and their inverses.
-_FEWEST_PROBLEMS = 6
+FEWEST_PROBLEMS = 6
 #: A smaller filter factor could underflow in float32.
 _LEAST_ENTRY = 1e-30
 
@@ -52,12 +52,7 @@ class Band(NamedTuple):
 def as_family(problem: Problem, is_dual: bool) -> Family | None:
     """None unless it is one, and is large enough to repay its eigendecomposition."""
     backend, l2, batch = problem.backend, problem.penalty.l2, problem.batch
-    if (
-        l2 is None
-        or len(batch) != 1
-        or tuple(l2.shape[:-2]) != batch
-        or batch[0] < _FEWEST_PROBLEMS
-    ):
+    if l2 is None or len(batch) != 1 or tuple(l2.shape[:-2]) != batch or batch[0] < FEWEST_PROBLEMS:
         return None
     if backend.traced or math.prod(problem.dims.x_batch) > 1:
         return None
