@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.spatial
 
 import xpfit
 from tests import oracles
 from tests.libraries import host
+from xpfit._backend import HOST
 from xpfit._data.source import Source
+from xpfit._linalg.factorization import probes
 
 
 def activations(rows=4000, columns=300):
@@ -89,3 +92,31 @@ def test_folds_of_many_targets(lib, shape):
         assert len(set(index)) > 1
         expected = [by_svd(X, y[:, at], grid[point]) for at, point in enumerate(index)]
         lib.assert_close(fit.coef, np.transpose(expected))
+
+
+def test_the_probes_see_every_pair_of_columns():
+    vectors = probes(HOST, np.ones((1500, 1)))
+    for sign in (1, -1):
+        distances = scipy.spatial.distance.cdist(vectors, sign * vectors)
+        np.fill_diagonal(distances, np.inf)
+        assert distances.min() > np.median(distances) / 20
+
+
+@pytest.mark.parametrize("pair", [(66, 76), (7, 37), (0, 199)])
+def test_a_duplicate_is_found_wherever_it_stands(pair):
+    X, y = oracles.table(2000, 200)
+    X[:, pair[1]] = X[:, pair[0]]
+    fit = xpfit.fit(X, y)
+    assert fit.rank == 199
+    assert relative_error(fit.coef, by_svd(X, y)) < 1e-12
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
+def test_a_target_that_chooses_no_l1_gets_the_shortest_solution():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 20))
+    X[:, 1] = 3 * X[:, 0]
+    y = np.column_stack([X.sum(axis=1), X[:, 5] + 3 * rng.normal(size=500)])
+    found = xpfit.cross_validate(X, y, l1_grid=[0, 0.1, 0.3], per_target=True)
+    assert found.best_index[0] == 0 < found.best_index[1]
+    assert relative_error(found.best.coef[:, 0], by_svd(X, y[:, 0])) < 1e-12

@@ -26,7 +26,7 @@ from xpfit._types import Array, Operand
 
 #: The condition of orthogonal columns. Each variance inflation factor adds what it has above one.
 ORTHOGONAL = 2
-#: So many probes all miss a direction by a factor of ten about once in ten million times.
+#: So many probes all miss a direction by a factor of ten about once in a million times.
 #: Their entries are sines.
 _PROBES, _PROBE_VARIANCE = 8, 1 / 2
 #: Above this size the condition is probed, and a factor that is only solved with is not inverted.
@@ -106,9 +106,7 @@ def triangular(
     condition = _probe(
         backend, lambda right: backend.linalg.cholesky_solve(lower, right), rounding, keep
     )
-    _, *verdict, _ = assess(
-        backend, lower, backend.sum(kept), inverse_diagonal, rounding, condition
-    )
+    verdict = assess(backend, backend.sum(kept), inverse_diagonal, rounding, condition)
     return Triangular(lower, kept, *verdict)
 
 
@@ -131,7 +129,8 @@ def from_lower(
     condition = None
     if root.shape[-1] > LARGE:
         condition = _probe(backend, lambda right: root @ (root.mT @ right), rounding, keep)
-    return assess(backend, root, rank, backend.sum(root * root, -1), rounding, condition)
+    verdict = assess(backend, rank, backend.sum(root * root, -1), rounding, condition)
+    return Factorization(root, *verdict)
 
 
 def _probe(
@@ -144,13 +143,12 @@ def _probe(
 
 def assess(
     backend: Backend,
-    root: Array,
     rank: Operand,
     inverse_diagonal: Array,
     rounding: Rounding,
     condition: Array | None = None,
-) -> Factorization:
-    """The error estimate of every factorisation that starts from a Gram matrix."""
+) -> tuple[Array, Array, Array]:
+    """The rank, the condition and the error of every factorisation that starts from a Gram matrix."""
     if condition is None:
         condition = rounding.squares @ inverse_diagonal + (ORTHOGONAL - rank)
     error = cholesky_error(condition, rounding.eps)
@@ -160,7 +158,7 @@ def assess(
     if rounding.noise_is_error:
         error = error + backend.xp.sqrt(noise_share)
     error = backend.xp.where(resolved, error, math.inf)
-    return Factorization(root, backend.upcast(resolved) * rank, condition, error)
+    return backend.upcast(resolved) * rank, condition, error
 
 
 def probes(backend: Backend, lengths: Array) -> Array:

@@ -15,6 +15,9 @@ MAX_REFINEMENTS = 6
 CLEAR_OF_ROUNDING = 8
 #: For fits that are only scored. It is far finer than any choice among penalties turns on.
 _SCORING_TOLERANCE = 1e-9
+#: No ratio of their roots is rational. Two entries of a sine that agree at one of these frequencies
+#: are therefore no more likely to agree at another, as they would be at its multiples.
+_SQUARE_FREE = (1, 2, 3, 5, 6, 7, 10, 11)
 
 #: What an answer is for: a result, or a score on other rows.
 Goal = Literal["result", "score"]
@@ -103,4 +106,7 @@ def surely_rounding(eps: float) -> float:
 def start_vector(backend: Backend, size: int, count: int = 1) -> Array:
     """Fixed columns with no pattern, so that no eigenvector is orthogonal to them."""
     phases = backend.arange(size, backend.accum_dtype)[:, None] ** 2 + 1
-    return backend.xp.sin(phases * (backend.arange(count, backend.accum_dtype) + 1))
+    if count == 1:
+        return backend.xp.sin(phases)
+    frequencies = [number**0.5 for number in _SQUARE_FREE[:count]]
+    return backend.xp.sin(phases * backend.from_host(frequencies, backend.accum_dtype))

@@ -27,7 +27,7 @@ from xpfit._stats.residuals import Probe, ResidualStats
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.sample import factor_dims
 from xpfit._stats.statistics import Statistics, measure
-from xpfit._types import Array, Operand, Shape, given
+from xpfit._types import Array, Operand, Shape, T, given
 
 
 class Solution(NamedTuple):
@@ -125,26 +125,19 @@ class Problem(NamedTuple):
     def take_columns(self, index: Array) -> Problem:
         """Of the features at `index`, (..., m, 1), alone. It must have no Gram matrix and no start."""
         backend, stats, row = self.backend, self.stats, index.mT
-        var_x, xy, noise, varies, peak, penalty = map_arrays(
-            lambda column: backend.gather(column, index, -2),
-            (stats.var_x, stats.xy, stats.noise, stats.varies, stats.peak, self.penalty),
+
+        def take(columns: T) -> T:
+            return map_arrays(lambda column: backend.gather(column, index, -2), columns)
+
+        names = "var_x", "xy", "noise", "varies", "peak"
+        stats = stats._replace(
+            coordinates=stats.coordinates.take_columns(backend, row),
+            mean_x=backend.gather(stats.mean_x, row, -1),
+            factor=stats.factor
+            and stats.factor._replace(r=backend.gather(stats.factor.r, row, -1)),
+            **{name: take(getattr(stats, name)) for name in names},
         )
-        factor = stats.factor and stats.factor._replace(r=backend.gather(stats.factor.r, row, -1))
-        coordinates = stats.coordinates.take_columns(backend, row)
-        means = backend.gather(stats.mean_x, row, -1), stats.mean_y
-        stats = Statistics(
-            coordinates,
-            *means,
-            var_x,
-            stats.var_y,
-            xy,
-            noise,
-            None,
-            varies,
-            peak,
-            factor,
-            stats.eps,
-        )
+        penalty = take(self.penalty)
         return Problem(self.precision, stats, penalty, self.data and self.data.take_columns(row))
 
     def upcast(self) -> Problem:

@@ -142,6 +142,8 @@ def _read_bound(layout: CoefLayout, value: Any, name: str, unbounded: float) -> 
         raise ValueError(
             f"{name} has shape {shape}. Give a number, or one value per feature ({n_features},)."
         )
+    if not layout.backend.traced and layout.backend.any(xp.isnan(bound)):
+        raise ValueError(f"{name} has a NaN or a None in it. Write an open side as {unbounded}.")
     return xp.broadcast_to(xp.reshape(bound, (-1, 1)), (n_features, 1))
 
 

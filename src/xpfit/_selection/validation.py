@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Unpack, overload
@@ -25,6 +26,7 @@ from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._selection.held_out import held_out_errors
 from xpfit._selection.loo import LeaveOneOut, for_leverages
 from xpfit._solvers.base import Outcome, across_targets
+from xpfit._solvers.path import solve_path
 from xpfit._solvers.pipeline import minimise
 from xpfit._stats.sample import Sample
 from xpfit._types import A, Array, HostArray, given
@@ -209,7 +211,10 @@ def try_grid(
     moments = xp.mean(each, axis=0), xp.var(each, axis=0)
 
     def refit(chosen: HostArray) -> Outcome:
-        return minimise(whole, grid.per_target(backend, chosen))
+        if grid.is_smooth or grid.l1[chosen].all():
+            return minimise(whole, grid.per_target(backend, chosen))
+        # Targets without l1 need the solver that gives the shortest solution, which a path picks.
+        return _by_points(backend, lambda points: solve_path(whole, grid.take(points)), chosen)
 
     return Trials(grid, len(splits), *moments, each, refit)
 
@@ -217,16 +222,14 @@ def try_grid(
 def _leave_one_out(sample: Sample, make_grid: MakeGrid, per_target: bool) -> Trials:
     grid, count = make_grid(sample), sample.dataset.count()
     if not grid.is_smooth or not sample.backend.all(given(grid.pattern.l2) == 1):
-        raise ValueError('folds="loo" takes l2_grid alone. Use a count of folds.')
+        raise ValueError(
+            'folds="loo" takes l2_grid alone, with no l1 or bounds. Use a count of folds.'
+        )
     if count < 2:
         raise ValueError('folds="loo" needs at least two rows, but there is 1 sample.')
     left_out = LeaveOneOut(sample, grid)
     mean, square = left_out.mean_errors(per_target)
-
-    def refit(chosen: HostArray) -> Outcome:
-        points, slots = np.unique(chosen, return_inverse=True)  # each point is solved once
-        return _pick(sample.backend, left_out.outcome(points), slots)
-
+    refit = functools.partial(_by_points, sample.backend, left_out.outcome)
     return Trials(grid, count, mean, square - mean * mean, None, refit)
 
 
@@ -272,9 +275,12 @@ def _is_at_edge(values: Any, best: Any) -> bool:
     return bool(values.min() < values.max() and any((values[best] == end).any() for end in ends))
 
 
-def _pick(backend: Backend, outcome: Outcome, slots: HostArray) -> Outcome:
-    """For each target, the grid point in its slot."""
-    solution, origin, penalty = outcome
+def _by_points(
+    backend: Backend, solve: Callable[[HostArray], Outcome], chosen: HostArray
+) -> Outcome:
+    """Each point that is chosen is solved once, for all targets, and each target takes its own."""
+    points, slots = np.unique(chosen, return_inverse=True)
+    solution, origin, penalty = solve(points)
     index = backend.from_host(slots[None, None, :])
 
     def pick(stack: Array) -> Array:

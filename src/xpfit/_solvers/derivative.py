@@ -51,7 +51,7 @@ def _spoiled_unless(problem: Problem, params: Params, unique: Array) -> Params:
 def _is_inside_without_l1(problem: Problem, coef: Array) -> Array:
     """Nothing holds such a coefficient, even if it happens to be zero."""
     l1, _, low, high, _ = problem.penalty
-    inside = coef == coef if l1 is None else l1 == 0
+    inside = problem.backend.xp.isfinite(coef) if l1 is None else l1 == 0
     inside = inside if low is None else inside & (coef > low)
     return inside if high is None else inside & (coef < high)
 

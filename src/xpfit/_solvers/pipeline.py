@@ -109,11 +109,28 @@ def scale_problem(
         scaled = map_arrays(lambda strength: backend.xp.clip(strength, max=limit), scaled)
         low, high = map_arrays(lambda bound: bound * x_unit / y_unit, (low, high))
     if low is not None or high is not None:
-        scaled = scaled._replace(low=low, high=high)
+        scaled = _within_range(backend, scaled._replace(low=low, high=high), stats)
     if start is not None:
         coef, intercept = start.coef * x_unit / y_unit, start.centred_intercept / y_unit
         start = Params(coef, intercept - coordinates.intercept(Params(coef, 0 * intercept)))
     return Problem(sample.precision, stats, scaled, sample.data, start), penalty
+
+
+def _within_range(backend: Backend, penalty: Penalty, stats: Statistics) -> Penalty:
+    """Bounds must not force terms whose squares overflow. Under a trace, such bounds become NaN."""
+    xp = backend.xp
+    forced = xp.abs(penalty.project(backend, 0 * stats.var_x)) * xp.sqrt(xp.abs(stats.var_x))
+    is_beyond = xp.any(forced > float(xp.finfo(backend.accum_dtype).max) ** 0.4)
+    if not backend.traced and backend.any(is_beyond):
+        raise ValueError(
+            "bounds force a prediction that dwarfs y beyond the type's range. Rescale y."
+        )
+    if not backend.traced:
+        return penalty
+    low, high = map_arrays(
+        lambda side: xp.where(is_beyond, math.nan, side), (penalty.low, penalty.high)
+    )
+    return penalty._replace(low=low, high=high)
 
 
 def _deviations(problem: Problem) -> Array:

@@ -82,7 +82,7 @@ class WindowSolver:
         self._shared = _Shared(data.precision, penalty, sample.intercept, stored_eps(data))
         has_one_ridge = penalty.l2 is None or data.weights is None  # else it varies with their sum
         self._tries_updates = has_one_ridge and updates.repays_updates(
-            data.dims.n_features, window or 0
+            data.dims.n_features, data.dims.n_targets, window or 0
         )
         self._counts = functools.cache(
             lambda term: count_in_windows(sample.dataset, term, window or len(nobs))

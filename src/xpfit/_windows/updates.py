@@ -28,11 +28,15 @@ _ADDED = 16
 _FEWEST_FEATURES = 20
 #: Rows per feature: a core with fewer is ill-conditioned, and running sums beat passes over more.
 _SHORTEST, _LONGEST = 1.25, 24
+#: A target's solves cost about as much as passes over this many rows.
+_ROWS_PER_SOLVE = 100
 
 
-def repays_updates(n_features: int, window: int) -> bool:
+def repays_updates(n_features: int, n_targets: int, window: int) -> bool:
+    """Each target takes passes over the window's rows, in place of d × d sums that all share."""
     is_in_range = _SHORTEST * n_features <= window - _ADDED <= _LONGEST * n_features
-    return n_features >= _FEWEST_FEATURES and is_in_range
+    is_cheaper = n_targets * (window + _ROWS_PER_SOLVE) <= n_features**2
+    return n_features >= _FEWEST_FEATURES and is_in_range and is_cheaper
 
 
 class Model(NamedTuple):

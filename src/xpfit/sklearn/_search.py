@@ -13,6 +13,7 @@ from sklearn.metrics import check_scoring
 from sklearn.model_selection import GridSearchCV, check_cv
 from sklearn.utils.metadata_routing import MetadataRouter, MethodMapping, process_routing
 
+from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_count, check_number
 from xpfit._model.observations import Observations, RowOptions, observe
 from xpfit._objective.penalty import Grid, Penalty
@@ -278,6 +279,7 @@ class ElasticNetCV(_Search):
 
         def make_grid(sample: Sample) -> Grid:
             fixed = observed.read_penalty(0, 0, self.positive, bounds=self.bounds)
+            refuse_live(sample.backend, fixed, f"{type(self).__name__}, in bounds,")
             tried.append(alphas := self._alphas(ratios, lambda: l1_max(sample, fixed).max()))
             return Grid(
                 (alphas * ratios).ravel(),

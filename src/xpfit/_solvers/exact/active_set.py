@@ -108,6 +108,8 @@ def minimise(
 ) -> tuple[Array, FaceFactor]:
     """The minimiser, and the factor of its face. `most_rank` bounds the rank of the Hessian."""
     xp, (hessian, gradient, coef, noise) = backend.xp, quadratic
+    # The last factor. Its shape changes from step to step, so a loop's state can carry it only under
+    # a trace, where it is fixed, and where nothing else leaves the loop.
     latest: FaceFactor | None = None
 
     def admit(coef: Array, gradient: Array, active: Array, sign: Array, factor: Any) -> _Face:
@@ -131,7 +133,7 @@ def minimise(
         nonlocal latest
         latest = hessian.factor(backend, face.active)
         move = -latest.solve(backend, slope)
-        factor = latest if backend.traced else None  # else its shape changes from step to step
+        factor = latest if backend.traced else None
         target = face.coef + move
         edge = penalty.project_to_face(backend, target, face.sign)
         crossing = xp.abs(edge - target) > 0  # a NaN crosses nothing, and so ends the search
@@ -147,7 +149,7 @@ def minimise(
     if backend.traced:
         latest = FaceFactor(backend.full((*coef.shape[:-1], size), 0), active)
     first = admit(coef, gradient, active, backend.sign(coef), latest)
-    first = first._replace(going=first.going | True)
+    first = first._replace(going=xp.ones_like(first.going))  # it is not yet at its face's minimum
     limit = _STEPS_PER_COEFFICIENT * size + _SPARE_STEPS
     last = backend.flow.while_loop(step, first, lambda face: face.going, limit)
     return penalty.project(backend, last.coef), given(last.factor or latest)

@@ -46,9 +46,12 @@ _SHORT_SUMS = 5**2
 _MARGIN, _CHEAP_MARGIN = 4, 1000
 #: A tracer that cannot stop a loop pays for every step, so it takes only this many.
 FIXED_REFINEMENTS = 2
-#: A measured error is of a few directions, and others may be this much worse. Up to the limit, steps
-#: cost less than the next stage does, and so many of them reach any tolerance.
-_MEASURED_MARGIN, _MAX_MEASURED_CONTRACTION, _PRECISE_STEPS = 3, 1 / 4, 30
+#: An error is measured along a few directions, and others may be this much worse.
+_MEASURED_MARGIN = 3
+#: While a step leaves less than this share of the error, steps cost less than a large Gram matrix.
+_MAX_MEASURED_CONTRACTION = 1 / 4
+#: Even at that rate, so many reach the tolerance of any type.
+_PRECISE_STEPS = 30
 #: If these are not enough, the last stage takes over.
 _PLAIN_STEPS = 3
 
@@ -125,7 +128,8 @@ def refined(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
 def trusted_factorization(problem: Problem, keep: Array | None) -> Inverse:
     """The cheapest one that is fit to refine with."""
     first = _by_cholesky(problem, keep)
-    untrusted = ~first.factorization.is_trusted & (first.iterate.needs_refinement | True)
+    shape = first.iterate.needs_refinement.shape  # with all the leading axes
+    untrusted = problem.backend.xp.broadcast_to(~first.factorization.is_trusted, shape)
     return update_where(problem.backend, untrusted, _by_qr, (problem, keep), first).factorization
 
 

@@ -80,9 +80,9 @@ def _shifted(problems: Problem, anchor: Factorization, is_qr: bool, shift: Shift
         root = root @ shift.vectors
         inverse_diagonal = backend.products.matmul(root * root, shift.filters)
         rounding = problems.rounding()
-        own = assess(backend, root, rank, inverse_diagonal, rounding).condition
+        _, own, _ = assess(backend, rank, inverse_diagonal, rounding)
         condition = backend.xp.minimum(own, condition)  # a penalty only lowers it
-        error = assess(backend, root, rank, inverse_diagonal, rounding, condition).error
+        _, _, error = assess(backend, rank, inverse_diagonal, rounding, condition)
         error = qr_error(backend, condition, root.shape[-2]) if is_qr else error
     return Factorization(root, rank, condition, error + shift.error, shift.filters)
 

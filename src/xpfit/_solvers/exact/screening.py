@@ -18,17 +18,19 @@ from xpfit._solvers.exact.trail import Trail, plan
 from xpfit._solvers.exact.working_set import Point, WorkingSet
 from xpfit._types import Array, given
 
-#: If the l1 that was asked for is reached and columns are still missing, the next set is this much
-#: larger. Those that are tied to rounding are then soon all in it.
+#: If columns are still missing at the l1 that was asked for, the next set is this much larger, so that
+#: the sets cannot cycle.
 _GROWTH = 1.1
-#: Screening ends where the columns without a coefficient outnumber the rows this many times, and these.
+#: Screening is given up where a set needs more columns without a coefficient than this many for each
+#: row, plus `_MOST_IDLE`.
 _IDLE_PER_ROW, _MOST_IDLE = 2, 512
 
 
 def solve(problem: Problem) -> tuple[Solution, Point]:
     """Of a `prepared` problem, in rounds. The point holds the gradient."""
     backend, (n_rows, n_features, *_) = problem.backend, problem.dims
-    if problem.dims.is_small:  # then all columns cost less than to choose among them
+    # Without l1 nothing is clearly at zero, and on a small table to choose costs more than it saves.
+    if problem.penalty.l1 is None or problem.dims.is_small:
         return lasso.solve_prepared(problem)
     point, size = lasso.first_point(problem), 0
     multiple = lasso.first_multiple(problem)
@@ -45,10 +47,12 @@ def solve(problem: Problem) -> tuple[Solution, Point]:
         if backend.all(multiple == 1):
             solution, _ = lasso.solve_prepared(_starting(part.with_gram(), start.coef))
         values = _step(part, start) if solution is None else solution.params.coef
-        point, passed = _point(eased, part, chosen, values)
+        point, passed, n_tied = _point(eased, part, chosen, values)
         if solution is not None and backend.all(passed):
             solution = solution._replace(n_iter=0 * given(solution.n_iter) + rounds)
             return _with_coef(solution, point.coef), point
+        if backend.any(n_tied > size):  # l1 is lost in rounding
+            break
         size = 0 if solution is None else math.ceil(_GROWTH * size)
     return lasso.solve_prepared(_starting(problem, point.coef))
 
@@ -124,10 +128,13 @@ def _step(part: Problem, start: Point) -> Array:
 @kernel
 def _point(
     problem: Problem, part: Problem, chosen: WorkingSet, values: Array
-) -> tuple[Point, Array]:
+) -> tuple[Point, Array, Array]:
+    """Of the whole; whether it solves that; and how many columns are within rounding of entering."""
     coef, gradient, passed = _check(problem, part, chosen, values)
     noise = working_set.gradient_noise(problem, coef, part.precision.working_eps)
-    return Point(coef, problem.penalty.plus_l2_gradient(gradient, coef), noise), passed
+    point = Point(coef, problem.penalty.plus_l2_gradient(gradient, coef), noise)
+    is_tied = problem.backend.xp.abs(working_set.kkt_margin(problem, point)) <= noise
+    return point, passed, problem.backend.count(is_tied & (noise < math.inf))
 
 
 @kernel
@@ -145,7 +152,7 @@ def _check(
         terms = xp.max(terms, axis=0)
     limit = -working_set.GRADIENT_ROUNDINGS * xp.sqrt(xp.abs(problems.stats.var_x * terms))
     limit = limit if determined is None else xp.where(determined, limit, math.inf)
-    limit = chosen.put(backend, limit, backend.upcast(given(chosen.positions)) + math.inf)
+    limit = chosen.put(backend, limit, backend.full(given(chosen.positions).shape, math.inf))
     zero = backend.full((problems.dims.n_features, 1), 0)
     passed = backend.all_per_problem(problems.penalty.kkt_margin(backend, zero, gradient) <= limit)
     return chosen.put(backend, zero, values), gradient, passed

@@ -22,9 +22,12 @@ from xpfit._types import Array, HostArray, given
 _LONGEST_LEAP = 2
 #: As faces change, a gradient strays from its line by about this share of the fall in l1.
 _DRIFT = 0.12
-#: A set has room for this many more coefficients, or fewer where a window costs no pass; or else for
-#: this share more.
-_ROOM, _ROOM_WITH_GRAM, _GROWTH = 192, 32, 0.5
+#: A set has room for this many coefficients to enter.
+_ROOM = 192
+#: With a Gram matrix a window costs no pass, so short windows on small sets are the quicker.
+_ROOM_WITH_GRAM = 32
+#: A large set has room to grow by this share, so that its factorisation serves several points.
+_GROWTH = 0.5
 
 
 class Trail(NamedTuple):
@@ -83,9 +86,9 @@ def plan(problem: Problem, grid: Grid, trail: Trail, keeps: Array) -> tuple[Work
         return WorkingSet(None), grid
     fall = trail.l1 - float(grid.l1[-1])
     last = problem._replace(penalty=grid.at(-1))
-    rise = trail.l1 / float(grid.l1[-1]) if fall > 0 and grid.l1[-1] else None
-    index, served = _earliest(last, trail, keeps, trail.reach(grid.l1), rise, size)
-    if rise is not None:
+    ratio = trail.l1 / float(grid.l1[-1]) if fall > 0 and grid.l1[-1] else None
+    index, served = _earliest(last, trail, keeps, trail.reach(grid.l1), ratio, size)
+    if ratio is not None:
         count = np.count_nonzero(trail.l1 - grid.l1 <= float(backend.to_host(served).min()) * fall)
         grid = grid.take(np.arange(max(1, int(count))))
     return WorkingSet(index), grid
@@ -93,22 +96,22 @@ def plan(problem: Problem, grid: Grid, trail: Trail, keeps: Array) -> tuple[Work
 
 @kernel
 def _earliest(
-    problem: Problem, trail: Trail, keeps: Array, reach: float, rise: float | None, size: int
+    problem: Problem, trail: Trail, keeps: Array, reach: float, ratio: float | None, size: int
 ) -> tuple[Array, Array]:
     """The positions of a set, and the share of the way after which one outside it might move.
 
-    The way leads to the penalty of `problem`, from an l1 that is `rise` times as large, if it falls.
+    The way leads to the penalty of `problem`, from an l1 that is `ratio` times as large, if it falls.
     """
     backend, xp, penalty, coef = problem.backend, problem.backend.xp, problem.penalty, trail.coef
     gradient = penalty.plus_l2_gradient(trail.gradient, coef)
     ahead = gradient + reach * (trail.gradient - trail.gradient_before)
     end = penalty.kkt_margin(backend, coef, ahead)
-    if rise is None:
+    if ratio is None:
         scores = working_set.urge(problem, end)
     else:
         l1 = given(penalty.l1)
-        start = penalty._replace(l1=rise * l1).kkt_margin(backend, coef, gradient)
-        gain = backend.at_least(end - start, 0.0) + (_DRIFT * (rise - 1)) * l1
+        start = penalty._replace(l1=ratio * l1).kkt_margin(backend, coef, gradient)
+        gain = backend.at_least(end - start, 0.0) + (_DRIFT * (ratio - 1)) * l1
         scores = xp.where(gain > 0, start / gain, -math.inf)
     if (determined := problem.determined) is not None:
         scores = xp.where(determined, scores, -math.inf)

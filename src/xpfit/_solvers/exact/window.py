@@ -116,7 +116,7 @@ def follow(problems: Problem, system: System, start: Point, before: Array, ratio
         advance, trail, gradient, own.l1, own.l2, ratios
     )
     solved = backend.concat([system.firm_part(backend, probes_along, solved), solved], -2)
-    active = backend.concat([system.firm(point.coef == point.coef), active], -2)
+    active = backend.concat([system.firm(penalty.is_free(point.coef)), active], -2)
     condition = probed_condition(backend, solved, xp.where(active, lengths, 0.0))
     return _step(problems, system, start.coef, along, others, condition)
 
