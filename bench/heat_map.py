@@ -20,7 +20,7 @@ def draw(cells, file):
     }
     for backend, name in {"torch": "PyTorch", "jax": "JAX"}.items():
         if any(backend in cell for cell in cells):
-            panels[f"NumPy / {name}\nworst kind of table"] = beside_numpy(backend)
+            panels[f"NumPy / {name}\nfloat64, the worse table"] = beside_numpy(backend)
     figure = Figure((1.2 + 2.1 * len(panels), 0.9 + 1.6 * len(jobs)), layout="constrained")
     grid = figure.subplots(len(jobs), len(panels), sharex=True, sharey=True, squeeze=False)
     for job, line in zip(jobs, grid, strict=True):

@@ -25,9 +25,11 @@ CORRELATIONS = {"independent": 0.0, "correlated": 0.99}
 DTYPES = ["float64", "float32"]
 JOBS = ["least squares", "ridge", "lasso", "ridge CV", "lasso CV"]
 #: A peer is stopped once it has taken this many times as long as xpfit, and at least this long.
-PATIENCE, LEAST_WAIT = 4, 0.5
-#: PyTorch and JAX are timed on the jobs that take NumPy this many seconds.
+PATIENCE, LEAST_WAIT = 2, 0.5
+#: PyTorch and JAX are timed on the float64 jobs that take NumPy this many seconds.
 LONG_JOB = 0.05
+#: A first call that takes this many seconds is timed as it is, unless it compiles.
+WARM_ANYWAY = 1
 
 
 def penalties(job, X, y):
@@ -70,11 +72,13 @@ def warm_seconds(place, function, limit=0):
     signal.signal(signal.SIGALRM, give_up)
     signal.setitimer(signal.ITIMER_REAL, limit)
     try:
-        first, _ = seconds(place, function)
+        first, result = seconds(place, function)
     except TimeoutError:
         return None
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
+    if first > WARM_ANYWAY and place.backend != "jax":
+        return first, result
     return seconds(place, function, rounds=int(np.clip(0.1 / first, 1, 25)))
 
 
@@ -87,7 +91,7 @@ def measure(job, X, y, backends):
     if peer and "CV" not in job:  # each minimises the same cost, and xpfit exactly
         assert cost(job, fit.coef, X, y) <= cost(job, theirs.coef_, X, y) + 1e-6
     found = {"numpy": own, "scikit-learn": peer[0] if peer else limit, "stopped": not peer}
-    for backend in backends if own >= LONG_JOB else ():
+    for backend in backends if own >= LONG_JOB and X.dtype == float else ():
         place = Place(backend, dtype=X.dtype.name)
         with place.scope():
             data = place.put(X, y)

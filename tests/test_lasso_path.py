@@ -34,10 +34,11 @@ def assert_minimal(X, y, coef, l1, l2=0.0, weights=None, low=-np.inf, rtol=1e-12
         free = one != 0
         face = X[:, free]
         hessian, exact = face.T @ face + b * np.eye(free.sum()), one[free]
+        inverse = np.linalg.pinv(hessian, 1e-13, hermitian=True)
         for _ in range(3):
             residual = face.astype(np.longdouble) @ exact - y
             slope = (residual @ face + b * exact + a * np.sign(exact)).astype(float)
-            exact = exact - np.linalg.lstsq(hessian, slope)[0]
+            exact = exact - inverse @ slope
         size = np.linalg.norm(np.abs(exact) + a / hessian.diagonal())
         assert np.linalg.norm(one[free] - exact) <= rtol * size
         pull = (y - face @ exact) @ X[:, ~free]

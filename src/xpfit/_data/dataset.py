@@ -250,7 +250,9 @@ def in_memory(data: Source | None) -> Dataset:
 
 def fewest_block_rows(backend: Backend, dims: Dims, gram: bool) -> int:
     if not gram:
-        return _FEWEST_BATCHED_ROWS if dims.batch else _FEWEST_ROWS
+        count = _FEWEST_BATCHED_ROWS if dims.batch else _FEWEST_ROWS
+        # With fewer rows than targets, a block's d × k products would be larger than it is.
+        return max(count, min(dims.n_targets, dims.n_features))
     # Adding up d × d matrices must cost little beside making them.
     count = min(backend.sizes.gram_rows, max(_FEWEST_GRAM_ROWS, dims.n_rows // _FEWEST_GRAM_BLOCKS))
     return max(count, 2 * dims.n_features)

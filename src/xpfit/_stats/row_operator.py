@@ -7,6 +7,7 @@ Neither is ever formed, except by `centred_rows`. `FactorOperator` gives the sam
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
@@ -23,7 +24,7 @@ from xpfit._stats.statistics import Statistics, centre_and_measure
 from xpfit._types import Array, Index, Operand, given
 
 #: Each block of columns adds an n × n matrix, so it has at least this many, or 1/32 of them all.
-_FEWEST_COLUMNS, _MOST_COLUMN_BLOCKS = 1024, 32
+_FEWEST_COLUMNS, _MOST_COLUMN_BLOCKS = 2048, 32
 
 
 class RowOperator(NamedTuple):
@@ -158,6 +159,7 @@ class RowOperator(NamedTuple):
         size = (
             rows.dims.n_rows if rows.dims.is_wide and rows.is_read_in_place else rows.block_rows()
         )
+        size = max(size, math.prod(values.shape) // values.shape[-2])  # and no product outgrows it
         return backend.flow.reduce_blocks(
             of_block, rows.dims.n_rows, size, parallel=rows.repays_threads()
         )
