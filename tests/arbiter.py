@@ -102,9 +102,10 @@ class Arbiter:
         )
         return (values > 4 * np.finfo(self.X.dtype).eps * noise)[:rank].all()
 
-    def minimum(self, l2=0.0, l1=0.0, bounds=(-np.inf, np.inf), start=None):
+    def minimum(self, l2=0.0, l1=0.0, positive=False, bounds=(-np.inf, np.inf), start=None):
         """coef and the intercept. `start` only saves steps: the result meets all conditions."""
         width = self.X.shape[1]
+        bounds = (0.0, np.inf) if positive else bounds
         start = np.clip(np.zeros(width) if start is None else start.astype(float), *bounds)
         l2, l1, low, high = (
             _decimals(np.broadcast_to(one, width).astype(float)) for one in (l2, l1, *bounds)

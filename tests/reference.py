@@ -66,8 +66,7 @@ def fit(
     if standardize:
         deviations = np.sqrt(arbiters[0].variances)[:, None]
         l1, l2 = l1 * deviations, l2 * deviations**2
-    bounds = (0 if positive else -np.inf, np.inf)
-    each = [one.minimum(l2[:, at], l1[:, at], bounds) for at, one in enumerate(arbiters)]
+    each = [one.minimum(l2[:, at], l1[:, at], positive) for at, one in enumerate(arbiters)]
     coef, intercept = np.transpose([one[0] for one in each]), np.array([one[1] for one in each])
     rank = X.shape[1] if l2.all() else arbiters[0].rank
     if positive or l1.any():

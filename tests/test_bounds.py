@@ -48,7 +48,7 @@ def test_large_tables_meet_the_conditions(shape, bounds):
 def test_with_l1_and_l2_in_the_users_units(standardize):
     scale = X.std(axis=0) if standardize else 1
     fit = xpfit.fit(X, y, l1=0.2, l2=0.1, bounds=(LOW, HIGH), standardize=standardize)
-    expected, _ = Arbiter(X, y).minimum(0.1 * scale**2, 0.2 * scale, (LOW, HIGH))
+    expected, _ = Arbiter(X, y).minimum(0.1 * scale**2, 0.2 * scale, bounds=(LOW, HIGH))
     np.testing.assert_allclose(fit.coef, expected, atol=1e-13)
 
 

@@ -100,7 +100,7 @@ class Trial:
         if not arbiter.is_of_clear_rank(l2):
             return
         assert coef.dtype == self.X.dtype
-        exact = arbiter.minimum(l2, l1, bounds, coef)[0]
+        exact = arbiter.minimum(l2, l1, bounds=bounds, start=coef)[0]
         free = ((exact != 0) & (exact > bounds[0]) & (exact < bounds[1])) | (coef != exact)
         size = np.abs(exact) + free * l1 / (arbiter.squares + l2)
         error = np.linalg.norm(coef - exact)

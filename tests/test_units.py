@@ -118,7 +118,7 @@ def test_positive_coefficients_of_nearly_equal_columns():
     X, _ = oracles.conditioned(200, 5, 1e9, 0)
     y = X @ [1, 2, 0.5, 1, 3]
     np.testing.assert_allclose(
-        xpfit.fit(X, y, positive=True).coef, Arbiter(X, y).minimum(bounds=(0, np.inf))[0], rtol=1e-9
+        xpfit.fit(X, y, positive=True).coef, Arbiter(X, y).minimum(positive=True)[0], rtol=1e-9
     )
 
 
