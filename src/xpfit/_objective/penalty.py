@@ -160,7 +160,7 @@ class Grid(NamedTuple):
         if (points == points[0]).all():
             return self.at(points[0])
         l1, l2 = [
-            backend.from_host(values[None, points], backend.accum_dtype) * given(strength)
+            _times(backend, backend.from_host(values[None, points], backend.accum_dtype), strength)
             if values[points].any()
             else None
             for values, strength in ((self.l1, self.pattern.l1), (self.l2, self.pattern.l2))
@@ -173,20 +173,23 @@ class Grid(NamedTuple):
 
         def multiples(numbers: HostArray, strength: Array | None) -> Array:
             values = xp.reshape(backend.upcast(read_array(backend, numbers, "the grid")), shape)
-            pattern = given(strength)
-            first = pattern[..., :1, :]
-            is_live = backend.traced or backend.may_differentiate(pattern)
-            if is_live or backend.any(pattern != first):
-                return values * pattern
-            # Written out, it would be as large as the path itself.
-            multiple = values * first
-            return xp.broadcast_to(multiple, (*multiple.shape[:-2], *pattern.shape[-2:]))
+            return _times(backend, values, strength)
 
         l1 = None if _is_zero(self.l1) else multiples(self.l1, self.pattern.l1)
         needs_l2 = l1 is None or not _is_zero(self.l2)  # one of them must have the axis
         return self.pattern._replace(
             l1=l1, l2=multiples(self.l2, self.pattern.l2) if needs_l2 else None
         )
+
+
+def _times(backend: Backend, multiples: Array, strength: Array | None) -> Array:
+    """A view, if all features have one strength. Written out, it would be as large as the results."""
+    pattern = given(strength)
+    first = pattern[..., :1, :]
+    if backend.traced or backend.may_differentiate(pattern) or backend.any(pattern != first):
+        return multiples * pattern
+    row = multiples * first
+    return backend.xp.broadcast_to(row, (*row.shape[:-2], pattern.shape[-2], row.shape[-1]))
 
 
 def _is_zero(values: HostArray) -> bool:
