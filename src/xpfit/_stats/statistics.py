@@ -16,6 +16,7 @@ from xpfit._data.coordinates import Coordinates
 from xpfit._data.faults import raise_on_bad_value
 from xpfit._data.source import Block, Source
 from xpfit._data.spec import ModelSpec
+from xpfit._linalg.factorization import LARGE
 from xpfit._linalg.qr import QRFactor
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, Precision
 from xpfit._types import Array, Operand, given
@@ -27,6 +28,8 @@ _FEWEST_PILOT_ROWS = 40
 #: Columns lie about zero if their means are within this many deviations of it. Summing them as they
 #: are costs a Gram matrix a third of a bit. Variances, which no condition multiplies, can spare two.
 _NEAR_FOR_GRAM, _NEAR_FOR_VARIANCES = 0.5, 2.0
+#: A large Gram matrix may lose a whole bit: the refinement that this may take costs less than the copy.
+_NEAR_FOR_LARGE_GRAM = 1.0
 #: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
 _DWARFED_ROUNDINGS = 64
 
@@ -162,13 +165,19 @@ def _measure_in_place(
     # A compiler makes no copy, and a GPU would rather make one than wait for the answer.
     if backend.traced or not backend.on_cpu or coordinates.x_scale is not None:
         return None
-    near = _NEAR_FOR_GRAM if gram else _NEAR_FOR_VARIANCES
+    is_large = gram and data.dims.n_features > LARGE
+    near = _NEAR_FOR_LARGE_GRAM if is_large else _NEAR_FOR_GRAM if gram else _NEAR_FOR_VARIANCES
     squares = pilot.reduce(lambda block: block.X.column_moments(backend, None, 2)) / pilot.n_samples
     if not backend.all(shift * shift <= near**2 * (squares - shift * shift)):
         return None
     stats = measure(data, coordinates._replace(shifts_afterwards=True), gram)
-    is_near = (shift + stats.mean_x).mT ** 2 <= 2 * near**2 * stats.var_x
-    return stats._replace(coordinates=coordinates) if backend.all(is_near) else None
+    offsets = backend.max(backend.safe_divide((shift + stats.mean_x).mT ** 2, stats.var_x))
+    if not backend.all((shift + stats.mean_x).mT ** 2 <= 2 * near**2 * stats.var_x):
+        return None
+    if is_large:  # its sums have rounded in proportion to the uncentred squares
+        eps = data.meta.precision.working_eps if stats.eps is None else stats.eps
+        stats = stats._replace(eps=eps * (1 + offsets))
+    return stats._replace(coordinates=coordinates)
 
 
 class _Sums(NamedTuple):
