@@ -217,6 +217,16 @@ class _Products(Products):
             return super().upper_gram(np.sqrt(weights) * matrix)
         return super().upper_gram(matrix, weights)
 
+    def covariances(self, sums: Any, count: Any, mean: Any) -> Any:
+        """In place and by strips, where each temporary would have to be paged in."""
+        if sums.ndim > 2 or len(sums) <= NARROW or mean is None:
+            return super().covariances(sums, count, mean)
+        for start in range(0, len(sums), _PANEL):
+            strip = sums[start : start + _PANEL]
+            strip /= count
+            strip -= mean[:, start : start + _PANEL].T * mean
+        return sums
+
     def add_product(self, like: Any) -> Any:
         if like.ndim > 2:
             return super().add_product(like)

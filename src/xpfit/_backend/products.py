@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
-from xpfit._types import Array
+from xpfit._types import Array, Operand
 
 if TYPE_CHECKING:
     from xpfit._backend.base import Backend
@@ -74,6 +74,10 @@ class Products:
             return upper
         index = self.backend.arange(upper.shape[-1])
         return self.backend.xp.where(index[:, None] <= index[None, :], upper, upper.mT)
+
+    def covariances(self, sums: Array, count: Operand, mean: Array | None) -> Array:
+        """sums / count − meanᵀ·mean. The sums must be the caller's own, since they may be overwritten."""
+        return sums / count if mean is None else sums / count - mean.mT * mean
 
     def add_product(self, like: Array) -> AddProduct:
         """The one with the least overhead, for a tight loop in which b is like `like`."""

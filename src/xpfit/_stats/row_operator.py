@@ -69,8 +69,9 @@ class RowOperator(NamedTuple):
         upper = self._features(columns).reduce(
             lambda block: block.X.gram(backend, block.weights), gram=True
         )
-        gram = backend.products.mirror(upper / self.data.n_samples, self.data.dims.n_rows)
-        return gram - mean.mT * mean if self.stats.intercept else gram
+        sums = backend.products.mirror(upper, self.data.dims.n_rows)
+        mean_or_none = mean if self.stats.intercept else None
+        return backend.products.covariances(sums, self.data.n_samples, mean_or_none)
 
     def with_qr(self) -> Statistics:
         """The statistics with their d × d QR factor, and with means that are as accurate."""

@@ -204,7 +204,6 @@ def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
     if mean_x is None or mean_y is None:
         mean_x, mean_y = [backend.xp.zeros_like(part[..., :1, :]) for part in (xx, yy)]
     else:
-        xx = xx - (mean_x.mT if gram else mean_x) * mean_x
         xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
         mean_x = mean_x - coordinates.x_origin if coordinates.shifts_afterwards else mean_x
     var_x = backend.diagonal(xx) if gram else xx.mT
@@ -215,7 +214,7 @@ def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
 
 
 def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
-    """The pass itself."""
+    """The pass itself. Only xx is already about the means."""
     backend, products, n_samples = data.backend, data.backend.products, data.n_samples
     intercept, is_float32 = coordinates.x_shift is not None, data.meta.precision.is_float32
 
@@ -233,9 +232,12 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
 
     read_in = coordinates._replace(x_shift=None) if coordinates.shifts_afterwards else coordinates
     xx, xy, yy, *optional = data.in_coordinates(read_in).reduce(sums, gram=gram)
-    xx = products.mirror(xx, data.dims.n_rows) if gram else xx
     x, y, peaks = [None if total is None else total / n_samples for total in optional]
-    return _Sums(xx / n_samples, xy / n_samples, yy / n_samples, x, y, peaks)
+    if gram:
+        xx = products.covariances(products.mirror(xx, data.dims.n_rows), n_samples, x)
+    else:
+        xx = xx / n_samples if x is None else xx / n_samples - x * x
+    return _Sums(xx, xy / n_samples, yy / n_samples, x, y, peaks)
 
 
 # The range of the squares
