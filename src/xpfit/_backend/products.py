@@ -76,7 +76,7 @@ class Products:
         return self.backend.xp.where(index[:, None] <= index[None, :], upper, upper.mT)
 
     def covariances(self, sums: Array, count: Operand, mean: Array | None) -> Array:
-        """sums / count − meanᵀ·mean. The sums must be the caller's own, since they may be overwritten."""
+        """sums / count − meanᵀ·mean. It may overwrite the sums."""
         return sums / count if mean is None else sums / count - mean.mT * mean
 
     def add_product(self, like: Array) -> AddProduct:
