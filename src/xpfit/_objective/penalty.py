@@ -75,9 +75,12 @@ class Penalty(NamedTuple):
         return self.project(backend, coef)
 
     def is_free(self, coef: Array) -> Array:
-        free = coef != 0
-        free = free if self.low is None else free & (coef > self.low)
-        return free if self.high is None else free & (coef < self.high)
+        return self.within_bounds(coef, coef != 0)
+
+    def within_bounds(self, coef: Array, among: Array) -> Array:
+        """Those `among` the coefficients that touch neither bound."""
+        among = among if self.low is None else among & (coef > self.low)
+        return among if self.high is None else among & (coef < self.high)
 
     def project_to_face(self, backend: Backend, coef: Array, sign: Array) -> Array:
         """The nearest point of the face with these signs. Without l1, zero is no edge."""

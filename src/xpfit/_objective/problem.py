@@ -140,6 +140,9 @@ class Problem(NamedTuple):
         penalty = take(self.penalty)
         return Problem(self.precision, stats, penalty, self.data and self.data.take_columns(row))
 
+    def starting_at(self, coef: Array) -> Problem:
+        return self._replace(start=self.with_best_intercept(coef))
+
     def upcast(self) -> Problem:
         return self._replace(
             precision=self.precision.upcast(), data=self.data and self.data.upcast()

@@ -14,6 +14,7 @@ from xpfit._inputs.arrays import is_live, read_array, read_host
 from xpfit._objective.penalty import Grid, Penalty
 from xpfit._objective.problem import Problem
 from xpfit._objective.read import checked_strength
+from xpfit._solvers.exact import lasso
 from xpfit._solvers.pipeline import scale_problem
 from xpfit._stats.sample import Sample
 from xpfit._types import Array, HostArray, given
@@ -112,13 +113,8 @@ def _at_strength_one(sample: Sample, fixed: Penalty) -> Problem:
 
 def l1_max(sample: Sample, fixed: Penalty) -> HostArray:
     """The least l1 that moves no coefficient from zero, for each target that needs any; or else one."""
-    backend, problem = sample.backend, _at_strength_one(sample, fixed)
-    penalty, varies = problem.penalty._replace(l2=None), problem.stats.varies
-    coef, gradient = penalty.project(backend, 0 * problem.stats.xy), -problem.stats.xy
-    if backend.any(coef != 0):
-        gradient = problem._replace(penalty=penalty).gradient_at(coef)
-    gradient = gradient if varies is None else backend.xp.where(varies, gradient, 0.0)
-    each = backend.to_host(penalty.l1_max(backend, coef, gradient)).astype(float)
+    _, multiples = lasso.path_start(_at_strength_one(sample, fixed))
+    each = sample.backend.to_host(multiples).astype(float)
     return each[each > 0] if (each > 0).any() else np.ones(1)
 
 

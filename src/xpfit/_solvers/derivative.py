@@ -50,10 +50,9 @@ def _spoiled_unless(problem: Problem, params: Params, unique: Array) -> Params:
 
 def _is_inside_without_l1(problem: Problem, coef: Array) -> Array:
     """Nothing holds such a coefficient, even if it happens to be zero."""
-    l1, _, low, high, _ = problem.penalty
-    inside = problem.backend.xp.isfinite(coef) if l1 is None else l1 == 0
-    inside = inside if low is None else inside & (coef > low)
-    return inside if high is None else inside & (coef < high)
+    l1 = problem.penalty.l1
+    lacks_l1 = problem.backend.xp.isfinite(coef) if l1 is None else l1 == 0
+    return problem.penalty.within_bounds(coef, lacks_l1)
 
 
 def _are_firmly_held(problem: Problem, coef: Array, gradient: Array, held: Array) -> Array:

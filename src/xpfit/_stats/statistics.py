@@ -171,11 +171,12 @@ def _measure_in_place(
     if not backend.all(shift * shift <= near**2 * (squares - shift * shift)):
         return None
     stats = measure(data, coordinates._replace(shifts_afterwards=True), gram)
-    offsets = backend.max(backend.safe_divide((shift + stats.mean_x).mT ** 2, stats.var_x))
-    if not backend.all((shift + stats.mean_x).mT ** 2 <= 2 * near**2 * stats.var_x):
+    squared_means = (shift + stats.mean_x).mT ** 2
+    if not backend.all(squared_means <= 2 * near**2 * stats.var_x):
         return None
     if is_large:  # its sums have rounded in proportion to the uncentred squares
         eps = data.meta.precision.working_eps if stats.eps is None else stats.eps
+        offsets = backend.max(backend.safe_divide(squared_means, stats.var_x))
         stats = stats._replace(eps=eps * (1 + offsets))
     return stats._replace(coordinates=coordinates)
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import kernel
 from xpfit._backend.batches import update_where
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._features.polynomial import Polynomial
 from xpfit._linalg.factorization import Factorization
-from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_REFINEMENTS, Precision, qr_error
+from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_REFINEMENTS, qr_error
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem
 from xpfit._solvers.base import method_code, with_refinement
@@ -34,6 +34,7 @@ from xpfit._types import Array, HostArray, given
 from xpfit._windows import precise_sums, updates
 from xpfit._windows.precise_sums import Sums
 from xpfit._windows.spans import Span, Spans
+from xpfit._windows.updates import Shared
 
 #: The estimated error of a window is a cautious one, so it may be this many tolerances.
 _LENIENCY = 4
@@ -52,19 +53,6 @@ class WindowFits(NamedTuple):
     method: Array
 
 
-class _Shared(NamedTuple):
-    """What all windows have in common."""
-
-    precision: Precision
-    penalty: Penalty
-    intercept: bool
-    stored_eps: Array
-
-    @property
-    def backend(self) -> Backend:
-        return self.precision.backend
-
-
 class _Estimate(NamedTuple):
     coef: Array
     factorization: Factorization
@@ -79,7 +67,7 @@ class WindowSolver:
     ) -> None:
         """`data` is in the accumulation dtype. `nobs` is zero for a window that is not to be fitted."""
         self._sample, self._nobs, self.spans = sample, nobs, Spans(data, window)
-        self._shared = _Shared(data.precision, penalty, sample.intercept, stored_eps(data))
+        self._shared = Shared(data.precision, penalty, sample.intercept, stored_eps(data))
         has_one_ridge = penalty.l2 is None or data.weights is None  # else it varies with their sum
         self._tries_updates = has_one_ridge and updates.repays_updates(
             data.dims.n_features, data.dims.n_targets, window or 0
@@ -112,10 +100,8 @@ class WindowSolver:
 
     def _by_updates(self, span: Span, nobs: Array) -> WindowFits | None:
         """None unless all windows are accurate that way."""
-        backend, (precision, penalty, intercept, eps) = self._shared.backend, self._shared
-        found = updates.solve(
-            updates.Model(precision, intercept, penalty.l2, eps), span.rows, span.weights
-        )
+        backend, (precision, penalty, _, eps) = self._shared.backend, self._shared
+        found = updates.solve(self._shared, span.rows, span.weights)
         is_accurate = found.error <= (_LENIENCY * precision.tolerance) ** 2 * found.scale
         if penalty.l2 is not None:  # a window that has just begun has less of it
             is_accurate = is_accurate & (nobs == self.spans.length)
@@ -158,7 +144,7 @@ class WindowSolver:
 
 @kernel
 def _by_cholesky(
-    shared: _Shared, windows: Summary, distance: Array, nobs: Array, length: int
+    shared: Shared, windows: Summary, distance: Array, nobs: Array, length: int
 ) -> tuple[_Estimate, Array]:
     """The estimate of each window, and where its factorisation is not fit to refine with."""
     backend = shared.backend
@@ -180,7 +166,7 @@ def _by_cholesky(
     return _Estimate(coef, factorization, error, allowed, needed), (nobs > 0) & ~is_fit
 
 
-def _statistics(shared: _Shared, windows: Summary) -> Statistics:
+def _statistics(shared: Shared, windows: Summary) -> Statistics:
     backend, middle = shared.backend, windows.shift + windows.mean
     assert isinstance(windows.spread, Scatter)
     middle_x, middle_y = windows.sides(middle)
@@ -243,7 +229,7 @@ def _after_qr(problem: Problem, found: normal.Estimate, users_coef: Array) -> _E
 
 
 @kernel
-def _refined(shared: _Shared, windows: Summary, sums: Sums, estimate: _Estimate) -> Array:
+def _refined(shared: Shared, windows: Summary, sums: Sums, estimate: _Estimate) -> Array:
     backend, (root, _, _, contraction, _) = shared.backend, estimate.factorization
     # In this order, since the mean row itself would round by a share of its distance from zero.
     offset = (windows.shift - sums.shift) + windows.mean if shared.intercept else 0 * sums.shift
@@ -265,7 +251,7 @@ def _refined(shared: _Shared, windows: Summary, sums: Sums, estimate: _Estimate)
 
 
 @kernel
-def _through_means(shared: _Shared, windows: Summary, estimate: _Estimate) -> WindowFits:
+def _through_means(shared: Shared, windows: Summary, estimate: _Estimate) -> WindowFits:
     middle, coef, rank = windows.shift + windows.mean, estimate.coef, estimate.factorization.rank
     (origin, middle_y), (rest_x, rest_y) = map(
         windows.sides, (middle, (windows.shift - middle) + windows.mean)

@@ -19,6 +19,7 @@ from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._data.coordinates import Params
 from xpfit._linalg.factorization import Factorization, Rounding, cholesky
 from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision
+from xpfit._objective.penalty import Penalty
 from xpfit._stats.accuracy import refinement_floor
 from xpfit._types import Array
 
@@ -39,11 +40,12 @@ def repays_updates(n_features: int, n_targets: int, window: int) -> bool:
     return n_features >= _FEWEST_FEATURES and is_in_range and is_cheaper
 
 
-class Model(NamedTuple):
+class Shared(NamedTuple):
+    """What all windows have in common."""
+
     precision: Precision
+    penalty: Penalty
     intercept: bool
-    #: A column, if all windows have the same sum of weights.
-    l2: Array | None
     #: The relative rounding of each stored feature, as a row.
     stored_eps: Array
 
@@ -78,11 +80,14 @@ class _Runs(NamedTuple):
 
 
 @kernel
-def solve(model: Model, rows: Array, weights: Array) -> Updated:
-    """For the blocks of a span, of which the first only lends its rows."""
-    backend, xp, (n_blocks, window, _) = model.backend, model.backend.xp, rows.shape
-    runs, ridge = _runs(model, rows, weights), _ridge(model, window)
-    core, diagonal = _factorize_core(model, runs, ridge)
+def solve(shared: Shared, rows: Array, weights: Array) -> Updated:
+    """For the blocks of a span, of which the first only lends its rows.
+
+    With l2, all windows must have the same sum of weights.
+    """
+    backend, xp, (n_blocks, window, _) = shared.backend, shared.backend.xp, rows.shape
+    runs, ridge = _runs(shared, rows, weights), _ridge(shared, window)
+    core, diagonal = _factorize_core(shared, runs, ridge)
     inverse = _inverse_of_windows(backend, runs, core.root)
     is_inside = _band(backend, window)
 
@@ -91,7 +96,7 @@ def solve(model: Model, rows: Array, weights: Array) -> Updated:
     step = inverse.times(backend, runs.x.mT @ (runs.weights * residuals) + ridge * theta)
     theta = theta - step
 
-    n_features, inside = model.n_features, backend.upcast(is_inside)
+    n_features, inside = shared.n_features, backend.upcast(is_inside)
     size, variance = diagonal.mT @ (theta * theta), runs.weights.mT @ (residuals * residuals)
     effective_rows = (runs.weights.mT @ inside) ** 2 / ((runs.weights**2).mT @ inside)
     contraction, condition = core.error * inverse.growth, core.condition * inverse.growth
@@ -99,10 +104,10 @@ def solve(model: Model, rows: Array, weights: Array) -> Updated:
         backend.accum_eps, size, variance, condition, effective_rows, n_features
     )
     error = contraction**2 * (diagonal.mT @ (step * step)) + floor
-    is_sound = (contraction < MAX_CONTRACTION) & _is_in_range(model, diagonal, size + variance)
+    is_sound = (contraction < MAX_CONTRACTION) & _is_in_range(shared, diagonal, size + variance)
 
     coef = theta[..., :n_features, :]
-    centred = runs.origin_y + (theta[..., n_features:, :] if model.intercept else 0 * size)
+    centred = runs.origin_y + (theta[..., n_features:, :] if shared.intercept else 0 * size)
     origin = xp.broadcast_to(runs.origin_x.mT, (coef.shape[0], 1, *coef.shape[2:]))
     narrowest = xp.min(diagonal[..., :n_features, :], axis=-2, keepdims=True)
     scale = backend.sum(coef * coef) * narrowest + variance / window
@@ -122,9 +127,9 @@ def _band(backend: Backend, length: int) -> Array:
     return (places >= 0) & (places < length)
 
 
-def _runs(model: Model, rows: Array, weights: Array) -> _Runs:
-    backend, xp, (n_blocks, window, _) = model.backend, model.backend.xp, rows.shape
-    n_runs, n_features = -(-(n_blocks - 1) * window // (_ADDED + 1)), model.n_features
+def _runs(shared: Shared, rows: Array, weights: Array) -> _Runs:
+    backend, xp, (n_blocks, window, _) = shared.backend, shared.backend.xp, rows.shape
+    n_runs, n_features = -(-(n_blocks - 1) * window // (_ADDED + 1)), shared.n_features
     index = (_ADDED + 1) * backend.arange(n_runs)[:, None] + backend.arange(window + _ADDED) + 1
     # The last run may go past the span. Those windows are cut off afterwards.
     index = xp.reshape(xp.clip(index, max=n_blocks * window - 1), (-1,))
@@ -135,10 +140,10 @@ def _runs(model: Model, rows: Array, weights: Array) -> _Runs:
 
     rows, weights = of_runs(rows), of_runs(weights)
     weights = backend.safe_divide(weights, backend.sum(_core(weights)))
-    origin = _core(weights).mT @ _core(rows) * float(model.intercept)
+    origin = _core(weights).mT @ _core(rows) * float(shared.intercept)
     origin_x, origin_y = origin[..., :n_features], origin[..., n_features:]
     x, y = rows[..., :n_features] - origin_x, rows[..., n_features:] - origin_y
-    x = xp.concat([x, xp.ones_like(weights)], axis=-1) if model.intercept else x
+    x = xp.concat([x, xp.ones_like(weights)], axis=-1) if shared.intercept else x
     y, origin_y = [xp.permute_dims(one, (0, 3, 2, 1)) for one in (y, origin_y)]
     return _Runs(x, y, weights, origin_x, origin_y)
 
@@ -147,25 +152,23 @@ def _core(rows: Array) -> Array:
     return rows[..., _ADDED:-_ADDED, :]
 
 
-def _ridge(model: Model, window: int) -> Array:
+def _ridge(shared: Shared, window: int) -> Array:
     """On the scale of the core's weights, and with none for the intercept."""
-    backend = model.backend
-    l2 = 0 * model.stored_eps.mT if model.l2 is None else model.l2 * (window / (window - _ADDED))
-    return backend.concat([l2, backend.full((1, 1), 0)], -2) if model.intercept else l2
+    backend, l2 = shared.backend, shared.penalty.l2
+    l2 = 0 * shared.stored_eps.mT if l2 is None else l2 * (window / (window - _ADDED))
+    return backend.concat([l2, backend.full((1, 1), 0)], -2) if shared.intercept else l2
 
 
-def _factorize_core(model: Model, runs: _Runs, ridge: Array) -> tuple[Factorization, Array]:
+def _factorize_core(shared: Shared, runs: _Runs, ridge: Array) -> tuple[Factorization, Array]:
     """And the diagonal of its Hessian."""
-    backend, n_features = model.backend, model.n_features
+    backend, n_features = shared.backend, shared.n_features
     rows = backend.xp.sqrt(_core(runs.weights)) * _core(runs.x)
     gram = rows.mT @ rows
     squares = backend.diagonal(gram)
-    noise = (squares[..., :n_features, :] + runs.origin_x.mT**2) * model.stored_eps.mT**2
+    noise = (squares[..., :n_features, :] + runs.origin_x.mT**2) * shared.stored_eps.mT**2
     noise = backend.concat([noise, 0 * squares[..., n_features:, :]], -2)
-    hessian, diagonal = (
-        gram if model.l2 is None else backend.add_diagonal(gram, ridge),
-        squares + ridge,
-    )
+    hessian = gram if shared.penalty.l2 is None else backend.add_diagonal(gram, ridge)
+    diagonal = squares + ridge
     return cholesky(backend, hessian, Rounding(backend.accum_eps, diagonal.mT, noise)), diagonal
 
 
@@ -209,8 +212,8 @@ def _inverse_of_windows(backend: Backend, runs: _Runs, root: Array) -> _Inverse:
     )
 
 
-def _is_in_range(model: Model, diagonal: Array, size: Array) -> Array:
+def _is_in_range(shared: Shared, diagonal: Array, size: Array) -> Array:
     """False where squares may have left the type's range."""
-    low, high = model.precision.safe_variances
-    is_safe = model.backend.all_per_problem((diagonal > low) & (diagonal < high))
+    low, high = shared.precision.safe_variances
+    is_safe = shared.backend.all_per_problem((diagonal > low) & (diagonal < high))
     return is_safe & (size > low) & (size < high)

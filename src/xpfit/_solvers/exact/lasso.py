@@ -26,7 +26,6 @@ from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import working_set
 from xpfit._solvers.exact.lasso_refinement import Shortcut, refine
 from xpfit._solvers.exact.working_set import Point, gradient_noise, point_at
-from xpfit._stats.statistics import measure
 from xpfit._types import Array, given
 
 #: Far more than any problem has needed. It only ends a search that rounding keeps going.
@@ -93,13 +92,25 @@ def _descend(problem: Problem, state: Search) -> Search:
 @kernel
 def first_point(problem: Problem) -> Point:
     backend, xp, determined = problem.backend, problem.backend.xp, problem.determined
-    coef = backend.full((*problem.batch, problem.dims.n_features, 1), 0)
+    coef = backend.full((*problem.batch, *problem.stats.xy.shape[-2:]), 0)
     if problem.start is None and not problem.penalty.is_bounded:
         noise = gradient_noise(problem, coef, problem.precision.working_eps)
         return Point(coef, xp.broadcast_to(-problem.stats.xy, coef.shape), noise)
     coef = coef if problem.start is None else coef + problem.start.coef
     coef = coef if determined is None else xp.where(determined, coef, 0.0)
     return point_at(problem, problem.penalty.project(backend, coef))
+
+
+@kernel
+def path_start(problem: Problem) -> tuple[Point, Array]:
+    """Zero, or the nearest point within the bounds, with the gradient of the cost without its penalty.
+
+    Also the least multiple of l1 that holds it there, for each target.
+    """
+    backend, penalty = problem.backend, problem.penalty
+    point = first_point(problem._replace(penalty=penalty._replace(l1=None, l2=None)))
+    pull = backend.xp.where(point.noise < math.inf, point.gradient, 0.0)
+    return point, penalty.l1_max(backend, point.coef, pull)
 
 
 @kernel
@@ -220,14 +231,10 @@ def _verdict(problem: Problem, state: Search) -> tuple[Array, Array]:
 
 def _search_again(problem: Problem, found: _Found, backend: Backend) -> _Found:
     """In float64, from where the problems that have not converged stand."""
-    precision = problem.precision._replace(backend=backend, working=backend.accum_dtype)
-    coordinates, penalty, coef = map_arrays(
-        backend.upcast, (problem.coordinates, problem.penalty, found.coef)
-    )
-    data = given(problem.data).with_precision(precision)
-    stats = measure(data, coordinates, problem.has_gram)._replace(varies=problem.stats.varies)
-    wider = Problem(precision, stats, penalty, data)
-    wider = wider._replace(start=wider.with_best_intercept(coef))
+    precision = problem.precision._replace(backend=backend)
+    stats, penalty, coef = map_arrays(backend.upcast, (problem.stats, problem.penalty, found.coef))
+    wider = Problem(precision, stats, penalty, given(problem.data).with_precision(precision))
+    wider = wider.remeasured().starting_at(coef)
 
     def again(wider: Problem) -> _Found:
         coef, rounds, converged, method = _refined(wider, _descend(wider, _begin(wider)))

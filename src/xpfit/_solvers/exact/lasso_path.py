@@ -89,7 +89,7 @@ def _by_search(
     problem: Problem, grid: Grid, trail: Trail, methods: Methods
 ) -> tuple[Solution, Trail]:
     """Of a grid of one point."""
-    alone = problem._replace(penalty=grid.at(0), start=problem.with_best_intercept(trail.coef))
+    alone = problem._replace(penalty=grid.at(0)).starting_at(trail.coef)
     solution, point = methods.point(alone)
     solution = broadcast_batch(problem.backend, solution, problem.batch)
     solution, point = map_arrays(lambda array: array[None, ...], (solution, point))

@@ -30,7 +30,6 @@ from xpfit._linalg.factorization import (
     probes,
     triangular,
 )
-from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import factorize
@@ -100,10 +99,8 @@ def estimate(problem: Problem, keep: Array | None, invert: bool = True) -> Estim
 def _improve(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
     found, is_fit = _with_measured_error(problem, found)
     found = found._replace(iterate=_refine_if_easy(problem, keep, found))
-    unfit, invert = (
-        found.iterate.needs_refinement & ~is_fit,
-        isinstance(found.factorization, Factorization),
-    )
+    unfit = found.iterate.needs_refinement & ~is_fit
+    invert = isinstance(found.factorization, Factorization)
     if problem.can_remeasure:
         found = update_where(problem.backend, unfit, _in_widest, (problem, keep, invert), found)
     else:
@@ -183,15 +180,17 @@ def _each_is_accurate(problem: Problem, params: Params, intercept: Array, error:
 # Stage 2
 
 
+def _can_refine_plainly(problem: Problem) -> bool:
+    return problem.backend.can_stop and not problem.has_cheap_passes and not problem.rounds_features
+
+
 def _with_measured_error(problem: Problem, found: Estimate) -> tuple[Estimate, Array]:
     """And whether its factorisation is fit to refine with.
 
     A large Gram matrix costs many passes, so one that the estimate rejects is first put to the test.
     """
     backend, factorization = problem.backend, found.factorization
-    if problem.dims.n_features <= LARGE or problem.has_cheap_passes or problem.rounds_features:
-        return found, factorization.is_trusted
-    if not backend.can_stop:
+    if problem.dims.n_features <= LARGE or not _can_refine_plainly(problem):
         return found, factorization.is_trusted
     doubtful = ~factorization.is_trusted & (factorization.error < math.inf)
     error = backend.flow.cond(
@@ -216,7 +215,7 @@ def _measured_error(problem: Problem, factorization: Inverse) -> Array:
 
 def _refine_if_easy(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:
     backend = problem.backend
-    if problem.has_cheap_passes or problem.rounds_features or not backend.can_stop:
+    if not _can_refine_plainly(problem):
         return found.iterate
     easy = _is_easy(problem, keep, found)
     return update_where(backend, easy, _refine_plainly, (problem, keep, found), found.iterate)
@@ -233,8 +232,7 @@ def _allowed_after_floor(problem: Problem, keep: Array | None, found: Estimate) 
 def _is_easy(problem: Problem, keep: Array | None, found: Estimate) -> Array:
     """Whether steps in the working dtype can reach the tolerance."""
     is_reachable = problem.backend.all_per_problem(_allowed_after_floor(problem, keep, found) > 0)
-    is_fit = found.factorization.error < MAX_CONTRACTION
-    return found.iterate.needs_refinement & is_reachable & is_fit
+    return found.iterate.needs_refinement & is_reachable & found.factorization.is_trusted
 
 
 def _refine_plainly(problem: Problem, keep: Array | None, found: Estimate) -> Iterate:

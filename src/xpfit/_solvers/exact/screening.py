@@ -45,7 +45,7 @@ def solve(problem: Problem) -> tuple[Solution, Point]:
         eased = lasso.eased(problem, multiple)
         part, start, solution = _restricted(eased, chosen), chosen.take(backend, point), None
         if backend.all(multiple == 1):
-            solution, _ = lasso.solve_prepared(_starting(part.with_gram(), start.coef))
+            solution, _ = lasso.solve_prepared(part.with_gram().starting_at(start.coef))
         values = _step(part, start) if solution is None else solution.params.coef
         point, passed, n_tied = _point(eased, part, chosen, values)
         if solution is not None and backend.all(passed):
@@ -54,7 +54,7 @@ def solve(problem: Problem) -> tuple[Solution, Point]:
         if backend.any(n_tied > size):  # l1 is lost in rounding
             break
         size = 0 if solution is None else math.ceil(_GROWTH * size)
-    return lasso.solve_prepared(_starting(problem, point.coef))
+    return lasso.solve_prepared(problem.starting_at(point.coef))
 
 
 def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Trail] | None:
@@ -79,10 +79,6 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
         return None
     trail = trail.extended(coef, gradient, grid.l1[:kept])
     return lasso_path.first(_with_coef(solution, coef), kept), trail
-
-
-def _starting(problem: Problem, coef: Array) -> Problem:
-    return problem._replace(start=problem.with_best_intercept(coef))
 
 
 def _with_coef(solution: Solution, coef: Array) -> Solution:
@@ -114,8 +110,7 @@ def _next_round(problem: Problem, point: Point, multiple: Array) -> tuple[Array,
     backend, is_used = problem.backend, point.coef != 0
     multiple, wanted = lasso.next_round(problem, point, multiple, None)
     at_bounds = backend.count(is_used & ~problem.penalty.is_free(point.coef))
-    margin = working_set.kkt_margin(lasso.eased(problem, multiple), point) - point.noise
-    scores = backend.xp.where(is_used, math.inf, working_set.urge(problem, margin))
+    scores = working_set.scores(lasso.eased(problem, multiple), point, is_used)
     return multiple, wanted + at_bounds, backend.count(is_used), scores
 
 

@@ -64,11 +64,8 @@ class Trail(NamedTuple):
 
 def first_trail(problem: Problem) -> Trail:
     """At zero, or as near to it as the bounds allow, and at the least l1 that keeps it there."""
-    backend, penalty = problem.backend, problem.penalty
-    bare = problem._replace(penalty=penalty._replace(l1=None, l2=None))
-    coef, gradient, noise = lasso.first_point(bare)
-    pull = backend.xp.where(noise < math.inf, gradient, 0.0)
-    l1_max = float(backend.to_host(penalty.l1_max(backend, coef, pull)).max())
+    (coef, gradient, _), each = lasso.path_start(problem)
+    l1_max = float(problem.backend.to_host(each).max())
     return Trail(coef, gradient, l1_max, coef, gradient, math.nan)
 
 

@@ -119,9 +119,14 @@ def _choose(problem: Problem, point: Point, size: int) -> WorkingSet:
     """The free coefficients, and then those nearest to becoming so."""
     if size >= problem.dims.n_features:
         return WorkingSet(None)
+    is_free = problem.penalty.is_free(point.coef)
+    return WorkingSet(problem.backend.top_k(scores(problem, point, is_free), size))
+
+
+def scores(problem: Problem, point: Point, keeps: Array) -> Array:
+    """Infinite for the coefficients that a set `keeps`, and else how near each is to moving."""
     urges = urge(problem, kkt_margin(problem, point) - point.noise)
-    scores = problem.backend.xp.where(problem.penalty.is_free(point.coef), math.inf, urges)
-    return WorkingSet(problem.backend.top_k(scores, size))
+    return problem.backend.xp.where(keeps, math.inf, urges)
 
 
 def urge(problem: Problem, margin: Array) -> Array:
