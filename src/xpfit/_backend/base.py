@@ -214,11 +214,15 @@ class Backend:
         """As a column."""
         return self.xp.linalg.diagonal(matrix)[..., None]
 
-    def add_diagonal(self, matrix: Array, column: Operand) -> Array:
-        return matrix + self.eye(matrix.shape[-1], matrix.dtype) * column
+    def add_diagonal(self, matrix: Array, column: Operand, dtype: DType = None) -> Array:
+        total = matrix + self.eye(matrix.shape[-1], matrix.dtype) * column
+        return total if dtype is None else self.cast(total, dtype)
 
     def slice_rows(self, matrix: Array, start: Index, count: int) -> Array:
         return matrix[..., start : start + count, :]
+
+    def slice_columns(self, matrix: Array, start: Index, count: int) -> Array:
+        return matrix[..., start : start + count]
 
     def take_rows(self, matrix: Array, index: Array) -> Array:
         return self.xp.take(matrix, index, axis=-2)

@@ -110,6 +110,9 @@ class JaxBackend(Backend):
     def slice_rows(self, matrix: Any, start: Any, count: int) -> Any:
         return lax.dynamic_slice_in_dim(matrix, start, count, -2, allow_negative_indices=False)
 
+    def slice_columns(self, matrix: Any, start: Any, count: int) -> Any:
+        return lax.dynamic_slice_in_dim(matrix, start, count, -1, allow_negative_indices=False)
+
     def take_rows(self, matrix: Any, index: Any) -> Any:
         return jnp.take(matrix, index, axis=-2, mode="clip")
 

@@ -119,10 +119,10 @@ class NumpyBackend(Backend):
     def diagonal(self, matrix: Any) -> Any:
         return matrix.diagonal(0, -2, -1)[..., None]
 
-    def add_diagonal(self, matrix: Any, column: Any) -> Any:
+    def add_diagonal(self, matrix: Any, column: Any, dtype: DType = None) -> Any:
         if matrix.ndim > 2 or np.ndim(column) != 2:
-            return super().add_diagonal(matrix, column)
-        result = matrix.astype(np.result_type(matrix, column), order="C")
+            return super().add_diagonal(matrix, column, dtype)
+        result = matrix.astype(dtype or np.result_type(matrix, column), order="C")
         result.ravel()[:: len(matrix) + 1] += column[:, 0]
         return result
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -24,6 +25,9 @@ from xpfit._types import Array, Merge, Operand, Shape, T, given
 _FEWEST_ROWS, _FEWEST_BATCHED_ROWS = 8, 256
 #: Blocks for a Gram matrix may be this short, if that keeps them to a twelfth of the dataset.
 _FEWEST_GRAM_ROWS, _FEWEST_GRAM_BLOCKS = 1024, 12
+#: A block that is no copy may be longer, so that fewer d × d matrices are made and added up. Beyond
+#: this many rows, a float32 sum would round by more than its error estimate allows.
+_IN_PLACE_ROWS_PER_FEATURE, _LONGEST_GRAM_SUM = 8, 2**15
 
 
 class Weights(NamedTuple):
@@ -236,6 +240,10 @@ class Dataset(Source):
         itemsize = 4 if self.precision.is_float32 else 8
         size = backend.sizes.block_bytes // (itemsize * copies * self.dims.row_elements)
         size = max(size, fewest_block_rows(backend, self.dims, gram))
+        if gram and self.dims.n_features > NARROW:  # a short rest would cost a whole d × d matrix
+            in_place = min(_IN_PLACE_ROWS_PER_FEATURE * self.dims.n_features, _LONGEST_GRAM_SUM)
+            size = max(size, in_place) if self.is_read_in_place else size
+            return math.ceil(n_rows / math.ceil(n_rows / size))
         if size < PARTIAL_SUM_ROWS or n_rows < 4 * PARTIAL_SUM_ROWS:
             return size
         # Equal blocks of whole partial sums, and a short rest.

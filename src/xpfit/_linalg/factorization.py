@@ -16,13 +16,14 @@ large matrix therefore takes Frobenius's norm in its place, which a few solves e
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._backend import NARROW, Backend
-from xpfit._linalg.tolerances import MAX_CONTRACTION, cholesky_error, start_vector
-from xpfit._types import Array, Operand
+from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision, cholesky_error, start_vector
+from xpfit._types import Array, DType, Operand
 
 #: The condition of orthogonal columns. Each variance inflation factor adds what it has above one.
 ORTHOGONAL = 2
@@ -72,7 +73,7 @@ class Triangular(NamedTuple):
         return self.error < MAX_CONTRACTION
 
     def solve(self, backend: Backend, right: Array) -> Array:
-        return backend.linalg.cholesky_solve(self.lower, self.kept * right)
+        return _solve_twice(backend, self.lower, self.kept * right)
 
 
 class Rounding(NamedTuple):
@@ -100,14 +101,22 @@ def triangular(
     """`cholesky`, without the root."""
     size, lower = matrix.shape[-1], lower_factor(backend, matrix, keep)
     kept = backend.full((size, 1), 1) if keep is None else backend.upcast(keep)
+    vectors = kept * probe_vectors(backend, size)
     # The root times the probes, whose squares estimate those of its rows.
-    rows = backend.linalg.solve_lower(lower, kept * start_vector(backend, size, _PROBES), True)
-    inverse_diagonal = backend.sum(rows * rows, -1) / (_PROBES * _PROBE_VARIANCE)
-    condition = _probe(
-        backend, lambda right: backend.linalg.cholesky_solve(lower, right), rounding, keep
-    )
+    rows = backend.linalg.solve_lower(lower, backend.cast(vectors, lower.dtype), transposed=True)
+    inverse_diagonal = backend.sum(backend.upcast(rows) ** 2, -1) / (_PROBES * _PROBE_VARIANCE)
+    condition = _probe(backend, functools.partial(_solve_twice, backend, lower), vectors, rounding)
     verdict = assess(backend, backend.sum(kept), inverse_diagonal, rounding, condition)
     return Triangular(lower, kept, *verdict)
+
+
+def _solve_twice(backend: Backend, lower: Array, right: Array) -> Array:
+    return backend.upcast(backend.linalg.cholesky_solve(lower, backend.cast(right, lower.dtype)))
+
+
+def factor_dtype(precision: Precision, size: int) -> DType:
+    """A large Gram matrix is factored in the type of its products, whose rounding it has anyway."""
+    return precision.working if size > LARGE else precision.backend.accum_dtype
 
 
 def lower_factor(backend: Backend, matrix: Array, keep: Array | None) -> Array:
@@ -122,23 +131,24 @@ def restrict(backend: Backend, matrix: Array, keep: Array) -> Array:
 def from_lower(
     backend: Backend, lower: Array, rounding: Rounding, keep: Array | None = None
 ) -> Factorization:
-    root = backend.linalg.invert_lower(lower).mT
+    root = backend.upcast(backend.linalg.invert_lower(lower)).mT
     rank: Operand = float(root.shape[-1])
     if keep is not None:
         root, rank = root * backend.upcast(keep), backend.count(keep)
     condition = None
     if root.shape[-1] > LARGE:
-        condition = _probe(backend, lambda right: root @ (root.mT @ right), rounding, keep)
+        vectors = probe_vectors(backend, root.shape[-1])
+        vectors = vectors if keep is None else vectors * backend.upcast(keep)
+        condition = _probe(backend, lambda right: root @ (root.mT @ right), vectors, rounding)
     verdict = assess(backend, rank, backend.sum(root * root, -1), rounding, condition)
     return Factorization(root, *verdict)
 
 
 def _probe(
-    backend: Backend, solve: Callable[[Array], Array], rounding: Rounding, keep: Array | None
+    backend: Backend, solve: Callable[[Array], Array], vectors: Array, rounding: Rounding
 ) -> Array:
     lengths = backend.xp.sqrt(rounding.squares.mT)
-    lengths = lengths if keep is None else backend.xp.where(keep, lengths, 0.0)
-    return probed_condition(backend, solve(probes(backend, lengths)), lengths)
+    return probed_condition(backend, vectors, solve(lengths * vectors), lengths)
 
 
 def assess(
@@ -161,18 +171,17 @@ def assess(
     return backend.upcast(resolved) * rank, condition, error
 
 
-def probes(backend: Backend, lengths: Array) -> Array:
-    """Right sides for `probed_condition`, where `lengths` is the root of H's diagonal."""
-    return lengths * start_vector(backend, lengths.shape[-2], _PROBES)
+def probe_vectors(backend: Backend, size: int) -> Array:
+    return start_vector(backend, size, _PROBES)
 
 
-def probed_condition(backend: Backend, solved: Array, lengths: Array) -> Array:
-    """From H⁻¹ times the `probes`, for a factor that is never inverted. A length of zero is absent.
+def probed_condition(backend: Backend, vectors: Array, solved: Array, lengths: Array) -> Array:
+    """From `solved`, which is H⁻¹·(lengths·vectors). The lengths are the root of H's diagonal, or zero.
 
     With a unit diagonal, it estimates 2 + ‖H⁻¹ − I‖ in Frobenius's norm, which is what multiplies
     independent roundings of H's entries.
     """
-    xp, vectors = backend.xp, start_vector(backend, lengths.shape[-2], _PROBES)
+    xp = backend.xp
     change = xp.where(lengths > 0, lengths * solved - vectors, 0.0)
     squares = backend.sum(backend.sum(change * change), -1)
     return ORTHOGONAL + xp.sqrt(squares / (_PROBES * _PROBE_VARIANCE))

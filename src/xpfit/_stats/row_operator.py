@@ -8,16 +8,18 @@ Neither is ever formed, except by `centred_rows`. `FactorOperator` gives the sam
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import count_per_block
 from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset, in_memory
 from xpfit._data.source import Block, Source
 from xpfit._data.weights import effective_rows
 from xpfit._linalg.qr import QRFactor
-from xpfit._matrix import RowRange
+from xpfit._matrix import Dense, RowRange
+from xpfit._matrix.centred import Centred
 from xpfit._stats import precise
 from xpfit._stats.residuals import CentredRows, Probe, ResidualStats, copies_for
 from xpfit._stats.statistics import Statistics, centre_and_measure
@@ -169,11 +171,15 @@ class RowOperator(NamedTuple):
         """Z·diag(scale²)·Zᵀ, added up over blocks of columns."""
         backend, data = self.backend, in_memory(self.data)
         n_rows, n_features, *_ = data.dims
-        scale = backend.cast(scale, data.precision.working)
+        scale, coordinates = backend.cast(scale, data.precision.working), self.stats.coordinates
+        whole = data.materialised().X.to_dense(backend), coordinates.x_scale, coordinates.x_shift
 
         def of_columns(start: Index, count: int) -> Array:
-            index = None if count == n_features else (start + backend.arange(count))[None, :]
-            columns = in_memory(self._features(index)).block().x.mT
+            part, x_scale, x_shift = map_arrays(
+                lambda matrix: backend.slice_columns(matrix, start, count), whole
+            )
+            rows = replace(data, X=Centred(Dense(part), x_scale, x_shift), y=None)
+            columns = rows.block().x.mT
             return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
 
         size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))

@@ -22,6 +22,8 @@ from xpfit._types import Array, given
 
 #: In eps², the rounding of each residual, and of the sums of Zᵀ·α.
 _RESIDUAL_ROUNDING, _SUM_ROUNDING = 2**2, 4**2
+#: Passes need not centre columns whose means are within two deviations of zero.
+_SPARED_DIGITS = math.log10(2)
 
 
 class _Iterate(NamedTuple):
@@ -33,7 +35,7 @@ class _Iterate(NamedTuple):
 
 
 def solve(problem: Problem) -> Solution:
-    problem = problem.with_data(Dataset.materialised)
+    problem = problem.with_data(Dataset.materialised).for_many_passes(_SPARED_DIGITS)
     system = by_cholesky_of(problem, problem.determined)
     found = solve_with(problem, system)
     untrusted = problem.backend.xp.broadcast_to(
@@ -63,12 +65,12 @@ def _in_working_dtype(problem: Problem, system: DualSystem) -> tuple[_Iterate, A
     method = method_code(backend, "dual cholesky" if system.basis is None else "dual qr")
     first = _Iterate(coef, alpha, _error_of_step(problem, system, coef), method)
 
+    columns, filters = backend.sum(factorization.root**2).mT, factorization.filters
+    trace = backend.sum(columns if filters is None else columns * filters)
+
     def floor(iterate: _Iterate) -> Array:
         """The error that the rounding of a pass leaves."""
         terms = problem.stats.var_y + backend.sum(problem.stats.var_x * iterate.coef**2)
-        columns = backend.sum(factorization.root**2).mT
-        filters = factorization.filters
-        trace = backend.sum(columns if filters is None else columns * filters)
         residuals = _RESIDUAL_ROUNDING * terms * trace / problem.dims.n_rows
         sums = _SUM_ROUNDING * system.filler * backend.sum(iterate.alpha**2)
         return problem.precision.working_eps**2 * (residuals + sums)

@@ -13,7 +13,14 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import kernel
-from xpfit._linalg.factorization import ORTHOGONAL, Factorization, Rounding, cholesky, restrict
+from xpfit._linalg.factorization import (
+    ORTHOGONAL,
+    Factorization,
+    Rounding,
+    cholesky,
+    factor_dtype,
+    restrict,
+)
 from xpfit._linalg.rank import scaled_svd
 from xpfit._linalg.tolerances import qr_error
 from xpfit._objective.problem import Problem
@@ -83,9 +90,9 @@ def by_cholesky(problem: Problem, gram: Array, scale: Array, ridge: Array) -> Du
     gram = backend.add_diagonal(gram, ridge + xp.where(roots == 0, filler, 0.0))
     squares = backend.diagonal(gram)
     noise = backend.max(problem.stats.noise * scale * scale) + 0 * squares
-    factorization = cholesky(
-        backend, gram, Rounding(problem.precision.working_eps, squares.mT, noise)
-    )
+    dtype = factor_dtype(problem.precision, gram.shape[-1])
+    rounding = Rounding(problem.precision.working_eps, squares.mT, noise)
+    factorization = cholesky(backend, backend.cast(gram, dtype), rounding)
     rank = xp.where(ridge > 0, backend.count(scale > 0), most_rank(problem))
     return DualSystem(factorization._replace(rank=rank), scale, ridge, filler)
 

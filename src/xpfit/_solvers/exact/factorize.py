@@ -7,7 +7,13 @@ from their QR factor r, and takes the SVD of r stacked over √l2, which also de
 from __future__ import annotations
 
 from xpfit._data.source import Block, Source
-from xpfit._linalg.factorization import Factorization, cholesky
+from xpfit._linalg.factorization import (
+    Factorization,
+    Triangular,
+    cholesky,
+    factor_dtype,
+    triangular,
+)
 from xpfit._linalg.rank import ScaledSVD, pseudo_inverse, scaled_svd
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._objective.problem import Problem
@@ -16,6 +22,14 @@ from xpfit._types import Array, given
 
 def by_cholesky(problem: Problem, keep: Array | None) -> Factorization:
     return cholesky(problem.backend, problem.hessian, problem.rounding(), keep)
+
+
+def by_triangle(problem: Problem, keep: Array | None) -> Triangular:
+    """`by_cholesky`, for a large Hessian that is only solved with."""
+    backend, gram, l2 = problem.backend, given(problem.stats.gram), problem.penalty.l2
+    dtype = factor_dtype(problem.precision, problem.dims.n_features)
+    hessian = backend.cast(gram, dtype) if l2 is None else backend.add_diagonal(gram, l2, dtype)
+    return triangular(backend, hessian, problem.rounding(), keep)
 
 
 def by_qr(problem: Problem, keep: Array | None) -> tuple[Factorization, ScaledSVD]:

@@ -29,7 +29,9 @@ _FEW_FEATURES, _POINTS_OF_FEW = 128, 128
 #: Where each shape is compiled, windows are a multiple of this long.
 _COMPILED_POINTS = 16
 #: Fewer firm coefficients do not repay their elimination. Of those that seem firm, this share is.
-_FEWEST_FIRM, _FIRM_SHARE = 96, 0.8
+_FEWEST_FIRM, _FIRM_SHARE = 16, 0.8
+#: Where each shape is compiled, it takes this many to repay the program.
+_FEWEST_COMPILED_FIRM = 96
 #: A coefficient seems firm if it stays on its face for this many times the window's length.
 _FIRM_REACH = 2
 
@@ -160,7 +162,7 @@ def _factorized(problem: Problem, grid: Grid, trail: Trail) -> tuple[window.Syst
     if problem.dims.n_features > _FEW_FEATURES and not lacks_l2:
         by_firmness, counts = _by_firmness(last, chosen, trail, _FIRM_REACH * trail.reach(grid.l1))
         count = int(_FIRM_SHARE * backend.to_host(counts).min())
-        if count >= _FEWEST_FIRM:
+        if count >= (_FEWEST_COMPILED_FIRM if backend.sizes.compiles else _FEWEST_FIRM):
             chosen = by_firmness
             n_firm = 1 << (count.bit_length() - 1) if backend.sizes.compiles else count
     return window.factorize(last, chosen, n_firm, lacks_l2), grid

@@ -22,14 +22,7 @@ from typing import NamedTuple
 from xpfit._backend import kernel
 from xpfit._backend.batches import update_where
 from xpfit._data.coordinates import Params
-from xpfit._linalg.factorization import (
-    LARGE,
-    Factorization,
-    Triangular,
-    cholesky,
-    probes,
-    triangular,
-)
+from xpfit._linalg.factorization import LARGE, Factorization, Triangular, probe_vectors
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import factorize
@@ -135,8 +128,7 @@ def trusted_factorization(problem: Problem, keep: Array | None) -> Inverse:
 
 @kernel
 def _by_cholesky(problem: Problem, keep: Array | None, invert: bool = True) -> Estimate:
-    factor = cholesky if invert else triangular
-    factorization = factor(problem.backend, problem.hessian, problem.rounding(), keep)
+    factorization = (factorize.by_cholesky if invert else factorize.by_triangle)(problem, keep)
     coef = factorization.solve(problem.backend, problem.stats.xy)
     return judge_cholesky(problem, keep, factorization, coef)
 
@@ -204,7 +196,7 @@ def _with_measured_error(problem: Problem, found: Estimate) -> tuple[Estimate, A
 def _measured_error(problem: Problem, factorization: Inverse) -> Array:
     """What a step leaves of errors in the flattest directions. Of one in a null space it leaves all."""
     backend, lengths = problem.backend, problem.backend.xp.sqrt(problem.diagonal)
-    errors = factorization.solve(backend, probes(backend, lengths))
+    errors = factorization.solve(backend, lengths * probe_vectors(backend, lengths.shape[-2]))
     errors = errors / backend.xp.sqrt(problem.size(errors))
     probe = Probe(Params(errors, -problem.stats.mean_x @ errors), with_targets=False)
     left = errors - factorization.solve(

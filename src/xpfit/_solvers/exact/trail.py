@@ -23,7 +23,7 @@ _LONGEST_LEAP = 2
 #: As faces change, a gradient strays from its line by about this share of the fall in l1.
 _DRIFT = 0.12
 #: A set has room for this many coefficients to enter.
-_ROOM = 192
+_ROOM = 128
 #: With a Gram matrix a window costs no pass, so short windows on small sets are the quicker.
 _ROOM_WITH_GRAM = 32
 #: A large set has room to grow by this share, so that its factorisation serves several points.

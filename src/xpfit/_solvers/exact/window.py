@@ -14,7 +14,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
-from xpfit._linalg.factorization import probed_condition, probes
+from xpfit._linalg.factorization import probe_vectors, probed_condition
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set, working_set
@@ -98,7 +98,8 @@ def follow(problems: Problem, system: System, start: Point, before: Array, ratio
     along, gradient = system.eliminate(backend, _slope(backend, system, point, penalty))
     origin, noise, own = system.others((point.coef, point.noise, penalty))
     lengths = xp.sqrt(xp.abs(diagonal[0, ...] if own.l2 is not None else diagonal))
-    probes_along, own_probes = system.eliminate(backend, probes(backend, lengths))
+    vectors = probe_vectors(backend, system.size)
+    probes_along, own_probes = system.eliminate(backend, lengths * vectors)
 
     def advance(
         trail: tuple[Array, Array], gradient: Array, l1: Array, l2: Array, ratio: Array
@@ -117,7 +118,7 @@ def follow(problems: Problem, system: System, start: Point, before: Array, ratio
     )
     solved = backend.concat([system.firm_part(backend, probes_along, solved), solved], -2)
     active = backend.concat([system.firm(penalty.is_free(point.coef)), active], -2)
-    condition = probed_condition(backend, solved, xp.where(active, lengths, 0.0))
+    condition = probed_condition(backend, vectors, solved, xp.where(active, lengths, 0.0))
     return _step(problems, system, start.coef, along, others, condition)
 
 

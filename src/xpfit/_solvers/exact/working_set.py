@@ -10,7 +10,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend, map_arrays
-from xpfit._linalg.factorization import ORTHOGONAL, probed_condition, probes
+from xpfit._linalg.factorization import ORTHOGONAL, probe_vectors, probed_condition
 from xpfit._linalg.tolerances import cholesky_error, qr_error
 from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set
@@ -145,7 +145,10 @@ def step(problem: Problem, point: Point, size: int, caution: Operand, by_qr: boo
     coef, factor = active_set.minimise(backend, quadratic, penalty, rank_limit(problem, size))
 
     lengths = xp.where(factor.active, xp.sqrt(hessian.diagonal(backend)), 0.0)
-    condition = probed_condition(backend, factor.solve(backend, probes(backend, lengths)), lengths)
+    vectors = probe_vectors(backend, size)
+    condition = probed_condition(
+        backend, vectors, factor.solve(backend, lengths * vectors), lengths
+    )
     sound = backend.all_per_problem(xp.isfinite(coef))
     coef, condition = xp.where(sound, coef, start), xp.where(sound, condition, float(ORTHOGONAL))
     error = contraction(problem, condition, share, by_qr)
