@@ -10,7 +10,7 @@ from tests import oracles
 from tests.libraries import host
 from xpfit._backend import HOST
 from xpfit._data.source import Source
-from xpfit._linalg.factorization import probes
+from xpfit._linalg.factorization import probe_vectors
 
 
 def activations(rows=4000, columns=300):
@@ -95,7 +95,7 @@ def test_folds_of_many_targets(lib, shape):
 
 
 def test_the_probes_see_every_pair_of_columns():
-    vectors = probes(HOST, np.ones((1500, 1)))
+    vectors = probe_vectors(HOST, 1500)
     for sign in (1, -1):
         distances = scipy.spatial.distance.cdist(vectors, sign * vectors)
         np.fill_diagonal(distances, np.inf)

@@ -14,9 +14,10 @@ from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
 from xpfit._inputs.labels import read_labels
 from xpfit._solvers.lost_terms import check_summarised_terms, counts_in
-from xpfit._solvers.select import repays_summary, summary_is_smaller
+from xpfit._solvers.select import folds_keep_rows, repays_summary, summary_is_smaller
 from xpfit._stats.sample import Sample
-from xpfit._stats.summarise import summarise
+from xpfit._stats.statistics import is_faint
+from xpfit._stats.summarise import scatter_of, statistics_from_scatter, stored_eps, summarise
 from xpfit._stats.summary import Summary, merge_all
 from xpfit._types import HostArray, given
 
@@ -27,7 +28,10 @@ _FACTORINGS = 2
 
 
 class Folds:
-    """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all."""
+    """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all.
+
+    With many features they stay rows, and the summaries only save their first pass.
+    """
 
     def __init__(self, sample: Sample, folds: Any, groups: Any) -> None:
         # The folds' fits are only scored.
@@ -36,9 +40,16 @@ class Folds:
         self._sample = sample._replace(precision=precision, data=self._data)
         self._present = self._data.present_rows()
         self._tests, self._trains = _split(self._data, folds, groups, self._present)
+        #: Of the test sets, as QR factors or else as sums of products, if they tile the rows.
         self._parts: list[Summary] = []
+        self._sums: list[Summary] = []
         if self._trains is None and summary_is_smaller(*sample.dims[:2]):
-            self._parts = [summarise(self._data.part(test), sample.spec) for test in self._tests]
+            tests = [self._data.part(test) for test in self._tests]
+            if folds_keep_rows(sample.dims, len(tests)):
+                sums = [scatter_of(test, sample.spec) for test in tests]
+                self._sums = [part for part in sums if part] if all(sums) else []
+            if not self._sums:
+                self._parts = [summarise(test, sample.spec) for test in tests]
 
     def __len__(self) -> int:
         return len(self._tests)
@@ -62,6 +73,8 @@ class Folds:
 
     def whole(self) -> Sample:
         """All rows, with their statistics."""
+        if self._sums:
+            return _with_sums(self._whole, self._sums)
         if not self._parts:
             return self._whole.measured()
         # Their summary is as good as a Gram matrix, but not as a QR factor.
@@ -79,11 +92,13 @@ class Folds:
                     sample.summarised_as(part),
                 )
             return
+        sums = self._others(self._sums, [])
         for number, test in enumerate(self._tests):
-            train = _with_summary_if_repaid(
-                sample._replace(data=self._data.part(self._train(number)))
-            )
-            train = train if train.summary is None else train.summarised_as(train.summary)
+            train = sample._replace(data=self._data.part(self._train(number)))
+            if self._sums:
+                train = _with_sums(train, next(sums))
+            elif repays_summary(train.dims):
+                train = train.summarised_as(summarise(train.dataset, sample.spec))
             yield train, sample._replace(data=self._data.part(test))
 
     def _train(self, number: int) -> HostArray:
@@ -103,11 +118,14 @@ class Folds:
             yield from self._others(own, [merge_all(self._data.backend, outside + other, "score")])
 
 
-def _with_summary_if_repaid(sample: Sample) -> Sample:
-    """For many fits of the same rows."""
-    if sample.summary is not None or not repays_summary(sample.dims):
-        return sample
-    return sample.with_summary(summarise(sample.dataset, sample.spec))
+def _with_sums(sample: Sample, parts: list[Summary]) -> Sample:
+    """With the statistics of its rows, which these parts hold between them."""
+    backend, data = sample.backend, sample.dataset.upcast()
+    total = merge_all(backend, parts)
+    stats = statistics_from_scatter(backend, total, sample.intercept, stored_eps(data))
+    if backend.any(is_faint(stats.var_x, stats.noise)):  # only the rows can tell what varies
+        return sample.measured()
+    return sample._replace(precision=data.precision, data=data, stats=stats)
 
 
 def _split(

@@ -34,21 +34,20 @@ def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Out
     problem, users_pattern = scale_problem(sample, sample.statistics(gram), grid.pattern)
     check_terms(problem, sample.spec)
     problem, ridge = lasso.prepared(problem), select(sample, Penalty()).solver
+    assert isinstance(solver, ActiveSet)
+
+    def along_path(problem: Problem) -> Solution:
+        return _along_path(problem, grid, solver, ridge, progress)
+
     if sample.dims.n_targets == 1:
-        solution = _along_path(problem, grid, ridge, progress)
+        solution = along_path(problem)
     else:
         each, count = targets.apart(problem), sample.dims.n_targets
         at_once = count_per_block(backend, solver.matrix_size(each))  # each has its own Hessian
-        groups = np.array_split(np.arange(count), math.ceil(count / at_once))
-        parts = [
-            _along_path(
-                take_problems(backend, each, (count,), backend.from_host(group)),
-                grid,
-                ridge,
-                progress,
-            )
-            for group in groups
-        ]
+        groups = map(
+            backend.from_host, np.array_split(np.arange(count), math.ceil(count / at_once))
+        )
+        parts = [along_path(take_problems(backend, each, (count,), group)) for group in groups]
         joined = map_arrays(lambda *arrays: backend.xp.concat(arrays, axis=1), *parts)
         solution = targets.together(backend, joined)
     scaled, users = [
@@ -58,7 +57,9 @@ def solve_path(sample: Sample, grid: Grid, progress: bool | None = False) -> Out
     return in_users_units(problem._replace(penalty=scaled), solution, users)
 
 
-def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | None) -> Solution:
+def _along_path(
+    problem: Problem, grid: Grid, solver: ActiveSet, ridge: Solver, progress: bool | None
+) -> Solution:
     """`problem` has the grid's pattern as its penalty. `ridge` solves the points without l1."""
     backend = problem.backend
     grid = grid._replace(pattern=problem.penalty)
@@ -66,7 +67,7 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
     repeats_l2 = len(set(grid.l2)) < len(grid.l2)  # then each value of l2 has a path of its own
     order = np.lexsort((-grid.l1, -grid.l2)) if repeats_l2 else np.argsort(-grid.l1)
     points = [order[~is_smooth[order]]]
-    parts = [_warm_started(problem, grid.take(points[0]), progress)]
+    parts = [_warm_started(problem, grid.take(points[0]), solver, progress)]
     if is_smooth.any():
         points.append(np.flatnonzero(is_smooth))
         penalty = grid.take(points[1]).stacked(backend, len(problem.batch))
@@ -78,13 +79,13 @@ def _along_path(problem: Problem, grid: Grid, ridge: Solver, progress: bool | No
     return in_order(backend, parts, points)
 
 
-def _warm_started(problem: Problem, grid: Grid, progress: bool | None) -> Solution:
+def _warm_started(
+    problem: Problem, grid: Grid, solver: ActiveSet, progress: bool | None
+) -> Solution:
     backend, parts = problem.backend, []
     bar = iter(track(grid.l1, len(grid.l1), "penalty", backend, progress))
     next(bar)  # it counts an item as done when the next is asked for
-    for part in lasso_path.solutions(
-        problem, grid, first_trail(problem), ActiveSet.methods(problem)
-    ):
+    for part in lasso_path.solutions(problem, grid, first_trail(problem), solver.methods):
         parts.append(part)
         for _ in range(part.intercept.shape[0]):
             next(bar, None)

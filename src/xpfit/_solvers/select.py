@@ -6,8 +6,9 @@ much care is taken, and a dataset that `is_small` gets more than is promised, si
     penalty        shape          solver            reads
     none or l2     tall           NormalEquations   the Gram matrix
     none or l2     wide           DualEquations     products
-    l1, bounds     any            ActiveSet         the Gram matrix if it repays, or else products
-    any            any            BatchGD           the same
+    l1, bounds     tall           ActiveSet         the Gram matrix if it repays, or else products
+    l1, bounds     wide           Screening         products
+    any            any            BatchGD           the Gram matrix if it repays, or else products
     none or l2     any            SGD, MiniBatchGD  rows
 """
 
@@ -21,7 +22,7 @@ from xpfit._objective.penalty import Penalty
 from xpfit._solvers.base import Solver
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
-from xpfit._solvers.exact import ActiveSet, DualEquations, NormalEquations
+from xpfit._solvers.exact import ActiveSet, DualEquations, NormalEquations, Screening
 from xpfit._stats.sample import Sample
 
 SolverName = Literal["normal", "batch", "sgd", "minibatch"]
@@ -33,7 +34,7 @@ SOLVERS: dict[str, Solver] = {
     "sgd": SGD(),
     "minibatch": MiniBatchGD(),
 }
-_DUAL, _ACTIVE_SET = DualEquations(), ActiveSet()
+_DUAL, _ACTIVE_SET, _SCREENING = DualEquations(), ActiveSet(), Screening()
 
 #: Conjugate gradients seldom need more steps than this on z-scored columns.
 _TYPICAL_STEPS = 40
@@ -41,6 +42,8 @@ _TYPICAL_STEPS = 40
 _GRAM_PASSES, _FEATURES_PER_PASS = 3, 30
 #: A descent builds one up to this size, or beyond it if it stays a small share of X.
 _LIGHT_GRAM, _LIGHT_SHARE = 512, 1 / 80
+#: The merges of five folds' QR factors cost as much as the passes over so many rows per feature.
+_ROWS_PER_MERGE = 40
 
 
 class Route(NamedTuple):
@@ -57,10 +60,13 @@ def select(
     """`is_path` says that many penalties will be solved in turn."""
     dims = sample.dims
     if solver is SOLVERS["normal"]:
+        if not penalty.is_smooth and dims.is_wide:
+            # Screening chooses columns by their values, which a trace cannot.
+            return Route(_ACTIVE_SET if sample.backend.traced else _SCREENING, False, False)
         if not penalty.is_smooth:
             is_at_hand = sample.summary is not None or sample.stats is not None
             is_repaid = is_path or is_at_hand or _lasso_repays_gram(dims, penalty)
-            return Route(_ACTIVE_SET, is_repaid and not dims.is_wide, not dims.is_wide)
+            return Route(_ACTIVE_SET, is_repaid, True)
         return Route(_DUAL, False, False) if dims.is_wide else Route(solver, True, True)
     if not penalty.is_smooth and not solver.takes_l1:
         raise ValueError(
@@ -95,6 +101,13 @@ def summary_is_smaller(n_rows: int, n_features: int) -> bool:
 def repays_summary(dims: Dims) -> bool:
     """For many fits of the same rows. A small dataset is read again more quickly than summarised."""
     return summary_is_smaller(dims.n_rows, dims.n_features) and not dims.is_small
+
+
+def folds_keep_rows(dims: Dims, n_folds: int) -> bool:
+    """Whether their QR factors would take longer to merge than their rows to read."""
+    n_rows, n_features, *_ = dims
+    sums_are_small = n_folds * n_features <= 2 * n_rows
+    return n_features > 2 * NARROW and n_rows <= _ROWS_PER_MERGE * n_features and sums_are_small
 
 
 def leverages_need_dual(sample: Sample) -> bool:

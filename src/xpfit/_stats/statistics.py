@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
 from xpfit._data.coordinates import Coordinates
+from xpfit._data.dataset import Dataset, in_memory
 from xpfit._data.faults import raise_on_bad_value
 from xpfit._data.source import Block, Source
 from xpfit._data.spec import ModelSpec
 from xpfit._linalg.factorization import LARGE
 from xpfit._linalg.qr import QRFactor
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, Precision
-from xpfit._types import Array, Operand, given
+from xpfit._types import Array, given
 
 #: The mean of this many rows is usually within a sixteenth of a deviation of that of all rows.
 _PILOT_ROWS = 256
@@ -128,19 +129,21 @@ def centre_and_measure(
     # The weights could all lie outside the pilot rows.
     guess = guess and data.meta.weights is None and not data.dims.is_small
     stats = None
-    if intercept:
+    if intercept and gram and _can_join(data):
+        stats = _measure_jointly(in_memory(data), coordinates)
+    elif intercept:
         count = min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())) if guess else 0
         pilot = backend.detach(data.subsample(count) if guess else data)
         coordinates = _about_means(pilot, coordinates)
         stats = _measure_in_place(data, pilot, coordinates, gram) if guess else None
     stats = stats or measure(data, coordinates, gram)
-    low, high = data.meta.precision.safe_variances
-    floor_x = CLEAR_OF_ROUNDING**2 * stats.noise + low
-    floor_y: Operand = low
+    # What is left of each variance, beyond rounding and beyond a miss of the pilot rows.
+    clear_x, clear_y = stats.var_x - CLEAR_OF_ROUNDING**2 * stats.noise, stats.var_y
     if guess:
-        floor_x, floor_y = floor_x + stats.mean_x.mT**2, floor_y + stats.mean_y**2
-    usual_x = (stats.var_x > floor_x) & (stats.var_x < high)
-    return stats, backend.all_per_problem(usual_x & (stats.var_y > floor_y) & (stats.var_y < high))
+        clear_x, clear_y = clear_x - stats.mean_x.mT**2, clear_y - stats.mean_y**2
+    xp, (low, high) = backend.xp, data.meta.precision.safe_variances
+    is_usual = (xp.minimum(clear_x, clear_y) > low) & (xp.maximum(stats.var_x, stats.var_y) < high)
+    return stats, backend.all_per_problem(is_usual)
 
 
 def _about_means(data: Source, scales: Coordinates) -> Coordinates:
@@ -196,8 +199,9 @@ class _Sums(NamedTuple):
 @kernel
 def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
     """The statistics about shifts that are near the means."""
-    backend, precision, eps = data.backend, data.meta.precision, None
+    backend, precision = data.backend, data.meta.precision
     xx, xy, yy, mean_x, mean_y, peaks = _averages(data, coordinates, gram)
+    eps = None
     if peaks is not None:
         # Rounding averages out, except where one row dwarfs the many that are added after it.
         dominance = backend.max(backend.safe_divide(peaks, yy), -1)
@@ -208,10 +212,35 @@ def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
         xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
         mean_x = mean_x - coordinates.x_origin if coordinates.shifts_afterwards else mean_x
     var_x = backend.diagonal(xx) if gram else xx.mT
-    squares = var_x + (mean_x + coordinates.x_origin).mT ** 2
-    noise = squares * data.meta.X.input_eps(precision) ** 2
+    noise = _noise(data, var_x, mean_x + coordinates.x_origin)
     stats = Statistics(coordinates, mean_x, mean_y, var_x, yy, xy, noise, xx if gram else None)
     return stats if eps is None else stats._replace(eps=eps)
+
+
+def _noise(data: Source, variance: Array, mean: Array) -> Array:
+    return (variance + mean.mT**2) * data.meta.X.input_eps(data.meta.precision) ** 2
+
+
+def _can_join(data: Source) -> bool:
+    if not isinstance(data, Dataset) or not data.dims.is_small or data.precision.is_float32:
+        return False
+    return data.dims.n_targets == 1 and not data.dims.batch and not data.has_integer_targets
+
+
+def _measure_jointly(data: Dataset, scales: Coordinates) -> Statistics:
+    """Both passes on [x y] as one matrix, where their calls would take longer than their work."""
+    backend, products, count = data.backend, data.backend.products, data.n_samples
+    block = (data if scales.x_scale is None else data.in_coordinates(scales)).block()
+    joint = backend.xp.concat([block.x, block.y], axis=-1)
+    shift = backend.detach(products.column_sums(joint, block.weights) / count)
+    joint = joint - shift
+    mean = products.column_sums(joint, block.weights) / count
+    both = products.covariances(products.crossprod(joint, block.weighted(joint)), count, mean)
+    gram, xy, var_y = both[:-1, :-1], both[:-1, -1:], both[-1:, -1:]
+    coordinates = Coordinates(scales.x_scale, scales.y_scale, shift[:, :-1], shift[:, -1:])
+    var_x = backend.diagonal(gram)
+    noise = _noise(data, var_x, shift[:, :-1])
+    return Statistics(coordinates, mean[:, :-1], mean[:, -1:], var_x, var_y, xy, noise, gram)
 
 
 def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
@@ -290,11 +319,15 @@ def _is_off_centre(precision: Precision, stats: Statistics) -> Array:
 # Variances that are as small as rounding
 
 
+def is_faint(variance: Array, noise: Array) -> Array:
+    return (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
+
+
 def _with_rare_steps(data: Source, stats: Statistics) -> Statistics:
     """A variance below that of rounding may come from a few large steps, which only rows show."""
     backend = data.backend
     variance, noise = backend.detach((stats.var_x, stats.noise))
-    faint = (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
+    faint = is_faint(variance, noise)
     peak = backend.flow.cond(
         backend.any_per_problem(faint), lambda: _peaks(*backend.detach((data, stats))), 0 * variance
     )
@@ -303,8 +336,8 @@ def _with_rare_steps(data: Source, stats: Statistics) -> Statistics:
 
 def relevant_share(backend: Backend, variance: Array, noise: Array, peak: Array) -> Array:
     """The share of `noise` that matters: where few rows hold a column's variance, only theirs."""
-    xp, limit = backend.xp, CLEAR_OF_ROUNDING**2 * noise
-    rare = (variance > 0) & (variance < limit) & (peak * peak > limit)
+    xp = backend.xp
+    rare = is_faint(variance, noise) & (peak * peak > CLEAR_OF_ROUNDING**2 * noise)
     return xp.where(rare, variance / xp.where(rare, peak * peak, 1.0), 1.0)
 
 

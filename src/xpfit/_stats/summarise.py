@@ -6,6 +6,7 @@ from xpfit._backend import Backend, kernel
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._data.spec import ModelSpec
+from xpfit._linalg.compensated import compensated_sum
 from xpfit._linalg.qr import QRFactor, from_gram
 from xpfit._linalg.tolerances import Precision
 from xpfit._stats import accuracy
@@ -19,7 +20,7 @@ from xpfit._stats.statistics import (
     relevant_share,
     scales_for,
 )
-from xpfit._stats.summary import Summary
+from xpfit._stats.summary import Scatter, Summary
 from xpfit._types import Array, given
 
 #: Up to this condition, QR would be at most four times as accurate as Cholesky.
@@ -80,14 +81,33 @@ def _cholesky(data: Dataset, stats: Statistics) -> tuple[QRFactor, Params, Array
     return factor, Params(coef, stats.mean_y - stats.mean_x @ coef), accurate, cancelled
 
 
+def scatter_of(data: Dataset, spec: ModelSpec) -> Summary | None:
+    """With sums of products, which merge in d² steps. None if they would leave the type's range."""
+    stats = compute_statistics(data.upcast(), spec, intercept=True, gram=True)
+    return _as_scatter(data, stats) if stats.coordinates.x_scale is None else None
+
+
+@kernel
+def _as_scatter(data: Dataset, stats: Statistics) -> Summary:
+    weight, shift, mean = _weight_and_means(data, stats)
+    products = data.backend.xp.concat([given(stats.gram), stats.xy], axis=-1)
+    products *= weight
+    return Summary(weight, shift, mean, Scatter(products, weight * stats.var_y))
+
+
+def _weight_and_means(data: Dataset, stats: Statistics) -> tuple[Array, Array, Array]:
+    xp, coordinates = data.backend.xp, stats.coordinates
+    weight = data.backend.full((1, 1), 1) * data.n_samples
+    weight = weight if data.weights is None else weight * data.weights.mean
+    shift = xp.concat([given(coordinates.x_shift), given(coordinates.y_shift)], axis=-1)
+    return weight, shift, xp.concat([stats.mean_x, stats.mean_y], axis=-1)
+
+
 @kernel
 def _in_users_units(data: Dataset, stats: Statistics) -> Summary:
     backend, xp = data.backend, data.backend.xp
-    x_scale, y_scale, x_shift, y_shift, _ = stats[0]
-    weight = backend.full((1, 1), 1) * data.n_samples
-    weight = weight if data.weights is None else weight * data.weights.mean
-    shift = xp.concat([given(x_shift), given(y_shift)], axis=-1)
-    mean = xp.concat([stats.mean_x, stats.mean_y], axis=-1)
+    x_scale, y_scale, *_ = stats.coordinates
+    weight, shift, mean = _weight_and_means(data, stats)
     factor = given(stats.factor)
     peak = 0 * stats.mean_x if stats.peak is None else stats.peak.mT
     if x_scale is not None and y_scale is not None:
@@ -114,6 +134,27 @@ def statistics_from(
     stats = _statistics(precision, summary, scales, intercept, gram)
     all_vary = not backend.traced and backend.all(given(stats.varies))
     return stats._replace(varies=None) if all_vary else stats
+
+
+@kernel
+def statistics_from_scatter(
+    backend: Backend, summary: Summary, intercept: bool, stored_eps: Array
+) -> Statistics:
+    """About the means themselves, and without scales."""
+    assert isinstance(summary.spread, Scatter)
+    middle, rest = compensated_sum(summary.shift, summary.mean)
+    (middle_x, middle_y), (rest_x, rest_y) = summary.sides(middle), summary.sides(rest)
+    share = backend.safe_divide(1.0, summary.weight)
+    products, var_y = given(summary.spread.products) * share, summary.spread.squares * share
+    coordinates = Coordinates(x_shift=middle_x, y_shift=middle_y)
+    if not intercept:
+        products, var_y = products + middle_x.mT * middle, var_y + middle_y**2
+        coordinates, rest_x, rest_y = Coordinates(), 0 * rest_x, 0 * rest_y
+    gram, xy = summary.sides(products)
+    var_x = backend.diagonal(gram)
+    noise = (var_x + middle_x.mT**2) * stored_eps.mT**2
+    varies = None if not backend.traced and backend.all(var_x > noise) else var_x > noise
+    return Statistics(coordinates, rest_x, rest_y, var_x, var_y, xy, noise, gram, varies)
 
 
 @kernel

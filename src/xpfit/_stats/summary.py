@@ -103,11 +103,13 @@ def _added(like: Summary, first: Scatter, second: Scatter, between: Array) -> Sc
     squares = first.squares + second.squares + between_y * between_y
     if first.products is None:
         return Scatter(None, squares)
-    return Scatter(first.products + given(second.products) + between_x.mT * between, squares)
+    products = between_x.mT * between + first.products
+    products += given(second.products)
+    return Scatter(products, squares)
 
 
 def merge_all(backend: Backend, parts: Sequence[Summary], goal: Goal = "result") -> Summary:
-    """Of single problems with QR factors. One reduction serves them all."""
+    """Of single problems. If they have QR factors, one reduction serves them all."""
     tolerance = Precision(backend, backend.accum_dtype, backend.accum_dtype, goal).tolerance
     return parts[0] if len(parts) == 1 else _merge_all(backend, tuple(parts), tolerance)
 
@@ -115,9 +117,8 @@ def merge_all(backend: Backend, parts: Sequence[Summary], goal: Goal = "result")
 @kernel
 def _merge_all(backend: Backend, parts: tuple[Summary, ...], tolerance: float) -> Summary:
     total = _pairwise(backend, parts).recentred()
-    n_rows, n_features = total.factor.r.shape
-    if n_rows > n_features:
-        return total._replace(spread=total.factor.reduced_quickly(backend, tolerance))
+    if isinstance(factor := total.spread, QRFactor) and factor.r.shape[0] > factor.r.shape[1]:
+        return total._replace(spread=factor.reduced_quickly(backend, tolerance))
     return total
 
 

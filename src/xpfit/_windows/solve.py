@@ -14,7 +14,7 @@ import numpy as np
 
 from xpfit._backend import kernel
 from xpfit._backend.batches import update_where
-from xpfit._data.coordinates import Coordinates, Params
+from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset
 from xpfit._features.polynomial import Polynomial
 from xpfit._linalg.factorization import Factorization
@@ -27,10 +27,9 @@ from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units, scale_problem
 from xpfit._stats.distinct import count_in_windows
 from xpfit._stats.sample import Sample
-from xpfit._stats.statistics import Statistics
-from xpfit._stats.summarise import stored_eps
-from xpfit._stats.summary import Scatter, Summary
-from xpfit._types import Array, HostArray, given
+from xpfit._stats.summarise import statistics_from_scatter, stored_eps
+from xpfit._stats.summary import Summary
+from xpfit._types import Array, HostArray
 from xpfit._windows import precise_sums, updates
 from xpfit._windows.precise_sums import Sums
 from xpfit._windows.spans import Span, Spans
@@ -148,7 +147,8 @@ def _by_cholesky(
 ) -> tuple[_Estimate, Array]:
     """The estimate of each window, and where its factorisation is not fit to refine with."""
     backend = shared.backend
-    problem = Problem(shared.precision, _statistics(shared, windows), shared.penalty)
+    stats = statistics_from_scatter(backend, windows, shared.intercept, shared.stored_eps)
+    problem = Problem(shared.precision, stats, shared.penalty)
     factorization = factorize.by_cholesky(problem, problem.determined)
     coef = factorization.root @ (factorization.root.mT @ problem.stats.xy)
 
@@ -164,27 +164,6 @@ def _by_cholesky(
     is_fit = factorization.is_trusted & _is_resolved(problem, windows, error)
     needed = (nobs > 0) & is_fit & ~backend.all_per_problem(error <= allowed)
     return _Estimate(coef, factorization, error, allowed, needed), (nobs > 0) & ~is_fit
-
-
-def _statistics(shared: Shared, windows: Summary) -> Statistics:
-    backend, middle = shared.backend, windows.shift + windows.mean
-    assert isinstance(windows.spread, Scatter)
-    middle_x, middle_y = windows.sides(middle)
-    share = backend.safe_divide(1.0, windows.weight)
-    products = given(windows.spread.products) * share
-    var_y = windows.spread.squares * share
-    if not shared.intercept:
-        products, var_y = products + middle_x.mT * middle, var_y + middle_y**2
-    gram, xy = windows.sides(products)
-    var_x = backend.diagonal(gram)
-    noise = (var_x + middle_x.mT**2) * shared.stored_eps.mT**2
-    varies = None if not backend.traced and backend.all(var_x > noise) else var_x > noise
-    coordinates = (
-        Coordinates(x_shift=middle_x, y_shift=middle_y) if shared.intercept else Coordinates()
-    )
-    return Statistics(
-        coordinates, 0 * middle_x, 0 * middle_y, var_x, var_y, xy, noise, gram, varies
-    )
 
 
 def _error_of_running_sums(

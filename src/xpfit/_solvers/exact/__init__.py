@@ -38,21 +38,14 @@ class DualEquations(NormalEquations):
 
 
 class ActiveSet(Solver):
-    """The lasso, the elastic net and non-negative least squares."""
+    """The lasso, the elastic net and least squares within bounds."""
 
     needs = "products"
     takes_l1 = True
+    methods: ClassVar[lasso_path.Methods] = lasso_path.DIRECT
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        problem = lasso.prepared(problem)
-        return self.methods(problem).point(problem)[0]
-
-    @staticmethod
-    def methods(problem: Problem) -> lasso_path.Methods:
-        """Screening chooses columns by their values, which a trace cannot."""
-        if problem.dims.is_wide and not problem.backend.traced:
-            return lasso_path.Methods(screening.solve, screening.by_window)
-        return lasso_path.DIRECT
+        return self.methods.point(lasso.prepared(problem))[0]
 
     def matrix_size(self, problem: Problem) -> int:
         return working_set.matrix_size(problem)
@@ -60,3 +53,9 @@ class ActiveSet(Solver):
     @property
     def traceable_alternative(self) -> str:
         return "solver=BatchGD(learning_rate, epochs)"
+
+
+class Screening(ActiveSet):
+    """The same with more features than rows, on the few columns that can matter."""
+
+    methods = lasso_path.Methods(screening.solve, screening.by_window)

@@ -1,8 +1,8 @@
 """Least squares and ridge with more features than rows, by the system of `dual_system.py`.
 
 It is solved and refined against the rows, in the stages of `normal.py`: by Cholesky where that can
-be trusted and by QR where not, and last with compensated products if need be. Errors are squared,
-and are those of coef / scale.
+be trusted, in the working dtype or else in the widest float; by QR where not; and last with
+compensated products if need be. Errors are squared, and are those of coef / scale.
 """
 
 from __future__ import annotations
@@ -41,7 +41,12 @@ def solve(problem: Problem) -> Solution:
     untrusted = problem.backend.xp.broadcast_to(
         ~system.factorization.is_trusted, given(found.rank).shape
     )
-    return update_where(problem.backend, untrusted, _by_qr, (problem,), found)
+    again = _in_widest if problem.can_remeasure else _by_qr
+    return update_where(problem.backend, untrusted, again, (problem,), found)
+
+
+def _in_widest(problem: Problem) -> Solution:
+    return solve(problem.upcast())
 
 
 def _by_qr(problem: Problem) -> Solution:

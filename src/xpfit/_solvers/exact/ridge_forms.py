@@ -126,15 +126,19 @@ class DualForm(NamedTuple):
         """The pattern goes into the scale, so that D is the identity."""
         backend = problem.backend
         scale = 1 / problem.backend.xp.sqrt(pattern)
-        gram = dual_system.outer_gram(problem, scale)
+        tries = [problem, problem.upcast()] if problem.can_remeasure else [problem]
+        gram = functools.cache(lambda number: dual_system.outer_gram(tries[number], scale))
 
         def at(strength: float) -> tuple[DualForm, Array | None]:
             ridge = backend.full((1, 1), strength)
-            system = dual_system.by_cholesky(problem, gram, scale, ridge)
-            if not backend.all(system.factorization.error < max_error):
+            for number, tried in enumerate(tries):
+                system = dual_system.by_cholesky(tried, gram(number), scale, ridge)
+                if backend.all(system.factorization.error < max_error):
+                    break
+            else:
                 rows = dual_system.row_space(problem, scale, ridge)
                 system = dual_system.by_qr(problem, rows, scale, ridge)
-            return DualForm(problem, system), system.factorization.root
+            return DualForm(tried, system), system.factorization.root
 
         return at
 

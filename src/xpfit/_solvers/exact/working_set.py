@@ -81,8 +81,8 @@ def wanted_size(problem: Problem, coef: Array, n_violations: Array) -> Array:
     """How many features the next step should work on."""
     backend, xp = problem.backend, problem.backend.xp
     n_active = backend.count(problem.penalty.is_free(coef))
-    if problem.has_gram:  # a round is cheap, so the set stays small: the larger group and a little
-        return xp.maximum(n_active, n_violations) + xp.minimum(n_active, n_violations / 4) + _SPARE
+    if problem.has_gram:
+        return n_active + n_violations + _SPARE
     # A round costs a pass, so the set may grow by half.
     room = max(_LEAST_ROOM, min(problem.dims.n_rows // 2, _MOST_ROOM))
     most = n_active + backend.at_least(n_active / 2, room)
