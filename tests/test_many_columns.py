@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.spatial
+from sklearn.linear_model import Lasso, Ridge
 
 import xpfit
 from tests import oracles
@@ -64,6 +65,54 @@ def test_a_dependence_is_found_even_if_cholesky_succeeds(dtype, seed):
     fit = xpfit.fit(X.astype(dtype), y.astype(dtype))
     assert fit.rank == 139
     assert relative_error(fit.coef, by_svd(X, y)) < (1e-11 if dtype == "float64" else 1e-5)
+
+
+@pytest.mark.parametrize("condition", [1e3, 1e4])
+def test_a_wide_float32_table_needs_no_qr(condition):
+    X = oracles.conditioned(400, 150, condition, 0.01)[0].T.astype("f")
+    y, grid = np.random.default_rng(0).normal(size=150).astype("f"), np.geomspace(1e-9, 1, 8)
+    fit, path = xpfit.fit(X, y), xpfit.path(X, y, l2_grid=grid)
+    expected = [by_svd(X.astype(float), y.astype(float), l2) for l2 in (0, *grid)]
+    assert max(map(relative_error, [fit.coef, *path.coef], expected)) < 1e-5
+    assert all(one.method.startswith("dual cholesky") for one in (fit, *path))
+
+
+@pytest.mark.parametrize("pilot_is_correlated", [False, True])
+@pytest.mark.parametrize("rest_is_correlated", [False, True])
+def test_pilot_rows_choose_only_the_speed(pilot_is_correlated, rest_is_correlated):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2**18, 4))
+    is_pilot = np.arange(len(X)) % 2048 == 0
+    correlated = np.where(is_pilot, pilot_is_correlated, rest_is_correlated)
+    X[correlated, 1] = X[correlated, 0] + 1e-3 * X[correlated, 1]
+    X, y = X.astype("f"), (X.sum(axis=1) + rng.normal(size=len(X))).astype("f")
+    fit = xpfit.fit(X, y)
+    assert fit.coef.dtype == np.float32
+    assert relative_error(fit.coef, by_svd(X.astype(float), y.astype(float))) < 1e-5
+    assert ("refinement" in fit.method) == (rest_is_correlated and not pilot_is_correlated)
+
+
+@pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
+@pytest.mark.parametrize(("kind", "intercept"), [("l1", True), ("l2", False)])
+def test_folds_that_keep_their_rows(lib, kind, intercept):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(900, 260)) + 1, rng.uniform(0.5, 2, 900)
+    X[300:, 7] = 0.3  # constant in the first training set
+    X, y, weights = lib.stored(X, X[:, :9].sum(axis=1) + rng.normal(size=900), weights)
+    grid, model = np.geomspace(1, 0.02, 6), {"fit_intercept": intercept}
+    found = xpfit.cross_validate(
+        lib(X), lib(y), folds=3, sample_weight=lib(weights), **{f"{kind}_grid": grid}, **model
+    )
+
+    def peer(rows, strength):
+        alpha = strength if kind == "l1" else strength * weights[rows].sum()
+        estimator = Lasso(alpha, tol=1e-14, **model) if kind == "l1" else Ridge(alpha, **model)
+        return estimator.set_params(max_iter=10**5).fit(X[rows], y[rows], weights[rows])
+
+    misses = [peer(slice(300, None), one).predict(X[:300]) - y[:300] for one in grid]
+    errors = np.average(np.square(misses), axis=1, weights=weights[:300])
+    lib.assert_close(found.fold_errors[0, ...], errors, 1e-8, 1e-4)
+    lib.assert_close(found.best.coef, peer(slice(None), grid[found.best_index]).coef_, 1e-9, 1e-4)
 
 
 def test_columns_that_only_seem_to_lie_about_zero():

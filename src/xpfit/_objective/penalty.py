@@ -172,10 +172,10 @@ class Grid(NamedTuple):
 
     def stacked(self, backend: Backend, n_leading_axes: int) -> Penalty:
         """With the points along a first axis, before those of a batch of problems."""
-        xp, shape = backend.xp, (-1, *(1,) * n_leading_axes, 1, 1)
+        new_axes = (slice(None), *(None,) * (n_leading_axes + 2))
 
         def multiples(numbers: HostArray, strength: Array | None) -> Array:
-            values = xp.reshape(backend.upcast(read_array(backend, numbers, "the grid")), shape)
+            values = backend.upcast(read_array(backend, numbers[new_axes], "the grid"))
             return _times(backend, values, strength)
 
         l1 = None if _is_zero(self.l1) else multiples(self.l1, self.pattern.l1)
@@ -188,10 +188,12 @@ class Grid(NamedTuple):
 def _times(backend: Backend, multiples: Array, strength: Array | None) -> Array:
     """A view, if all features have one strength. Written out, it would be as large as the results."""
     pattern = given(strength)
-    first = pattern[..., :1, :]
-    if backend.traced or backend.may_differentiate(pattern) or backend.any(pattern != first):
+    can_view = (
+        backend.sizes.has_views and not backend.traced and not backend.may_differentiate(pattern)
+    )
+    if not can_view or backend.any(pattern != pattern[..., :1, :]):
         return multiples * pattern
-    row = multiples * first
+    row = multiples * pattern[..., :1, :]
     return backend.xp.broadcast_to(row, (*row.shape[:-2], pattern.shape[-2], row.shape[-1]))
 
 

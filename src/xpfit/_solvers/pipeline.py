@@ -13,6 +13,7 @@ from xpfit._solvers import targets
 from xpfit._solvers.base import Outcome, Solver
 from xpfit._solvers.derivative import follow_minimum
 from xpfit._solvers.lost_terms import check_terms
+from xpfit._solvers.pilot import widened_if_needed
 from xpfit._solvers.select import Route, select
 from xpfit._stats.sample import Sample
 from xpfit._stats.statistics import Statistics
@@ -39,6 +40,8 @@ def minimise(
     sample = sample if is_implicit else live
     if is_implicit:
         sample, penalty, start = backend.detach((sample, penalty, start))
+    elif not sample.precision.is_widest and gram and not solver.is_descent:
+        sample = widened_if_needed(sample, penalty)
 
     problem, users_penalty = scale_problem(sample, sample.statistics(gram), penalty, start)
     # A given recurrence is right as it is, whatever its terms.

@@ -20,7 +20,7 @@ from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import count_per_block, update_where
 from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
-from xpfit._linalg.tolerances import MAX_CONTRACTION, Precision
+from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import working_set
@@ -126,7 +126,7 @@ def _round(problem: Problem, state: Search, size: int) -> Search:
     backend, xp = problem.backend, problem.backend.xp
     step = working_set.step(eased(problem, state.multiple), state.point, size, state.caution)
     error = step.error**2 * problem.size(step.coef - state.point.coef)
-    accurate = error <= _goal(problem.precision) ** 2 * problem.size(step.coef)
+    accurate = error <= _goal(problem) ** 2 * problem.size(step.coef)
     point = point_at(problem, step.coef)
     n_violations = working_set.count_violations(problem, point)
     streak = xp.where(n_violations == 0, state.streak + 1, 0.0)
@@ -174,9 +174,13 @@ def next_round(
     return multiple, working_set.wanted_size(problem, point.coef, n_violations)
 
 
-def _goal(precision: Precision) -> float:
-    """9e-12 in float64 and 6e-6 in float32. The estimate is cautious, and refinement does the rest."""
-    return float(precision.eps ** (2 / 3) / 4)
+def _goal(problem: Problem) -> float:
+    """Rounds on a Gram matrix cost less than refinement, so they aim within the tolerance.
+
+    Others stop at 9e-12 in float64 and 6e-6 in float32, since the estimate is cautious.
+    """
+    precision = problem.precision
+    return precision.tolerance / 2 if problem.has_gram else float(precision.eps ** (2 / 3) / 4)
 
 
 # After the search
