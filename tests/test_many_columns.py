@@ -1,5 +1,7 @@
 """Ridge and least squares with enough columns that the condition is probed and the error measured."""
 
+import warnings
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -113,6 +115,37 @@ def test_folds_that_keep_their_rows(lib, kind, intercept):
     errors = np.average(np.square(misses), axis=1, weights=weights[:300])
     lib.assert_close(found.fold_errors[0, ...], errors, 1e-8, 1e-4)
     lib.assert_close(found.best.coef, peer(slice(None), grid[found.best_index]).coef_, 1e-9, 1e-4)
+
+
+@pytest.mark.parametrize(("shape", "seed"), [((5000, 130), 37), ((50_000, 5), 3)])
+def test_columns_of_two_values_round_alike(shape, seed):
+    rng = np.random.default_rng(seed)
+    flags = rng.random(shape) < 0.16
+    y = (flags @ rng.standard_normal(shape[1])).astype("f")
+    for size in rng.uniform(0.1, 2, 5):
+        X = (flags * size).astype("f")
+        assert relative_error(xpfit.fit(X, y).coef, by_svd(X.astype(float), y.astype(float))) < 1e-5
+
+
+@pytest.mark.parametrize("l2", [1e-12, 1e-30])
+@pytest.mark.parametrize("rows", [100, 5000])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_constant_column_under_a_faint_ridge(rows, l2, weighted):
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((rows, 50)).astype("f"), rng.standard_normal(rows).astype("f")
+    X[:, 5] = 3.3
+    fit = xpfit.fit(X, y, l2=l2, sample_weight=np.full(rows, 0.7) if weighted else None)
+    assert relative_error(fit.coef, by_svd(X.astype(float), y.astype(float))) < 1e-5
+
+
+@pytest.mark.parametrize("shape", [(1500, 260), (60, 100)])
+def test_float32_folds_are_scored_in_float64(shape):
+    X, y = oracles.table(*shape)
+    X, y, grid = X.astype("f"), (y + 1e5).astype("f"), [1e-2, 1e-3, 1e-4]
+    with warnings.catch_warnings(action="ignore"):
+        narrow = xpfit.cross_validate(X, y, l2_grid=grid)
+        wide = xpfit.cross_validate(X.astype(float), y.astype(float), l2_grid=grid)
+    np.testing.assert_allclose(narrow.fold_errors, wide.fold_errors, rtol=1e-4)
 
 
 def test_columns_that_only_seem_to_lie_about_zero():

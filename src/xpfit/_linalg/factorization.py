@@ -73,7 +73,7 @@ class Triangular(NamedTuple):
         return self.error < MAX_CONTRACTION
 
     def solve(self, backend: Backend, right: Array) -> Array:
-        return _solve_twice(backend, self.lower, self.kept * right)
+        return _solve_in_its_type(backend, self.lower, self.kept * right)
 
 
 class Rounding(NamedTuple):
@@ -105,17 +105,19 @@ def triangular(
     # The root times the probes, whose squares estimate those of its rows.
     rows = backend.linalg.solve_lower(lower, backend.cast(vectors, lower.dtype), transposed=True)
     inverse_diagonal = backend.sum(backend.upcast(rows) ** 2, -1) / (_PROBES * _PROBE_VARIANCE)
-    condition = _probe(backend, functools.partial(_solve_twice, backend, lower), vectors, rounding)
+    condition = _probe(
+        backend, functools.partial(_solve_in_its_type, backend, lower), vectors, rounding
+    )
     verdict = assess(backend, backend.sum(kept), inverse_diagonal, rounding, condition)
     return Triangular(lower, kept, *verdict)
 
 
-def _solve_twice(backend: Backend, lower: Array, right: Array) -> Array:
+def _solve_in_its_type(backend: Backend, lower: Array, right: Array) -> Array:
     return backend.upcast(backend.linalg.cholesky_solve(lower, backend.cast(right, lower.dtype)))
 
 
 def factor_dtype(precision: Precision, size: int) -> DType:
-    """A large Gram matrix is factored in the type of its products, whose rounding it has anyway."""
+    """The type of its products is enough for a large Gram matrix, which has their rounding anyway."""
     return precision.working if size > LARGE else precision.backend.accum_dtype
 
 

@@ -101,7 +101,7 @@ class Problem(NamedTuple):
     def determined(self) -> Array | None:
         """Which coefficients the data or the penalty says anything about, or None if all."""
         varies, l2 = self.stats.varies, self.penalty.l2
-        return varies if varies is None or l2 is None else varies | (l2 > 0)
+        return varies if varies is None or l2 is None else varies | (l2 > self.stats.noise)
 
     # The same problem, prepared for a method
 

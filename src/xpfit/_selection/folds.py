@@ -13,10 +13,13 @@ from xpfit._backend import backend_of, map_arrays
 from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
 from xpfit._inputs.labels import read_labels
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Problem
+from xpfit._solvers.exact import factorize
 from xpfit._solvers.lost_terms import check_summarised_terms, counts_in
 from xpfit._solvers.select import folds_keep_rows, repays_summary, summary_is_smaller
+from xpfit._stats.faint import is_faint
 from xpfit._stats.sample import Sample
-from xpfit._stats.statistics import is_faint
 from xpfit._stats.summarise import scatter_of, statistics_from_scatter, stored_eps, summarise
 from xpfit._stats.summary import Summary, merge_all
 from xpfit._types import HostArray, given
@@ -40,16 +43,30 @@ class Folds:
         self._sample = sample._replace(precision=precision, data=self._data)
         self._present = self._data.present_rows()
         self._tests, self._trains = _split(self._data, folds, groups, self._present)
-        #: Of the test sets, as QR factors or else as sums of products, if they tile the rows.
-        self._parts: list[Summary] = []
+        #: The summaries of the test sets, if those tile the rows. At most one kind is kept.
+        self._factors: list[Summary] = []
         self._sums: list[Summary] = []
         if self._trains is None and summary_is_smaller(*sample.dims[:2]):
             tests = [self._data.part(test) for test in self._tests]
             if folds_keep_rows(sample.dims, len(tests)):
-                sums = [scatter_of(test, sample.spec) for test in tests]
-                self._sums = [part for part in sums if part] if all(sums) else []
+                self._sum_up(tests)
             if not self._sums:
-                self._parts = [summarise(test, sample.spec) for test in tests]
+                self._factors = [summarise(test, sample.spec) for test in tests]
+
+    def _sum_up(self, tests: list[Dataset]) -> None:
+        """Unless the sums are too coarse, since each fold would then need a QR of its own rows."""
+        sums = []
+        for test in tests:
+            if (part := scatter_of(test, self._sample.spec)) is None:
+                return
+            sums.append(part)
+        whole = _with_sums(self._whole, sums)
+        if whole.stats is None:
+            return
+        problem = Problem(self._sample.precision.upcast(), whole.stats, Penalty(), whole.data)
+        error = factorize.by_triangle(problem, problem.determined).error
+        if problem.backend.all(error < problem.precision.tolerance):
+            self._sums, self._whole = sums, whole
 
     def __len__(self) -> int:
         return len(self._tests)
@@ -64,7 +81,7 @@ class Folds:
     def stacked(self) -> Iterator[tuple[Sample, Sample]]:
         """The same with a few folds along a leading axis, where they are alike. That saves calls."""
         backend, dims, pairs = self._data.backend, self._data.dims, iter(self)
-        if len({part.factor.r.shape[0] for part in self._parts}) != 1 or dims.n_targets > 1:
+        if len({part.factor.r.shape[0] for part in self._factors}) != 1 or dims.n_targets > 1:
             yield from pairs
             return
         at_once = min(_FEW_FOLDS, count_per_block(backend, dims.n_features**2))
@@ -73,33 +90,36 @@ class Folds:
 
     def whole(self) -> Sample:
         """All rows, with their statistics."""
-        if self._sums:
-            return _with_sums(self._whole, self._sums)
-        if not self._parts:
+        if not self._factors:
             return self._whole.measured()
         # Their summary is as good as a Gram matrix, but not as a QR factor.
-        sample = self._whole.with_summary(merge_all(self._data.backend, self._parts, "score"))
+        sample = self._whole.with_summary(merge_all(self._data.backend, self._factors, "score"))
         stats = sample.statistics(gram=True)
         eps = given(stats.eps) + _FACTORINGS * self._data.backend.accum_eps
         return sample._replace(summary=None, stats=stats._replace(factor=None, eps=eps))
 
     def _pairs(self) -> Iterator[tuple[Sample, Sample]]:
         sample, backend = self._sample, self._data.backend
-        if self._parts:
-            for part, others in zip(self._parts, self._others(self._parts, []), strict=True):
+        if self._factors:
+            for part, others in zip(self._factors, self._others(self._factors, []), strict=True):
                 yield (
                     sample.summarised_as(merge_all(backend, others, "score")),
                     sample.summarised_as(part),
                 )
             return
-        sums = self._others(self._sums, [])
-        for number, test in enumerate(self._tests):
-            train = sample._replace(data=self._data.part(self._train(number)))
-            if self._sums:
-                train = _with_sums(train, next(sums))
-            elif repays_summary(train.dims):
-                train = train.summarised_as(summarise(train.dataset, sample.spec))
-            yield train, sample._replace(data=self._data.part(test))
+        if self._sums:
+            for number, others in enumerate(self._others(self._sums, [])):
+                train, test = self._rows(number)
+                yield _with_sums(train, others), test.upcast()
+            return
+        for train, test in map(self._rows, range(len(self))):
+            summary = summarise(train.dataset, sample.spec) if repays_summary(train.dims) else None
+            yield train if summary is None else train.summarised_as(summary), test.upcast()
+
+    def _rows(self, number: int) -> tuple[Sample, Sample]:
+        sides = self._train(number), self._tests[number]
+        train, test = [self._sample._replace(data=self._data.part(side)) for side in sides]
+        return train, test
 
     def _train(self, number: int) -> HostArray:
         if self._trains:
@@ -119,13 +139,13 @@ class Folds:
 
 
 def _with_sums(sample: Sample, parts: list[Summary]) -> Sample:
-    """With the statistics of its rows, which these parts hold between them."""
-    backend, data = sample.backend, sample.dataset.upcast()
+    """With the statistics of its rows, which these parts hold, unless only rows can tell what varies."""
+    backend, sample = sample.backend, sample.upcast()
     total = merge_all(backend, parts)
-    stats = statistics_from_scatter(backend, total, sample.intercept, stored_eps(data))
-    if backend.any(is_faint(stats.var_x, stats.noise)):  # only the rows can tell what varies
-        return sample.measured()
-    return sample._replace(precision=data.precision, data=data, stats=stats)
+    stats = statistics_from_scatter(backend, total, sample.intercept, stored_eps(sample.dataset))
+    return (
+        sample if backend.any(is_faint(stats.var_x, stats.noise)) else sample._replace(stats=stats)
+    )
 
 
 def _split(

@@ -41,9 +41,9 @@ def _without_coefficients(train: Sample, test: Sample, grid: Grid) -> Array | No
     has_minimum_norm = is_dual and not grid.l2.all()
     if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm:
         return None
-    data = train.data and train.data.upcast()
-    data = data.apply(Dataset.materialised) if data and is_dual else data
-    train = train._replace(precision=train.precision.upcast(), data=data)
+    train = train.upcast()
+    if train.data and is_dual:
+        train = train._replace(data=train.data.apply(Dataset.materialised))
     pattern = grid.pattern._replace(l1=None)
     problem, _ = scale_problem(train, train.statistics(gram=not is_dual), pattern)
     check_terms(problem, train.spec)

@@ -40,7 +40,7 @@ def minimise(
     sample = sample if is_implicit else live
     if is_implicit:
         sample, penalty, start = backend.detach((sample, penalty, start))
-    elif not sample.precision.is_widest and gram and not solver.is_descent:
+    elif gram and not solver.is_descent:
         sample = widened_if_needed(sample, penalty)
 
     problem, users_penalty = scale_problem(sample, sample.statistics(gram), penalty, start)

@@ -42,8 +42,10 @@ _TYPICAL_STEPS = 40
 _GRAM_PASSES, _FEATURES_PER_PASS = 3, 30
 #: A descent builds one up to this size, or beyond it if it stays a small share of X.
 _LIGHT_GRAM, _LIGHT_SHARE = 512, 1 / 80
-#: The merges of five folds' QR factors cost as much as the passes over so many rows per feature.
-_ROWS_PER_MERGE = 40
+#: Merging QR factors costs each fold as much as the passes over so many rows per feature.
+_ROWS_PER_MERGE = 8
+#: Up to this many features the folds are rather solved as one batch, which needs their factors.
+_CHEAPLY_MERGED = 256
 
 
 class Route(NamedTuple):
@@ -106,8 +108,8 @@ def repays_summary(dims: Dims) -> bool:
 def folds_keep_rows(dims: Dims, n_folds: int) -> bool:
     """Whether their QR factors would take longer to merge than their rows to read."""
     n_rows, n_features, *_ = dims
-    sums_are_small = n_folds * n_features <= 2 * n_rows
-    return n_features > 2 * NARROW and n_rows <= _ROWS_PER_MERGE * n_features and sums_are_small
+    is_dear = n_features > _CHEAPLY_MERGED and n_rows <= _ROWS_PER_MERGE * n_folds * n_features
+    return is_dear and n_folds * n_features <= 2 * n_rows  # the sums take at most twice the table
 
 
 def leverages_need_dual(sample: Sample) -> bool:

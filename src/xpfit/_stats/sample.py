@@ -34,8 +34,12 @@ class Sample(NamedTuple):
     def with_summary(self, summary: Summary | None) -> Sample:
         if summary is None:
             return self
-        data = self.data and self.data.upcast()
-        return Sample(self.precision.upcast(), self.spec, self.intercept, data, summary)
+        return self.upcast()._replace(summary=summary, stats=None)
+
+    def upcast(self) -> Sample:
+        return self._replace(
+            precision=self.precision.upcast(), data=self.data and self.data.upcast()
+        )
 
     def measured(self) -> Sample:
         """For a grid, which needs the statistics both to be chosen and to be solved."""

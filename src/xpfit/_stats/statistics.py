@@ -20,7 +20,9 @@ from xpfit._data.spec import ModelSpec
 from xpfit._linalg.factorization import LARGE
 from xpfit._linalg.qr import QRFactor
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, Precision
-from xpfit._types import Array, given
+from xpfit._stats import rounding
+from xpfit._stats.faint import with_rare_steps
+from xpfit._types import Array, Operand, given
 
 #: The mean of this many rows is usually within a sixteenth of a deviation of that of all rows.
 _PILOT_ROWS = 256
@@ -31,8 +33,6 @@ _FEWEST_PILOT_ROWS = 40
 _NEAR_FOR_GRAM, _NEAR_FOR_VARIANCES = 0.5, 2.0
 #: A large Gram matrix may lose a whole bit: the refinement that this may take costs less than the copy.
 _NEAR_FOR_LARGE_GRAM = 1.0
-#: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
-_DWARFED_ROUNDINGS = 64
 
 
 class Statistics(NamedTuple):
@@ -94,7 +94,7 @@ def compute_statistics(data: Source, spec: ModelSpec, intercept: bool, gram: boo
                 )
         if not data.dims.is_small and backend.any(_is_off_centre(data.meta.precision, stats)):
             stats, _ = centre_and_measure(data, stats.coordinates, intercept, gram)
-    stats = _with_rare_steps(data, stats)
+    stats = with_rare_steps(data, stats)
     return stats._replace(varies=stats.var_x > stats.noise)
 
 
@@ -201,27 +201,30 @@ def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
     """The statistics about shifts that are near the means."""
     backend, precision = data.backend, data.meta.precision
     xx, xy, yy, mean_x, mean_y, peaks = _averages(data, coordinates, gram)
-    eps = None
-    if peaks is not None:
-        # Rounding averages out, except where one row dwarfs the many that are added after it.
-        dominance = backend.max(backend.safe_divide(peaks, yy), -1)
-        eps = precision.working_eps * (1 + _DWARFED_ROUNDINGS * backend.detach(dominance))
+    roundings = None if peaks is None else rounding.from_dominance(backend, peaks, yy)
+    # Float64 can spare the roundings of repeated values, unless many columns add them up.
+    if gram and not data.dims.is_small and (precision.is_float32 or data.dims.n_features > LARGE):
+        repeats = rounding.from_repeats(_as_read(data, coordinates))
+        roundings = repeats if roundings is None else roundings + repeats
+    eps = None if roundings is None else precision.working_eps * (1 + backend.detach(roundings))
     if mean_x is None or mean_y is None:
         mean_x, mean_y = [backend.xp.zeros_like(part[..., :1, :]) for part in (xx, yy)]
     else:
         xy, yy = xy - mean_x.mT * mean_y, yy - mean_y * mean_y
         mean_x = mean_x - coordinates.x_origin if coordinates.shifts_afterwards else mean_x
     var_x = backend.diagonal(xx) if gram else xx.mT
-    noise = _noise(data, var_x, mean_x + coordinates.x_origin)
+    noise = storage_noise(var_x, mean_x + coordinates.x_origin, data.meta.X.input_eps(precision))
     stats = Statistics(coordinates, mean_x, mean_y, var_x, yy, xy, noise, xx if gram else None)
     return stats if eps is None else stats._replace(eps=eps)
 
 
-def _noise(data: Source, variance: Array, mean: Array) -> Array:
-    return (variance + mean.mT**2) * data.meta.X.input_eps(data.meta.precision) ** 2
+def storage_noise(variance: Array, mean: Array, eps: Operand) -> Array:
+    """The variance that a relative rounding of `eps` gives each column."""
+    return (variance + mean.mT**2) * eps**2
 
 
 def _can_join(data: Source) -> bool:
+    """Several targets would need their products with each other, and integers and float32 more care."""
     if not isinstance(data, Dataset) or not data.dims.is_small or data.precision.is_float32:
         return False
     return data.dims.n_targets == 1 and not data.dims.batch and not data.has_integer_targets
@@ -239,8 +242,13 @@ def _measure_jointly(data: Dataset, scales: Coordinates) -> Statistics:
     gram, xy, var_y = both[:-1, :-1], both[:-1, -1:], both[-1:, -1:]
     coordinates = Coordinates(scales.x_scale, scales.y_scale, shift[:, :-1], shift[:, -1:])
     var_x = backend.diagonal(gram)
-    noise = _noise(data, var_x, shift[:, :-1])
+    noise = storage_noise(var_x, shift[:, :-1], data.X.input_eps(data.precision))
     return Statistics(coordinates, mean[:, :-1], mean[:, -1:], var_x, var_y, xy, noise, gram)
+
+
+def _as_read(data: Source, coordinates: Coordinates) -> Source:
+    in_place = coordinates.shifts_afterwards
+    return data.in_coordinates(coordinates._replace(x_shift=None) if in_place else coordinates)
 
 
 def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
@@ -260,8 +268,7 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
             backend.upcast(backend.max(weighted_y * y)) if is_float32 else None,
         )
 
-    read_in = coordinates._replace(x_shift=None) if coordinates.shifts_afterwards else coordinates
-    xx, xy, yy, *optional = data.in_coordinates(read_in).reduce(sums, gram=gram)
+    xx, xy, yy, *optional = _as_read(data, coordinates).reduce(sums, gram=gram)
     x, y, peaks = [None if total is None else total / n_samples for total in optional]
     if gram:
         xx = products.covariances(products.mirror(xx, data.dims.n_rows), n_samples, x)
@@ -314,40 +321,6 @@ def _is_off_centre(precision: Precision, stats: Statistics) -> Array:
     near_x = stats.mean_x**2 <= stats.var_x.mT + (rounding * coordinates.x_origin) ** 2
     near_y = stats.mean_y**2 <= 2**2 * stats.var_y + (rounding * coordinates.y_origin) ** 2
     return ~(backend.all_per_problem(near_x) & backend.all_per_problem(near_y)) & stats.intercept
-
-
-# Variances that are as small as rounding
-
-
-def is_faint(variance: Array, noise: Array) -> Array:
-    return (variance > 0) & (variance < CLEAR_OF_ROUNDING**2 * noise)
-
-
-def _with_rare_steps(data: Source, stats: Statistics) -> Statistics:
-    """A variance below that of rounding may come from a few large steps, which only rows show."""
-    backend = data.backend
-    variance, noise = backend.detach((stats.var_x, stats.noise))
-    faint = is_faint(variance, noise)
-    peak = backend.flow.cond(
-        backend.any_per_problem(faint), lambda: _peaks(*backend.detach((data, stats))), 0 * variance
-    )
-    return stats._replace(noise=noise * relevant_share(backend, variance, noise, peak), peak=peak)
-
-
-def relevant_share(backend: Backend, variance: Array, noise: Array, peak: Array) -> Array:
-    """The share of `noise` that matters: where few rows hold a column's variance, only theirs."""
-    xp = backend.xp
-    rare = is_faint(variance, noise) & (peak * peak > CLEAR_OF_ROUNDING**2 * noise)
-    return xp.where(rare, variance / xp.where(rare, peak * peak, 1.0), 1.0)
-
-
-@kernel
-def _peaks(data: Source, stats: Statistics) -> Array:
-    backend = data.backend
-    rows = data.without_targets().in_coordinates(stats.coordinates)
-    mean = backend.cast(stats.mean_x, data.meta.precision.working)
-    largest = rows.reduce(lambda block: block.largest(block.x - mean), backend.xp.maximum)
-    return backend.upcast(largest).mT
 
 
 def feature_moments(data: Source, spec: ModelSpec) -> tuple[Array, Array, Array]:

@@ -10,6 +10,7 @@ from xpfit._linalg.compensated import compensated_sum
 from xpfit._linalg.qr import QRFactor, from_gram
 from xpfit._linalg.tolerances import Precision
 from xpfit._stats import accuracy
+from xpfit._stats.faint import relevant_share
 from xpfit._stats.residuals import Probe
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.statistics import (
@@ -17,8 +18,8 @@ from xpfit._stats.statistics import (
     compute_statistics,
     measure,
     needs_scales,
-    relevant_share,
     scales_for,
+    storage_noise,
 )
 from xpfit._stats.summary import Scatter, Summary
 from xpfit._types import Array, given
@@ -92,7 +93,8 @@ def _as_scatter(data: Dataset, stats: Statistics) -> Summary:
     weight, shift, mean = _weight_and_means(data, stats)
     products = data.backend.xp.concat([given(stats.gram), stats.xy], axis=-1)
     products *= weight
-    return Summary(weight, shift, mean, Scatter(products, weight * stats.var_y))
+    eps = data.backend.full((1, 1), 1) * accuracy.sums_eps(data.precision.upcast(), stats)
+    return Summary(weight, shift, mean, Scatter(products, weight * stats.var_y), eps=eps)
 
 
 def _weight_and_means(data: Dataset, stats: Statistics) -> tuple[Array, Array, Array]:
@@ -152,9 +154,10 @@ def statistics_from_scatter(
         coordinates, rest_x, rest_y = Coordinates(), 0 * rest_x, 0 * rest_y
     gram, xy = summary.sides(products)
     var_x = backend.diagonal(gram)
-    noise = (var_x + middle_x.mT**2) * stored_eps.mT**2
+    noise = storage_noise(var_x, middle_x, stored_eps.mT)
     varies = None if not backend.traced and backend.all(var_x > noise) else var_x > noise
-    return Statistics(coordinates, rest_x, rest_y, var_x, var_y, xy, noise, gram, varies)
+    stats = Statistics(coordinates, rest_x, rest_y, var_x, var_y, xy, noise, gram, varies)
+    return stats._replace(eps=summary.eps)
 
 
 @kernel
@@ -182,7 +185,7 @@ def _statistics(
     xy = backend.products.crossprod(r, c)
     var_x = backend.sum(r * r).mT if xx is None else backend.diagonal(xx)
     var_y = backend.sum(c * c) + rest * rest
-    noise = (var_x + middle.mT**2) * _relevant_eps(precision, summary).mT ** 2
+    noise = storage_noise(var_x, middle, _relevant_eps(precision, summary).mT)
     stats = Statistics(coordinates, mean_x, mean_y, var_x, var_y, xy, noise, xx, var_x > noise)
     return stats._replace(factor=QRFactor(r, c, rest), eps=summary.eps)
 

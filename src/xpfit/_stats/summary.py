@@ -82,7 +82,10 @@ def merge(backend: Backend, first: Summary, second: Summary) -> Summary:
     mean = mean + xp.where(is_heavier, shares[1], -shares[0]) * gap
     if isinstance(first.spread, Scatter) and isinstance(second.spread, Scatter):
         between = xp.sqrt(first.weight * shares[1]) * gap
-        return Summary(weight, shift, mean, _added(first, first.spread, second.spread, between))
+        spread = _added(first, first.spread, second.spread, between)
+        return Summary(
+            weight, shift, mean, spread, eps=map_arrays(xp.maximum, first.eps, second.eps)
+        )
 
     roots = [xp.sqrt(share) for share in shares]
     one = first.factor.scaled(roots[0], roots[0])

@@ -25,7 +25,7 @@ def by_cholesky(problem: Problem, keep: Array | None) -> Factorization:
 
 
 def by_triangle(problem: Problem, keep: Array | None) -> Triangular:
-    """`by_cholesky`, for a large Hessian that is only solved with."""
+    """`by_cholesky`, in the cheapest type and without a root, for a Hessian that is only solved with."""
     backend, gram, l2 = problem.backend, given(problem.stats.gram), problem.penalty.l2
     dtype = factor_dtype(problem.precision, problem.dims.n_features)
     hessian = backend.cast(gram, dtype) if l2 is None else backend.add_diagonal(gram, l2, dtype)

@@ -126,19 +126,18 @@ class DualForm(NamedTuple):
         """The pattern goes into the scale, so that D is the identity."""
         backend = problem.backend
         scale = 1 / problem.backend.xp.sqrt(pattern)
-        tries = [problem, problem.upcast()] if problem.can_remeasure else [problem]
-        gram = functools.cache(lambda number: dual_system.outer_gram(tries[number], scale))
+        gram, wider = dual_system.outer_gram(problem, scale), problem.upcast()
+        wider_gram = functools.cache(lambda: dual_system.outer_gram(wider, scale))
 
         def at(strength: float) -> tuple[DualForm, Array | None]:
             ridge = backend.full((1, 1), strength)
-            for number, tried in enumerate(tries):
-                system = dual_system.by_cholesky(tried, gram(number), scale, ridge)
-                if backend.all(system.factorization.error < max_error):
-                    break
-            else:
+            form = DualForm(problem, dual_system.by_cholesky(problem, gram, scale, ridge))
+            if problem.can_remeasure and not backend.all(form.factorization.error < max_error):
+                form = DualForm(wider, dual_system.by_cholesky(wider, wider_gram(), scale, ridge))
+            if not backend.all(form.factorization.error < max_error):
                 rows = dual_system.row_space(problem, scale, ridge)
-                system = dual_system.by_qr(problem, rows, scale, ridge)
-            return DualForm(tried, system), system.factorization.root
+                form = DualForm(problem, dual_system.by_qr(problem, rows, scale, ridge))
+            return form, form.factorization.root
 
         return at
 
