@@ -1,5 +1,6 @@
 """With a rate, each descent is the textbook recurrence. Without, it finds the minimum."""
 
+import pickle
 import re
 
 import numpy as np
@@ -19,7 +20,7 @@ DESCENTS = ["batch", "sgd", "minibatch"]
 def solver_for(batch_size, rate, epochs, momentum=None, **options):
     if batch_size is None:
         return xpfit.BatchGD(rate, epochs, momentum=momentum, **options)
-    return xpfit.MiniBatchGD(batch_size, rate, epochs, shuffle=False, **options)
+    return xpfit.MiniBatchGD(batch_size, rate, epochs, shuffle=False, momentum=momentum, **options)
 
 
 def assert_follows_loop(lib, batch_size, rate, epochs, rows=ROWS, columns=4, **options):
@@ -42,6 +43,11 @@ def test_iterates_equal_a_plain_loop(lib, batch_size, l2):
     assert_follows_loop(lib, batch_size, 0.02, 6, l2=l2)
 
 
+@pytest.mark.parametrize(("batch_size", "l2"), [(1, 0.0), (4, 0.0), (16, 0.2)])
+def test_momentum_equals_a_plain_loop(lib, batch_size, l2):
+    assert_follows_loop(lib, batch_size, 0.005, 4, momentum=0.8, l2=l2)
+
+
 @pytest.mark.parametrize("batch_size", [None, 7])
 def test_all_settings_at_once(lib64, batch_size):
     assert_follows_loop(
@@ -53,7 +59,8 @@ def test_all_settings_at_once(lib64, batch_size):
         l2=np.array([0, 0.5, 2, 0.1]),
         init=(np.ones(4), -1.0),
         precondition=False,
-        **({"momentum": 0.6} if batch_size is None else {"average": True}),
+        momentum=0.6,
+        **({} if batch_size is None else {"average": True}),
     )
 
 
@@ -74,6 +81,9 @@ def test_each_setting(lib, batch_size, options):
     assert_follows_loop(lib, batch_size, 0.01, 4, **options)
     if batch_size:
         assert_follows_loop(lib, batch_size, 0.01, 3, average=True, **options)
+        assert_follows_loop(
+            lib, batch_size, lambda step: step % 3 / 300, 3, momentum=0.5, **options
+        )
 
 
 @pytest.mark.parametrize("lib", ["numpy-float64", "torch-float64"], indirect=True)
@@ -181,6 +191,8 @@ def test_defaults_on_real_tables(lib, solver, name, separator, target):
         xpfit.BatchGD(momentum=0),
         xpfit.BatchGD(momentum=0.5),
         xpfit.SGD(average=False),
+        xpfit.SGD(momentum=0.9),
+        xpfit.MiniBatchGD(momentum=0.5),
         xpfit.SGD(precondition=False),
     ],
     ids=str,
@@ -236,6 +248,17 @@ def test_divergence_names_a_stable_rate(lib, batch_size):
         xpfit.fit(X, y, solver=solver_for(batch_size, 5.0, 6))
     rate = float(re.search(r"learning_rate=(\S+) would be stable", str(caught.value))[1])
     assert float(xpfit.fit(X, y, solver=solver_for(batch_size, rate, 6)).score(X, y)) > 0.9
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_divergence_keeps_its_finite_costs(dtype):
+    X, y = [side.astype(dtype) for side in oracles.table()]
+    with pytest.raises(xpfit.DivergenceError) as caught:
+        xpfit.fit(X, y, solver=xpfit.BatchGD(5.0))
+    history = pickle.loads(pickle.dumps(caught.value)).cost_history
+    costs = oracles.descend(X.astype(float), y.astype(float), 5.0, len(history) - 2)[2]
+    np.testing.assert_allclose(history[:-2], costs, rtol=1e-3)
+    assert np.finfo(dtype).max ** 0.9 < history[-1] < np.inf
 
 
 def test_slow_divergence_is_caught_too():

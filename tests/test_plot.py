@@ -4,7 +4,7 @@ from matplotlib import pyplot
 
 import xpfit
 from tests import oracles
-from tests.libraries import shared
+from tests.libraries import host, shared
 from xpfit import demo, plot
 
 
@@ -34,6 +34,32 @@ def test_cost_curves_keep_labels_as_text():
     np.testing.assert_array_equal(ax.lines[1].get_ydata(), fits["_sgd"].cost_history)
     with pytest.raises(ValueError, match="by descent"):
         plot.costs(xpfit.fit(X, y))
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+def test_contours_are_level_and_paths_are_the_iterates(lib, columns):
+    X, y = lib.stored(*oracles.table(columns=columns))
+    solver, penalties = xpfit.BatchGD(0.2, 5, keep_iterates=True), {"l1": 0.05, "l2": 0.3}
+    descent = xpfit.fit(lib(X), lib(y), solver=solver, **penalties)
+    ax = plot.contours({"$a$": descent}, lib(X), lib(y))
+    ax.figure.canvas.draw()
+    np.testing.assert_allclose(ax.lines[0].get_ydata(), host(descent.iterates.coef)[:, -1])
+    assert (ax.get_xlabel(), ax.get_ylabel()) == (("intercept", "x0"), ("x0", "x1"))[columns - 1]
+    (lines,) = ax.collections
+    for point in lines.get_paths()[6].vertices[1:-1:20]:
+        coef = point[-columns:]
+        intercept = point[0] if columns == 1 else np.mean(y - X @ coef)
+        assert oracles.cost(X, y, coef, intercept, **penalties) == pytest.approx(
+            lines.levels[6], 0.01
+        )
+
+
+def test_contours_say_what_they_need():
+    X, y = oracles.table(columns=3)
+    with pytest.raises(ValueError, match="two parameters"):
+        plot.contours(xpfit.fit(X, y), X, y)
+    with pytest.raises(ValueError, match="keep_iterates=True"):
+        plot.contours(xpfit.fit(X[:, 0], y, solver="sgd"), X[:, 0], y)
 
 
 @pytest.mark.parametrize("grid", ["l1_grid", "l2_grid"])

@@ -26,7 +26,7 @@ TWINS = X[:, [0, 1, 0]]
         ((X, y), {"solver": "batch", "l1": 0.1}, "fista"),
         ((X, y), {"solver": xpfit.BatchGD(0.1, 3)}, "gradient descent"),
         ((X, y), {"solver": xpfit.SGD(0.01, 1)}, "stochastic gradient descent"),
-        ((X, y), {"solver": "minibatch"}, "stochastic gradient descent + subspace search"),
+        ((X, y), {"solver": "minibatch"}, "preconditioned svrg"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

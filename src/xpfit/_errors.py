@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import warnings
 from types import FrameType
+from typing import Any
 
 
 class ConvergenceWarning(UserWarning):
@@ -12,7 +13,17 @@ class ConvergenceWarning(UserWarning):
 
 
 class DivergenceError(ValueError):
-    """The learning rate is too large: the cost grows instead of falling."""
+    """The learning rate is too large: the cost grows instead of falling.
+
+    Attributes
+    ----------
+    cost_history
+        As that of a `Fit`, for as long as it is finite. `xpfit.plot.costs` takes the error itself.
+    """
+
+    def __init__(self, message: str = "", cost_history: Any = None) -> None:
+        super().__init__(message)
+        self.cost_history = cost_history
 
 
 def warn_unconverged(message: str) -> None:

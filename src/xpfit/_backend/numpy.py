@@ -24,6 +24,9 @@ _JOINED_ROWS = 128
 _FEW_PROBLEMS = 16
 #: OpenBLAS runs a product of up to this many multiplications on the calling thread.
 _SERIAL_PRODUCT = 500_000
+#: For a product with a vector, that is this many. A product of a few times as many is cut up to stay
+#: there, since OpenBLAS's threads spin long after it and would slow those of the blocks.
+_SERIAL_MATMUL, _MOST_SERIAL_PIECES = 450_000, 4
 #: With this few values, the calls around a product take longer than it does, and `dot` has fewest.
 _TINY_PRODUCT = 2048
 #: OpenBLAS's kernels work on panels of this many columns, or of half as many.
@@ -232,11 +235,22 @@ class _Products(Products):
             return super().add_product(like)
         return lambda c, a, b, sign: c + a.dot(b) if sign > 0 else c - a.dot(b)
 
-    def transposed(self, matrix: Any) -> Any:
-        return matrix.mT.copy()
+    def transposed_times(self, matrix: Any, factor: Any) -> Any:
+        return np.multiply(matrix.mT, factor, order="C")
 
     def _matmul(self, left: Any, right: Any) -> Any:
-        return left * right if left.shape[-1] == 1 else left @ right  # BLAS is slow at outer ones
+        if left.shape[-1] == 1:
+            return left * right  # BLAS is slow at outer products
+        pieces = -(-left.size * right.shape[-1] // _SERIAL_MATMUL)
+        if (
+            not 1 < pieces <= _MOST_SERIAL_PIECES
+            or left.ndim + right.ndim > 4
+            or len(right) > NARROW
+        ):
+            return left @ right
+        if len(left) >= right.shape[1]:
+            return np.concatenate([rows @ right for rows in np.array_split(left, pieces)])
+        return np.hstack([left @ columns for columns in np.array_split(right, pieces, 1)])
 
     def _partial_sum_rows(self, rows: int, left: int, right: int) -> int:
         """Narrow products stay on the calling thread, since blocks have threads of their own."""

@@ -83,9 +83,9 @@ class Products:
         """The one with the least overhead, for a tight loop in which b is like `like`."""
         return lambda c, a, b, sign: c + a @ b if sign > 0 else c - a @ b
 
-    def transposed(self, matrix: Array) -> Array:
-        """`matrix.mT`, in the layout that is best as the right side of a product."""
-        return matrix.mT
+    def transposed_times(self, matrix: Array, factor: Array) -> Array:
+        """`matrix.mT * factor`, in the layout that is best as the right side of a product."""
+        return matrix.mT * factor
 
     def _once_if_shared(
         self, product: Callable[[Array, Array], Array], left: Array, right: Array

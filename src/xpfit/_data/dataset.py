@@ -209,15 +209,15 @@ class Dataset(Source):
             self.block_rows(gram=True),
         )
 
-    def map(self, compute: Callable[[Block], Array]) -> Array:
-        """A result for each row."""
+    def map(self, compute: Callable[[Block], Array], copies: int = 1) -> Array:
+        """A result for each row. It may make `copies` of its block."""
         if self.dims.is_small:
             return compute(self.block())
         return self.backend.flow.map_blocks(
             lambda start, count: compute(self.block(RowRange(start, count))),
             self.dims.n_rows,
-            self.block_rows(),
-            self.repays_threads(),
+            self.block_rows(copies=copies),
+            self.repays_threads(copies=copies),
         )
 
     @property

@@ -30,7 +30,8 @@ def assemble(
     method = solution.method
     name, codes = (method, None) if isinstance(method, str) else (None, method)
     centred = solution.params.centred_intercept
-    extras = Extras(origin, centred, matrices[0], matrices[1], penalty.l1, penalty.l2, codes)
+    fitted = origin, centred, matrices[0], matrices[1]
+    extras = Extras(*fitted, penalty.l1, penalty.l2, codes, solution.iterates)
     public = coef, intercept, rank, history, n_iter, converged
     return Fit(*public, extras, sample.spec, observed.flat, nobs, False, name)
 

@@ -13,7 +13,7 @@ from xpfit._model.fitting import fit
 from xpfit._model.observations import Observations, RowOptions, read_rows
 from xpfit._model.result import Fit
 from xpfit._objective.read import CoefLayout, read_penalty
-from xpfit._solvers.descent.preconditioner import Scaling
+from xpfit._solvers.descent.scaling import Scaling
 from xpfit._solvers.descent.stochastic import longest_row
 from xpfit._stats.statistics import feature_moments
 from xpfit._stats.summary import Scatter, Summary, merge

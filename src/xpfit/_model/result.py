@@ -19,10 +19,11 @@ from xpfit._inputs.arrays import result_dtype
 from xpfit._model import prediction, scoring
 from xpfit._model.prediction import Anchor, Model
 from xpfit._model.report import Report, shown
+from xpfit._objective.iterates import stacked
 from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.base import METHODS
-from xpfit._types import A, Array, B
+from xpfit._types import A, Array, B, given
 
 #: A fit prints within one screen.
 _TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
@@ -42,6 +43,8 @@ class Extras(NamedTuple):
     l2: Array | None
     #: For an exact fit, the code of each problem's method among `METHODS`.
     method: Array | None = None
+    #: As a `Solution` has them.
+    iterates: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -120,6 +123,23 @@ class Fit(Generic[A]):
             return self._method
         found = backend_of(codes).to_host(codes)
         return ", ".join(name for code, name in enumerate(METHODS) if (found == code).any()) or None
+
+    @property
+    def iterates(self) -> Fit[A] | None:
+        """The start of a descent and then its state after each epoch, as one batched fit.
+
+        It is None unless the solver had `keep_iterates=True`.
+
+        Examples
+        --------
+        >>> import xpfit
+        >>> solver = xpfit.BatchGD(0.5, epochs=2, keep_iterates=True)
+        >>> xpfit.fit([-1.0, 1.0], [-4.0, 4.0], solver=solver).iterates.coef
+        array([[0.],
+               [2.],
+               [3.]])
+        """
+        return None if self._extras.iterates is None else _of_iterates(self)
 
     def predict(self, X: Any) -> Any:
         """The model's value at each row.
@@ -280,10 +300,30 @@ class Fit(Generic[A]):
         intercept: Any = self.intercept
         if self._flat:
             coef, intercept = coef[..., None], intercept[..., None]
-        origin, centred, fitted_coef, fitted_intercept, l1, l2, _ = self._extras
+        origin, centred, fitted_coef, fitted_intercept, l1, l2, *_ = self._extras
         anchor = None if origin is None else Anchor(origin, centred, fitted_coef, fitted_intercept)
         penalty = Penalty(l1, l2)
         return Model(coef, intercept[..., None, :], anchor, penalty, self._spec, self._narrowed)
+
+
+def _of_iterates(fit: Fit[Any]) -> Fit[Any]:
+    backend, extras = backend_of(fit.coef, fit._model()), fit._extras
+    xp, thetas = backend.xp, stacked(backend, given(extras.iterates), extras.coef.shape[-1])
+    coef, centred, batch = thetas[..., :-1, :], thetas[..., -1:, :], tuple(thetas.shape[:-2])
+    intercept = centred if extras.origin is None else centred - extras.origin @ coef
+    coef, intercept = [backend.cast(part, fit.coef.dtype) for part in (coef, intercept)]
+    epochs = xp.reshape(backend.arange(batch[0], fit.n_iter.dtype), (-1, *(1,) * len(batch[1:])))
+    is_last = epochs >= fit.n_iter  # a problem that has stopped before the others stays put
+    return replace(
+        fit,
+        coef=coef[..., 0] if fit._flat else coef,
+        intercept=intercept[..., 0, 0] if fit._flat else intercept[..., 0, :],
+        cost_history=backend.full((*batch, 0), 0, coef.dtype),
+        n_iter=xp.where(is_last, fit.n_iter, epochs),
+        converged=is_last & fit.converged,
+        nobs=None if fit.nobs is None else xp.broadcast_to(fit.nobs, batch),
+        _extras=Extras(extras.origin, centred, coef, intercept, extras.l1, extras.l2),
+    )
 
 
 def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
@@ -328,7 +368,7 @@ _ARRAYS = (
     "cost_history",
     "n_iter",
     "converged",
-    *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2", "method"),
+    *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2", "method", "iterates"),
     "nobs",
 )
 

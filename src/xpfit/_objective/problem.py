@@ -23,7 +23,7 @@ from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
 from xpfit._stats import accuracy
 from xpfit._stats.factor_operator import FactorOperator
-from xpfit._stats.residuals import Probe, ResidualStats
+from xpfit._stats.residuals import ResidualStats
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.sample import factor_dims
 from xpfit._stats.statistics import Statistics, measure
@@ -43,6 +43,8 @@ class Solution(NamedTuple):
     converged: Array | None = None
     #: The name of the method that ran, or for each problem its code among `METHODS`.
     method: Array | str | None = None
+    #: A descent's coefficients and centred intercepts by epoch, `flattened`, in the user's units.
+    iterates: Array | None = None
 
 
 class Problem(NamedTuple):
@@ -183,7 +185,7 @@ class Problem(NamedTuple):
     def residual_stats(self, params: Params, precisely: bool = False) -> ResidualStats:
         if precisely:
             return self.operator.precise_residual_stats(params)
-        return self.operator.residual_stats(Probe(params))[0]
+        return self.operator.residual_stats(params)
 
     def gradient(self, coef: Array, found: ResidualStats) -> Array:
         """Of the smooth part of the cost, with the intercept following `coef`."""

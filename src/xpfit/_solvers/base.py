@@ -139,7 +139,8 @@ def across_targets(backend: Backend, solution: Solution, axis: int, keepdims: bo
         return reduce(value, axis=axis, keepdims=keepdims) if has_axis else value
 
     reductions = xp.min, xp.sum, xp.max, xp.all, xp.max  # rank, history, n_iter, converged, method
-    return Solution(solution.params, solution.intercept, *map(reduced, reductions, solution[2:]))
+    counts = map(reduced, reductions, solution[2:])
+    return Solution(solution.params, solution.intercept, *counts)
 
 
 def _joined(backend: Backend, groups: list[Solution], batch: Shape) -> Solution:

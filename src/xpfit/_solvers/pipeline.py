@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from xpfit._backend import Backend, batch_shape, kernel, map_arrays
+from xpfit._backend import Backend, backend_of, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Params
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
@@ -54,6 +54,9 @@ def minimise(
         fixed = solution.params, solution.intercept
         params, intercept = backend.flow.with_derivative(fixed, _follow, twin)
         solution = solution._replace(params=params, intercept=intercept)
+        if solution.iterates is not None:
+            iterates = backend.flow.with_derivative(solution.iterates, _underivable, params.coef)
+            solution = solution._replace(iterates=iterates)
     if doubts is not None:
         solution = doubts.applied_to(backend, solution)
     return in_users_units(problem, solution, users_penalty)
@@ -88,6 +91,12 @@ def _follow(live: Problem, minimum: tuple[Params, Array]) -> tuple[Params, Array
     fixed = live.backend.detach(live).with_data(lambda part: replace(part, in_one_block=False))
     params = follow_minimum(fixed, live, minimum[0])
     return params, live.coordinates.intercept(params)
+
+
+def _underivable(coef: Array, iterates: Array) -> Array:
+    """Only the minimum has a derivative, and not the way that a tuned descent took to it: NaN."""
+    xp = backend_of(coef).xp
+    return iterates + xp.sqrt(0 * xp.sum(coef))
 
 
 def scale_problem(

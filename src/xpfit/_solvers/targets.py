@@ -40,7 +40,11 @@ def _apart(data: Source) -> Source:
 
 def together(backend: Backend, solution: Solution) -> Solution:
     params, intercept = columns_together((solution.params, solution.intercept))
-    return across_targets(backend, solution, -3, False)._replace(params=params, intercept=intercept)
+    iterates = solution.iterates
+    if iterates is not None:
+        iterates = backend.xp.reshape(iterates, (*iterates.shape[:-3], -1, iterates.shape[-1]))
+    joined = across_targets(backend, solution, -3, False)
+    return joined._replace(params=params, intercept=intercept, iterates=iterates)
 
 
 def _with_axis(tree: T) -> T:

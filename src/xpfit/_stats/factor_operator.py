@@ -11,7 +11,7 @@ from typing import NamedTuple
 from xpfit._backend import Backend
 from xpfit._data.coordinates import Params
 from xpfit._linalg.qr import QRFactor
-from xpfit._stats.residuals import CentredRows, Probe, ResidualStats
+from xpfit._stats.residuals import CentredRows, ResidualStats
 from xpfit._stats.statistics import Statistics
 from xpfit._types import Array, Operand, given
 
@@ -37,13 +37,10 @@ class FactorOperator(NamedTuple):
     def precise_eps(self) -> float:
         return self.backend.accum_eps
 
-    def residual_stats(self, *probes: Probe) -> list[ResidualStats]:
-        return [self._residual_stats(*probe) for probe in probes]
-
     def precise_residual_stats(self, params: Params) -> ResidualStats:
-        return self._residual_stats(params, with_targets=True)
+        return self.residual_stats(params)
 
-    def _residual_stats(self, params: Params, with_targets: bool) -> ResidualStats:
+    def residual_stats(self, params: Params, with_targets: bool = True) -> ResidualStats:
         backend, stats = self.backend, self.stats
         r, c, rest = self._factor
         misses = self.matvec(params.coef)

@@ -19,13 +19,6 @@ class ResidualStats(NamedTuple):
     mean: Array
 
 
-class Probe(NamedTuple):
-    """A model to take residuals of. Without the targets, they give the Hessian times `params`."""
-
-    params: Params
-    with_targets: bool = True
-
-
 class CentredRows(NamedTuple):
     """All rows at once, in the accumulation dtype, less their means. The weights sum to one."""
 

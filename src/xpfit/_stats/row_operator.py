@@ -21,7 +21,7 @@ from xpfit._linalg.qr import QRFactor
 from xpfit._matrix import Dense, RowRange
 from xpfit._matrix.centred import Centred
 from xpfit._stats import precise
-from xpfit._stats.residuals import CentredRows, Probe, ResidualStats, copies_for
+from xpfit._stats.residuals import CentredRows, ResidualStats, copies_for
 from xpfit._stats.statistics import Statistics, centre_and_measure
 from xpfit._types import Array, Index, Operand, given
 
@@ -56,14 +56,15 @@ class RowOperator(NamedTuple):
 
     # One pass over any source
 
-    def residual_stats(self, *probes: Probe) -> list[ResidualStats]:
-        return _residual_stats(self, probes)
+    def residual_stats(self, params: Params, with_targets: bool = True) -> ResidualStats:
+        """Without the targets, they give the Hessian times `params`."""
+        return _residual_stats(self, params, with_targets)
 
     def precise_residual_stats(self, params: Params) -> ResidualStats:
         """To `precise_eps`."""
         if precise.needs_splitting(self.data):
             return precise.residual_stats(self.data, self.stats, params)
-        return self._replace(data=self.data.upcast()).residual_stats(Probe(params))[0]
+        return self._replace(data=self.data.upcast()).residual_stats(params)
 
     def gram(self, columns: Array | None = None) -> Array:
         backend, mean = self.backend, self.stats.mean_x
@@ -196,30 +197,23 @@ class RowOperator(NamedTuple):
 
 
 @kernel
-def _residual_stats(operator: RowOperator, probes: tuple[Probe, ...]) -> list[ResidualStats]:
+def _residual_stats(operator: RowOperator, params: Params, with_targets: bool) -> ResidualStats:
     backend, data, coordinates = operator.backend, operator.data, operator.stats.coordinates
     shift = coordinates.x_shift if coordinates.shifts_afterwards else None
     if shift is not None:
         coordinates = coordinates._replace(x_shift=None)
-        probes = tuple(
-            [Probe(Params(coef, middle - shift @ coef), aimed) for (coef, middle), aimed in probes]
-        )
+        params = Params(params.coef, params.centred_intercept - shift @ params.coef)
 
-    def sums(block: Block, probe: Probe) -> ResidualStats:
-        residual = (block.residuals if probe.with_targets else block.predict)(probe.params)
+    def sums(block: Block) -> ResidualStats:
+        residual = (block.residuals if with_targets else block.predict)(params)
         weighted = block.weighted(residual)
         square = backend.products.column_dots(weighted, residual)
         product = block.X.rmatvec(backend, weighted)
         return ResidualStats(square, product, backend.products.column_sums(weighted))
 
-    totals = data.in_coordinates(coordinates).reduce(
-        lambda block: tuple([sums(block, probe) for probe in probes]),
-        copies=copies_for(data, probes[0].params),
-    )
-    means = [ResidualStats(*[total / data.n_samples for total in one]) for one in totals]
-    if shift is None:
-        return means
-    return [one._replace(product=one.product - shift.mT * one.mean) for one in means]
+    totals = data.in_coordinates(coordinates).reduce(sums, copies=copies_for(data, params))
+    square, product, mean = [total / data.n_samples for total in totals]
+    return ResidualStats(square, product if shift is None else product - shift.mT * mean, mean)
 
 
 @kernel

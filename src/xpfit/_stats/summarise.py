@@ -11,7 +11,6 @@ from xpfit._linalg.qr import QRFactor, from_gram
 from xpfit._linalg.tolerances import Precision
 from xpfit._stats import accuracy
 from xpfit._stats.faint import relevant_share
-from xpfit._stats.residuals import Probe
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.statistics import (
     Statistics,
@@ -56,7 +55,7 @@ def _with_cholesky(data: Dataset, stats: Statistics) -> Statistics | None:
     if not backend.all(accurate):
         return None
     if backend.any(cancelled):
-        (found,) = RowOperator(data, shifting_afterwards(data, stats)).residual_stats(Probe(params))
+        found = RowOperator(data, shifting_afterwards(data, stats)).residual_stats(params)
         factor = factor._replace(rest=backend.xp.sqrt(found.square))
     return stats._replace(factor=factor)
 

@@ -1,81 +1,17 @@
-"""How well a fit went: its costs and its residuals."""
+"""How well a fit went: its residuals."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from xpfit._backend import backend_of
 from xpfit._data.read import read_data
-from xpfit._inputs.options import check_number
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
-
-#: More markers would merge into a thick line.
-_MOST_MARKERS = 40
-#: Over a wider ratio, a linear axis flattens the end of a descent.
-_LINEAR_RANGE = 20
-
-
-def costs(
-    fits: Fit[Any] | Mapping[str, Any] | list[Any] | tuple[Any, ...],
-    *,
-    minimum: Any = None,
-    ax: Axes | None = None,
-) -> Axes:
-    """The cost after each epoch of a descent.
-
-    Parameters
-    ----------
-    fits
-        One, a list, or a dict by name. A bare `cost_history` serves as a fit.
-    minimum
-        The least cost. Given that, the relative gap to it is drawn.
-    ax
-        Where to draw. By default, on new axes.
-
-    Returns
-    -------
-    matplotlib.axes.Axes
-
-    Examples
-    --------
-    >>> import xpfit
-    >>> X, y = [0.0, 1.0, 2.0, 3.0], [1.0, 2.0, 5.0, 7.0]
-    >>> ax = costs(xpfit.fit(X, y, solver="sgd"))
-    """
-    ax = axes_or_new(ax)
-    if not isinstance(fits, Mapping):
-        listed = (
-            fits
-            if isinstance(fits, (list, tuple)) and fits and not np.isscalar(fits[0])
-            else [fits]
-        )
-        fits = {f"fit {number}": one for number, one in enumerate(listed, 1)}
-    for label, one in fits.items():
-        history = on_host(getattr(one, "cost_history", one), "cost_history").astype(float)
-        if history.ndim != 1 or not history.size:
-            raise ValueError(
-                f"{label} has a cost_history of shape {history.shape}. Plot single fits by descent; "
-                "the cost of an exact fit can be the `minimum`."
-            )
-        if minimum is not None:
-            history = np.maximum(
-                history / check_number("minimum", float(minimum), zero=False) - 1,
-                np.finfo(float).eps,
-            )
-        marker = "o" if len(history) <= _MOST_MARKERS else None
-        ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
-    drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
-    if drawn.min() > 0 and drawn.max() > _LINEAR_RANGE * drawn.min():
-        ax.set_yscale("log")
-    ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
 
 
 def residuals(

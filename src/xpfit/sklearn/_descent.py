@@ -119,7 +119,8 @@ class GDRegressor(Estimator):
         if not isinstance(seed, numbers.Integral):
             seed = check_random_state(seed).randint(np.iinfo(np.int32).max + 1)
         settings = self.get_params() | {"seed": int(seed) + epochs_before}
-        return kind(**{field.name: settings[field.name] for field in fields(kind) if field.init})
+        names = {field.name for field in fields(kind) if field.init}
+        return kind(**{name: value for name, value in settings.items() if name in names})
 
     def _record(self, fit: xpfit.Fit[Any], history: Any, seen: Seen | None) -> Self:
         self.cost_history_: Any = history

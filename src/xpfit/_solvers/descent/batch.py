@@ -6,9 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import kernel
-from xpfit._inputs.options import check_number
-from xpfit._solvers.descent.conjugate import Directions, minimise_along, no_directions
+from xpfit._backend import Backend, kernel
+from xpfit._linalg.conjugate import Direction, no_direction
+from xpfit._linalg.preconditioner import Preconditioner
+from xpfit._solvers.descent import curvature
+from xpfit._solvers.descent.conjugate import conjugate_step
 from xpfit._solvers.descent.driver import Descent
 from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue
 from xpfit._solvers.descent.schedule import Rate
@@ -19,6 +21,10 @@ from xpfit._types import Array, given
 _MOST_AT_ONCE, _ITERATE_VALUES = 1024, 2**18
 #: Power iteration is from below, so a rate stays this far under one over its eigenvalue.
 _POWER_STEPS, _RATE_MARGIN = 20, 0.9
+#: Up to this many parameters, to square a step's matrix costs less than the calls that it saves.
+_MOST_SQUARED = 160
+#: Conjugate gradients end in about d steps, and so few are not worth more than z-scoring.
+_FEW_FEATURES = 32
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class BatchGD(Descent):
     ----------
     learning_rate
         A number, or a function of the step count from 0, gives exactly that recurrence. Without
-        one, each step's length and momentum are the best for it (conjugate gradients).
+        one, each step's length and momentum are the best for it: preconditioned conjugate gradients.
     epochs
         With a rate, how many steps to take: 500 by default. Without, the most: 2,000 by default.
     tol
@@ -38,7 +44,10 @@ class BatchGD(Descent):
     momentum
         Heavy-ball momentum: v ← momentum · v + ∇J(θ), then θ ← θ − rate · v.
     precondition
-        Descend on z-scored columns. That changes the route, never the minimum.
+        Descend on z-scored columns, and without a rate allow for their correlations too. That changes
+        the route, never the minimum.
+    keep_iterates
+        Keep the parameters after each epoch, as `fit.iterates`.
 
     Examples
     --------
@@ -53,21 +62,28 @@ class BatchGD(Descent):
     tol: float | None = None
     momentum: float | None = None
     precondition: bool = True
+    keep_iterates: bool = False
 
     needs = "products"
     takes_l1 = True
     default_tol: ClassVar[float] = 1e-6
     is_gradual: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.momentum is not None:
-            check_number("momentum", self.momentum, below=1)
-
-    def method(self, objective: Objective) -> Method:
+    def plan(self, objective: Objective) -> tuple[Objective, Method]:
+        problem = objective.problem
         if self.is_unrolled or self.momentum is not None:
-            return _Steps(float(self.momentum) if self.momentum else None, self.is_unrolled)
-        return _ConjugateGradients() if objective.problem.penalty.is_smooth else _Fista()
+            return objective, _Steps(
+                self.heavy_ball, self.is_unrolled, not callable(self.learning_rate)
+            )
+        if not problem.penalty.is_smooth:
+            return objective, _Fista()
+        if not self.precondition or problem.dims.n_features <= _FEW_FEATURES:
+            preconditioner = Preconditioner(objective.scaling[..., :-1, :])
+        elif problem.stats.gram is not None:
+            preconditioner = curvature.from_gram(problem, problem.stats.gram)
+        else:
+            preconditioner = curvature.from_sample(problem, curvature.sample_of(problem))
+        return objective._replace(preconditioner=preconditioner, infers=True), _ConjugateGradients()
 
     def steps_per_epoch(self, objective: Objective) -> int:
         return 1
@@ -84,16 +100,13 @@ class BatchGD(Descent):
     def stable_rate(self, objective: Objective) -> Array:
         return _safe_rate(objective)
 
-    @property
-    def stability_limit(self) -> float:
-        return 2 * (1 + (self.momentum or 0.0))
-
 
 class _Steps(NamedTuple):
     """The textbook recurrence, with a proximal step for l1 and bounds."""
 
     momentum: float | None
     rate_is_given: bool
+    rate_is_constant: bool
 
     name: str = "gradient descent"
 
@@ -104,7 +117,7 @@ class _Steps(NamedTuple):
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, Array | None]:
-        backend, preconditioner = objective.backend, objective.preconditioner
+        backend, scaling = objective.backend, objective.scaling
         velocity, rate = memory
         is_smooth, momentum = objective.problem.penalty.is_smooth, self.momentum
 
@@ -117,7 +130,7 @@ class _Steps(NamedTuple):
             return theta if is_smooth else _prox(objective, theta, step_size), velocity
 
         if rates is None or rates.shape[0] == 1:
-            step_size = (rate if rates is None else rates) * preconditioner
+            step_size = (rate if rates is None else rates) * scaling
             theta, velocity = move(point.theta, velocity, point.gradient, step_size)
             return objective.at(theta), (velocity, rate), None
 
@@ -125,27 +138,49 @@ class _Steps(NamedTuple):
         add_product = backend.products.add_product(point.theta)
         at_zero = objective.anchor.gradient - hessian @ objective.anchor.theta
 
+        is_affine = self.rate_is_constant and is_smooth and momentum is None
+        if is_affine and hessian.shape[-1] <= _MOST_SQUARED:
+            step_size, count = rates[:1] * scaling, rates.shape[0]
+            iterates = _by_squaring(
+                backend, point.theta, step_size * hessian, step_size * at_zero, count
+            )
+            return objective.at(iterates[-1, ...]), memory, iterates
+
         def step(state: tuple[Array, Any], step_size: Array) -> tuple[tuple[Array, Any], Array]:
             state = move(*state, add_product(at_zero, hessian, state[0], 1), step_size)
             return state, state[0]
 
-        step_sizes = backend.xp.reshape(rates, (-1,) + (1,) * preconditioner.ndim) * preconditioner
+        step_sizes = backend.xp.reshape(rates, (-1,) + (1,) * scaling.ndim) * scaling
         (theta, velocity), iterates = backend.flow.scan(step, (point.theta, velocity), step_sizes)
         return objective.at(theta), (velocity, rate), iterates
+
+
+def _by_squaring(backend: Backend, theta: Array, slope: Array, offset: Array, count: int) -> Array:
+    """So many iterates of θ ← θ − (slope·θ + offset), stacked.
+
+    Two such steps make one of the same form, which takes all iterates so far on to as many more.
+    """
+    iterates = (theta - (slope @ theta + offset))[None, ...]
+    while (done := iterates.shape[0]) < count:
+        earlier = iterates[: min(done, count - done), ...]
+        later = earlier - (backend.products.matmul(slope, earlier) + offset)
+        iterates = backend.xp.concat([iterates, later])
+        slope, offset = 2 * slope - slope @ slope, 2 * offset - slope @ offset
+    return iterates
 
 
 class _ConjugateGradients(NamedTuple):
     name: str = "conjugate gradients"
 
-    def begin(self, objective: Objective, point: Point) -> Directions:
-        return no_directions(objective, point.theta)
+    def begin(self, objective: Objective, point: Point) -> Direction:
+        return no_direction(objective.backend, point.theta)
 
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, None]:
-        direction = objective.preconditioner * point.gradient
-        _, lowest, memory = minimise_along(objective, point.theta, direction, memory)
-        return lowest, memory, None
+        proposal = objective.preconditioner.times(objective.centred(point.gradient))
+        lowest, direction, _ = conjugate_step(objective, point, proposal, memory)
+        return lowest, direction, None
 
 
 class _Fista(NamedTuple):
@@ -160,13 +195,11 @@ class _Fista(NamedTuple):
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, None]:
         backend, (previous, age, rate) = objective.backend, memory
-        momentum, step_size = age / (age + 3), rate * objective.preconditioner
+        momentum, step_size = age / (age + 3), rate * objective.scaling
         ahead = point.theta + momentum * (point.theta - previous.theta)
         gradient = point.gradient + momentum * (point.gradient - previous.gradient)
         theta = _prox(objective, ahead - step_size * gradient, step_size)
-        slopes = backend.safe_divide(
-            (ahead - theta) * (theta - point.theta), objective.preconditioner
-        )
+        slopes = backend.safe_divide((ahead - theta) * (theta - point.theta), objective.scaling)
         age = backend.xp.where(backend.sum(slopes) > 0, 0.0, age + 1)
         return objective.at(theta), (point, age, rate), None
 

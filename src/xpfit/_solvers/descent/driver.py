@@ -10,12 +10,15 @@ import numpy as np
 
 from xpfit._backend import is_array
 from xpfit._errors import DivergenceError, warn_unconverged
+from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_count, check_flag, check_number
+from xpfit._linalg.tolerances import Precision
 from xpfit._objective.problem import Problem, Solution
 from xpfit._progress import track
 from xpfit._solvers.base import Solver
+from xpfit._solvers.descent import curvature
 from xpfit._solvers.descent.objective import Objective
-from xpfit._solvers.descent.preconditioner import Scaling, preconditioned, restored
+from xpfit._solvers.descent.scaling import Scaling, restored, restored_iterates, scaled
 from xpfit._solvers.descent.schedule import Rate, rates
 from xpfit._solvers.descent.state import Method, State, advance, begin
 from xpfit._solvers.descent.stopping import Rule, add_unstable, check, judge
@@ -33,7 +36,9 @@ class Descent(Solver):
     learning_rate: Rate | None
     epochs: int | None
     tol: float | None
+    momentum: float | None
     precondition: bool
+    keep_iterates: bool
 
     is_descent = True
     default_tol: ClassVar[float]
@@ -41,7 +46,8 @@ class Descent(Solver):
     is_gradual: ClassVar[bool] = False
 
     @abstractmethod
-    def method(self, objective: Objective) -> Method: ...
+    def plan(self, objective: Objective) -> tuple[Objective, Method]:
+        """The method, and the objective with what that needs."""
 
     @abstractmethod
     def steps_per_epoch(self, objective: Objective) -> int: ...
@@ -52,10 +58,10 @@ class Descent(Solver):
     def epochs_at_once(self, objective: Objective) -> int:
         return 1
 
-    @property
-    def stability_limit(self) -> float:
-        """Steps diverge once rate times curvature is above this."""
-        return 2.0
+    def matrix_size(self, problem: Problem) -> int:
+        is_plain = self.is_unrolled or not problem.penalty.is_smooth
+        own = 0 if is_plain else curvature.preconditioner_size(problem.dims.n_features)
+        return max(own, super().matrix_size(problem))
 
     def prepared(self, problem: Problem) -> Problem:
         return problem
@@ -71,6 +77,9 @@ class Descent(Solver):
             check_count("epochs", self.epochs)
         if self.tol is not None:
             check_number("tol", self.tol)
+        if self.momentum is not None:
+            check_number("momentum", self.momentum, below=1)
+        check_flag("keep_iterates", self.keep_iterates)
         if not isinstance(self.precondition, Scaling):  # which a run of partial fits passes
             check_flag("precondition", self.precondition)
 
@@ -81,6 +90,11 @@ class Descent(Solver):
     @property
     def inputs(self) -> tuple[Any, ...]:
         return (self.learning_rate,)
+
+    @property
+    def heavy_ball(self) -> float | None:
+        """The momentum, unless there is none."""
+        return float(self.momentum) if self.momentum else None
 
     @property
     def stops_itself(self) -> bool:
@@ -95,25 +109,42 @@ class Descent(Solver):
         return "a learning_rate and epochs, and no tol" if self.stops_itself else None
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        objective = preconditioned(self.prepared(problem), self.precondition, self.is_unrolled)
-        objective = objective._replace(problem=objective.problem.for_many_passes())
-        method = self.method(objective)
+        backend, coordinates = problem.backend, problem.coordinates
+        if self.keep_iterates and not self.stops_itself:
+            count = (
+                math.prod(problem.batch) * math.prod(problem.stats.xy.shape[-2:]) * self.epoch_limit
+            )
+            check_size(backend, count, "The iterates", "Take fewer epochs, or do not keep them")
+        objective = scaled(self.prepared(problem), self.precondition, self.is_unrolled)
+        objective, method = self.plan(
+            objective._replace(problem=objective.problem.for_many_passes())
+        )
         tol = float(self.tol or self.default_tol)
         start = begin(objective, method, self.is_unrolled)
         rule = Rule(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
         end, history = self._run(objective, method, start, rule, progress)
+        iterates = None
+        if self.keep_iterates:
+            history, thetas = history[..., :1, :], history[..., 1:, :]
+            iterates = restored_iterates(objective, start.point.theta, thetas, coordinates)
 
         failed, converged = judge(objective, start, end, tol, rule is not None)
         if self.is_unrolled and history.shape[-1] > 1:
-            rate: Any = self.learning_rate
-            if callable(rate):
-                rate = rate(history.shape[-1] * self.steps_per_epoch(objective) - 1) + _TINY_RATE
-            limit = self.stability_limit / rate
+            limit = self._steepest_stable(history.shape[-1] * self.steps_per_epoch(objective) - 1)
             failed = add_unstable(objective, end.point, history, (failed, converged), limit)
-        if not problem.backend.traced:
-            self._report(objective, failed, converged)
-        params, intercept = restored(objective, end.point.theta, failed, problem.coordinates)
-        return Solution(params, intercept, None, history, end.n_epochs, converged, method.name)
+        if not backend.traced:
+            self._report(objective, history, failed, converged)
+        params, intercept = restored(objective, end.point.theta, failed, coordinates)
+        return Solution(
+            params, intercept, None, history, end.n_epochs, converged, method.name, iterates
+        )
+
+    def _steepest_stable(self, step: int) -> Any:
+        """The curvature beyond which steps at the rate of this one diverge."""
+        rate: Any = self.learning_rate
+        return (
+            2 * (1 + (self.momentum or 0.0)) / (rate(step) + _TINY_RATE if callable(rate) else rate)
+        )
 
     def _run(
         self,
@@ -123,16 +154,18 @@ class Descent(Solver):
         rule: Rule | None,
         progress: bool | None,
     ) -> tuple[State, Array]:
-        """The last state, and the cost after each epoch."""
+        """The last state, and what `advance` has recorded of each epoch."""
         backend = objective.backend
         at_once = 1 if rule else self.epochs_at_once(objective)
 
         def step(
             carry: tuple[State, Array], rates: Array | None
         ) -> tuple[tuple[State, Array], Array]:
-            state, epoch, costs = advance(objective, method, *carry, rates)
+            state, epoch, record = advance(
+                objective, method, *carry, rates, bool(self.keep_iterates)
+            )
             state = state if rule is None else check(objective, carry[0], state, rule)
-            return (state, epoch), costs
+            return (state, epoch), record
 
         n_steps = self.steps_per_epoch(objective)
         each = rates(backend, self.learning_rate, self.epoch_limit, n_steps, at_once)
@@ -145,7 +178,9 @@ class Descent(Solver):
         )
         return end, history
 
-    def _report(self, objective: Objective, failed: Array, converged: Array) -> None:
+    def _report(
+        self, objective: Objective, history: Array, failed: Array, converged: Array
+    ) -> None:
         backend = objective.backend
         if backend.any(failed):
             stable = float(backend.xp.min(self.stable_rate(backend.detach(objective))))
@@ -153,7 +188,8 @@ class Descent(Solver):
             raise DivergenceError(
                 "The descent diverged: its cost grew instead of falling. "
                 f"learning_rate={stable // digit * digit:.2g} would be stable; "
-                "or leave learning_rate out, and one is chosen."
+                "or leave learning_rate out, and one is chosen.",
+                _while_finite(objective.problem.precision, history),
             )
         if self.stops_itself and not backend.all(converged):
             warn_unconverged(
@@ -161,3 +197,11 @@ class Descent(Solver):
                 f"within tol={self.tol or self.default_tol:g} of the minimum. "
                 'Allow more epochs, or use solver="normal".'
             )
+
+
+def _while_finite(precision: Precision, history: Array) -> Array:
+    """As a fit would show it, up to the first epoch at which a cost has overflowed."""
+    backend = precision.backend
+    costs = backend.cast(backend.detach(history)[..., 0, :], precision.result)
+    is_finite = backend.to_host(backend.xp.isfinite(costs)).reshape(-1, costs.shape[-1]).all(axis=0)
+    return costs[..., : int(np.cumprod(is_finite).sum())]

@@ -8,13 +8,14 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, map_arrays
 from xpfit._data.dataset import Dataset
-from xpfit._solvers.descent.objective import Objective, with_intercept
+from xpfit._objective.problem import Problem
 from xpfit._solvers.descent.order import shuffled
-from xpfit._solvers.descent.runs import Steps, take_steps
-from xpfit._types import Array, Index, given
+from xpfit._types import Array, Index, Shape, T, given
 
-#: A block is held three times, in float64: as it is read, with its ones, and scaled.
-_BYTES_PER_VALUE = 3 * 8
+#: A block is held this many times: as it is read, centred, and scaled.
+_COPIES = 3
+#: To repay its calls a block has this many runs, even if that makes it as many times too large.
+_FEWEST_RUNS = 4
 
 
 class Batching(NamedTuple):
@@ -30,50 +31,59 @@ class Batching(NamedTuple):
         return -(-n_rows // self.batch_size)
 
 
-class Schedule(NamedTuple):
-    """Functions of the step numbers within an epoch, as a column."""
+class Runs(NamedTuple):
+    """Arrays are (runs, ..., rows or steps of a run, columns), with size 1 where nothing varies."""
 
-    rate: Callable[[Array], Array]
-    #: The weight of each step's result in the average, or None for no average.
-    emphasis: Callable[[Array], Array] | None
+    x: Array
+    y: Array
+    #: Each row's share in its batch's gradient.
+    shares: Array
+    #: For each step: the share of a full batch that it has, and its number within the epoch.
+    fill: Array
+    number: Array
+
+    def each(self, backend: Backend, values: Array) -> Array:
+        """With an entry for every run, for a loop over them."""
+        return backend.xp.broadcast_to(values, (self.x.shape[0], *values.shape[1:]))
 
 
-class Progress(NamedTuple):
-    theta: Array
-    #: The emphasised sum of the values of θ on the way, and the sum of the emphasis.
-    total: Array
-    weight: Array
+def per_row(backend: Backend, values: Array, batch_size: int, axis: int = -2) -> Array:
+    """From one value for each step along that axis."""
+    is_same = 1 in (batch_size, values.shape[axis])
+    return values if is_same else backend.xp.repeat(values, batch_size, axis=axis)
+
+
+def among_batches(backend: Backend, coupling: Array, batch_size: int) -> Array:
+    """Of the rows of a run, for a triangular solve. Rows of one batch do not see each other's steps."""
+    if batch_size == 1:
+        return coupling
+    batch = backend.arange(coupling.shape[-1]) // batch_size
+    return coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
 
 
 def run_epoch(
-    objective: Objective, batching: Batching, theta: Array, epoch: Array, schedule: Schedule
-) -> Progress:
-    backend, problem, n_steps = objective.backend, objective.problem, 0
-    state = Progress(
-        backend.cast(theta, problem.precision.working), 0 * theta, 0 * theta[..., :1, :1]
-    )
+    problem: Problem, batching: Batching, epoch: Array, take: Callable[[T, Runs], T], state: T
+) -> T:
+    """Carry a state through all the epoch's steps. `take` takes those of a block."""
+    n_steps = 0
     for part in problem.rows.parts():
-        state = _run_part(objective, part, batching, state, (epoch, n_steps), schedule)
+        state = _run_part(part, batching, problem.batch, (epoch, n_steps), take, state)
         n_steps += batching.n_steps(part.dims.n_rows)
-    return state._replace(theta=backend.upcast(state.theta))
+    return state
 
 
 def _run_part(
-    objective: Objective,
     data: Dataset,
     batching: Batching,
-    state: Progress,
+    batch: Shape,
     clock: tuple[Array, int],
-    schedule: Schedule,
-) -> Progress:
+    take: Callable[[T, Runs], T],
+    state: T,
+) -> T:
     """`clock` is the epoch, and the steps that it has had before this part."""
-    backend, xp = objective.backend, objective.backend.xp
-    epoch, before = clock
+    epoch, steps_before = clock
+    backend, xp = data.backend, data.backend.xp
     dtype, n_rows, size = data.precision.working, data.dims.n_rows, batching.batch_size
-    l2, batch = objective.problem.penalty.l2, objective.problem.batch
-    decay = None if l2 is None else objective.preconditioner * with_intercept(backend, l2, 0.0)
-    decay = None if decay is None else backend.cast(decay, dtype)
-    preconditioner = backend.cast(objective.preconditioner, dtype)
     row_at = None if batching.seed is None else shuffled(backend, n_rows, batching.seed, epoch)
     n_blocks, n_runs = _blocks_and_runs(data, batching, math.prod(batch))
     block_steps = n_runs * batching.run
@@ -85,7 +95,7 @@ def _run_part(
         split = xp.reshape(values, (*values.shape[:-2], n_runs, -1, values.shape[-1]))
         return backend.moveaxis(split, -3, 0) if batch else split
 
-    def step_block(state: Progress, index: Index) -> Progress:
+    def read(index: Index) -> Runs:
         position = backend.arange(block_steps * size) + index * (block_steps * size)
         inside = None
         is_full = isinstance(index, int) and (index + 1) * block_steps * size <= n_rows
@@ -93,28 +103,17 @@ def _run_part(
             inside = position < n_rows
             position = xp.where(inside, position, 0)
         block = data.block(position if row_at is None else row_at(position))
-        counts = backend.full((1, 1), 1, dtype)
-        shares = counts / size
+        fill = backend.full((1, 1), 1, dtype)
+        shares = fill / size
         if inside is not None:
             counted = inside[:, None]
             if data.has_absent_rows:
                 counted = counted & (given(block.weights) != 0)
-            shares, counts = _shares(backend, backend.cast(counted, dtype), size)
-        number = backend.arange(block_steps)[:, None] + (before + index * block_steps)
-        rates = backend.cast(schedule.rate(number), dtype) * counts
-        emphasis = None
-        if schedule.emphasis is not None:
-            emphasis = backend.cast(schedule.emphasis(number), dtype) * counts
-        x = xp.concat([block.x, xp.ones_like(block.x[..., :1])], axis=-1)
-        steps = map_arrays(in_runs, Steps(x, block.y, block.weighted(shares), rates, emphasis))
-        theta, total = take_steps(backend, state.theta, steps, size, preconditioner, decay)
-        if emphasis is None or total is None:
-            return state._replace(theta=theta)
-        return Progress(
-            theta, state.total + total, state.weight + backend.products.column_sums(emphasis)
-        )
+            shares, fill = _shares_and_fill(backend, backend.cast(counted, dtype), size)
+        number = backend.arange(block_steps)[:, None] + (steps_before + index * block_steps)
+        return map_arrays(in_runs, Runs(block.x, block.y, block.weighted(shares), fill, number))
 
-    return backend.flow.fori_loop(step_block, state, n_blocks)
+    return backend.flow.fori_loop(lambda state, index: take(state, read(index)), state, n_blocks)
 
 
 def _blocks_and_runs(data: Dataset, batching: Batching, n_problems: int) -> tuple[int, int]:
@@ -123,17 +122,20 @@ def _blocks_and_runs(data: Dataset, batching: Batching, n_problems: int) -> tupl
     run_rows = batching.run * batching.batch_size
     n_runs = -(-n_rows // run_rows)
     coupling = run_rows // 2 if batching.run > 1 else 0
-    run_bytes = _BYTES_PER_VALUE * n_problems * max(n_features + n_targets, coupling) * run_rows
-    at_once = n_runs if data.in_one_block else max(1, data.backend.sizes.block_bytes // run_bytes)
+    values = _COPIES * max(n_features + n_targets, coupling) * run_rows + n_features * n_targets
+    run_bytes = (4 if data.precision.is_float32 else 8) * n_problems * values
+    fitting = data.backend.sizes.block_bytes / run_bytes
+    at_once = max(1, int(fitting), min(_FEWEST_RUNS, int(_FEWEST_RUNS * fitting)))
+    at_once = n_runs if data.in_one_block else at_once
     n_blocks = -(-n_runs // at_once)
     return n_blocks, -(-n_runs // n_blocks)
 
 
-def _shares(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:
-    """One over its batch's size for each row that counts, and one for each step that has any."""
+def _shares_and_fill(backend: Backend, counted: Array, size: int) -> tuple[Array, Array]:
+    """A row that counts has one over its own batch's size."""
     if size == 1:
         return counted, counted
     by_step = backend.xp.reshape(counted, (*counted.shape[:-2], -1, size))
     counts = backend.sum(by_step, -1)
     shares = backend.xp.reshape(by_step / backend.at_least(counts, 1.0), counted.shape)
-    return shares, backend.cast(counts > 0, counted.dtype)
+    return shares, counts / size

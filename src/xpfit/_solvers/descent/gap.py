@@ -1,14 +1,18 @@
 """How far the cost is above its minimum, without the d × d matrix.
 
 The gap is ½·gᵀH⁻¹g. Conjugate gradients add it up from below, one positive term per product with
-H, and the residual r bounds what is still to come by ½·‖r‖² over the least curvature.
+H. Two bounds hold for what is still to come, given the residuals rᵢ so far:
+
+    ½·‖r‖² / (the least curvature, which l2 raises),
+    ½ / (μ·Σᵢ 1 / (rᵢᵀ·P·rᵢ)),    if the preconditioner P knows a μ below the eigenvalues of P·H.
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
-from xpfit._solvers.descent.objective import Objective, Point
+from xpfit._linalg.conjugate import Direction, next_direction, no_direction
+from xpfit._solvers.descent.objective import Objective, Point, with_intercept
 from xpfit._types import Array
 
 #: In exact arithmetic d + 1 terms are all. Rounding may take ten times as many, and these at most.
@@ -27,8 +31,11 @@ class Gap(NamedTuple):
 
 class _Series(NamedTuple):
     residual: Array
-    direction: Array
-    square: Array
+    #: P times the centred residual.
+    proposal: Array
+    #: 1 / Σᵢ 1 / (rᵢᵀ·P·rᵢ).
+    harmonic: Array
+    direction: Direction
     total: Array
     #: The last term, and a sum of the terms that forgets the early ones.
     last: Array
@@ -36,9 +43,10 @@ class _Series(NamedTuple):
     n_terms: Array
 
 
-def least_curvature(objective: Objective) -> float:
-    """Among columns of unit variance, the least that a few roundings do not hide."""
-    return 4 * objective.problem.precision.eps
+def least_curvature(objective: Objective) -> Array:
+    """For each parameter, the least that a few roundings do not hide."""
+    problem = objective.problem
+    return (4 * problem.precision.eps) * with_intercept(objective.backend, problem.diagonal, 1.0)
 
 
 def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bool) -> Gap:
@@ -48,43 +56,50 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
     """
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     gradient, free = _steepest(objective, point)
-    scale = backend.safe_divide(free, xp.sqrt(backend.at_least(problem.diagonal, 0.0)))
-    mean, floor = problem.stats.mean_x, least_curvature(objective)
+    floor, l2 = least_curvature(objective), problem.penalty.l2
+    flattest = floor[..., :-1, :] if l2 is None else floor[..., :-1, :] + l2
+    inverse_flattest = backend.safe_divide(free, flattest)
 
-    def z_scored(slope: Array) -> Array:
-        last = slope[..., -1:, :]
-        return backend.concat([scale * (slope[..., :-1, :] - mean.mT * last), last], -2)
-
-    def as_theta(step: Array) -> Array:
-        coef = scale * step[..., :-1, :]
-        return backend.concat([coef, step[..., -1:, :] - mean @ coef], -2)
+    def preconditioned(residual: Array) -> tuple[Array, Array]:
+        """The proposal, and rᵀ·P·r."""
+        centred = objective.centred(residual)
+        proposal = free * objective.preconditioner.times(centred)
+        return proposal, xp.abs(backend.sum(centred * proposal)) + residual[..., -1:, :] ** 2
 
     def add_term(state: _Series) -> _Series:
-        product = z_scored(objective.hessian_product(as_theta(state.direction)))
-        product = product + floor * state.direction
-        length = backend.safe_divide(state.square, xp.abs(backend.sum(state.direction * product)))
-        residual = state.residual - length * product
-        square, term = backend.sum(residual * residual), length * state.square / 2
-        direction = residual + backend.safe_divide(square, state.square) * state.direction
-        recent = _FORGETTING * state.recent + term
-        return _Series(
-            residual, direction, square, state.total + term, term, recent, state.n_terms + 1
+        direction = next_direction(
+            backend,
+            objective.with_intercept_step(state.proposal, state.residual),
+            state.direction,
+            lambda step: objective.hessian_product(step) + floor * step,
         )
+        length = backend.sum(direction.step * state.residual)
+        residual, term = state.residual - length * direction.product, length * length / 2
+        proposal, square = preconditioned(residual)
+        harmonic = square * backend.safe_divide(state.harmonic, state.harmonic + square)
+        terms = state.total + term, term, _FORGETTING * state.recent + term, state.n_terms + 1
+        return _Series(residual, proposal, harmonic, direction, *terms)
 
     def most(state: _Series) -> Array:
-        return state.total + state.square / (2 * floor)
+        centred = objective.centred(state.residual)
+        left = backend.sum(inverse_flattest * centred * centred) + state.residual[..., -1:, :] ** 2
+        if (least := objective.preconditioner.least) is not None:
+            by_least = backend.safe_divide(state.harmonic, least)
+            left = xp.where(least > 0, xp.minimum(left, by_least), left)
+        return state.total + left / 2
 
     def undecided(state: _Series) -> Array:
         has_settled = state.last < (1 - _FORGETTING) * state.total
         far = (state.total > _WELL_PAST * allowed) | ((state.total > allowed) & has_settled)
-        return ~backend.all_per_problem((most(state) <= allowed) | far | xp.isnan(state.square))
+        return ~backend.all_per_problem(~(most(state) > allowed) | far)
 
-    residual = z_scored(gradient)
-    square, size = backend.sum(residual * residual), residual.shape[-2]
+    size, zero = gradient.shape[-2], 0 * gradient[..., :1, :]
     patient = backend.can_stop and (patient or problem.has_gram or problem.has_cheap_passes)
     most_terms = min(_TERMS_PER_FEATURE * size + _FEW_TERMS, _MOST_TERMS)
     limit = most_terms if patient else min(size + 3, _FEW_TERMS)
-    first = _Series(residual, residual, square, *[0 * square] * 4)
+    first = _Series(
+        gradient, *preconditioned(gradient), no_direction(backend, gradient), *[zero] * 4
+    )
     end = backend.flow.while_loop(add_term, first, undecided, limit)
     if not patient:
         return Gap(end.total, most(end))

@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
 from xpfit._data.coordinates import Params
+from xpfit._linalg.preconditioner import Preconditioner
 from xpfit._linalg.tolerances import start_vector
 from xpfit._objective.problem import Problem
-from xpfit._stats.residuals import Probe, ResidualStats
 from xpfit._types import Array, Index
 
 #: Power iteration starts near the vector of ones, which correlated columns lean towards.
@@ -35,8 +35,12 @@ class Objective(NamedTuple):
     #: Of θ, if the problem has a Gram matrix, and the known point.
     hessian: Array | None
     anchor: Point
-    #: Diagonal. A step of −rate·preconditioner·gradient is a plain one on the scaled columns.
-    preconditioner: Array
+    #: Whether points are inferred from the anchor, and not read from the rows.
+    infers: bool
+    #: A column. A step of −rate·scaling·gradient is a plain one on the scaled columns.
+    scaling: Array
+    #: Of the centred coefficients, for the steps that are conjugate.
+    preconditioner: Preconditioner
 
     @property
     def backend(self) -> Backend:
@@ -44,7 +48,7 @@ class Objective(NamedTuple):
 
     def at(self, theta: Array) -> Point:
         if self.hessian is None:
-            return self._by_pass((theta, True))[0]
+            return self._by_pass(theta)
         anchor, offset = self.anchor, theta - self.anchor.theta
         gradient = anchor.gradient + self.backend.products.matmul(self.hessian, offset)
         rise = self.backend.sum(offset * (anchor.gradient + gradient)) / 2
@@ -52,19 +56,21 @@ class Objective(NamedTuple):
 
     def hessian_product(self, direction: Array) -> Array:
         if self.hessian is None:
-            return self._by_pass((direction, False))[0].gradient
+            return self._by_pass(direction, with_targets=False).gradient
         return self.backend.products.matmul(self.hessian, direction)
 
-    def at_with_product(self, theta: Array, direction: Array) -> tuple[Point, Array]:
-        """Both from one pass."""
-        if self.hessian is not None:
-            return self.at(theta), self.hessian_product(direction)
-        here, along = self._by_pass((theta, True), (direction, False))
-        return here, along.gradient
+    def centred(self, gradient: Array) -> Array:
+        """That of the coefficients, if the intercept were to follow them."""
+        return gradient[..., :-1, :] - self.problem.stats.mean_x.mT * gradient[..., -1:, :]
+
+    def with_intercept_step(self, step: Array, gradient: Array) -> Array:
+        """A step back in the coefficients as one in θ, which takes the intercept to its best."""
+        intercept = gradient[..., -1:, :] - self.problem.stats.mean_x @ step
+        return self.backend.concat([step, intercept], -2)
 
     def anchored(self, point: Point) -> tuple[Objective, Point]:
         """Read the rows again if the cost is so small beside its terms that their rounding shows."""
-        if self.hessian is None:
+        if not self.infers:
             return self, point
         backend = self.backend
         offset = (point.theta - self.anchor.theta)[..., :-1, :]
@@ -72,7 +78,7 @@ class Objective(NamedTuple):
         share = self.problem.precision.working_eps ** (1 / 3) / 8  # about a third of the digits
         anchor, point = backend.flow.cond(
             backend.any_per_problem(point.cost < share * terms),
-            lambda: (self._by_pass((point.theta, True))[0],) * 2,
+            lambda: (self._by_pass(point.theta),) * 2,
             (self.anchor, point),
         )
         return self._replace(anchor=anchor), point
@@ -81,14 +87,9 @@ class Objective(NamedTuple):
         l1 = self.problem.penalty._replace(l2=None).value(self.backend, point.theta[..., :-1, :])
         return self.backend.at_least(point.cost, 0.0) + l1
 
-    def _by_pass(self, *asked: tuple[Array, bool]) -> list[Point]:
-        """The point at each θ, with the targets or with zeros for them."""
-        probes = [Probe(as_params(theta), with_targets) for theta, with_targets in asked]
-        found = self.problem.operator.residual_stats(*probes)
-        return [self._point(theta, one) for (theta, _), one in zip(asked, found, strict=True)]
-
-    def _point(self, theta: Array, found: ResidualStats) -> Point:
+    def _by_pass(self, theta: Array, with_targets: bool = True) -> Point:
         backend = self.backend
+        found = self.problem.operator.residual_stats(as_params(theta), with_targets)
         l2_only = self.problem.penalty._replace(l1=None)
         coef = theta[..., :-1, :]
         mean = found.mean if self.problem.stats.intercept else 0 * found.mean
@@ -97,7 +98,7 @@ class Objective(NamedTuple):
 
 
 @kernel
-def objective_of(problem: Problem, preconditioner: Array) -> Objective:
+def objective_of(problem: Problem, scaling: Array) -> Objective:
     """Anchored at the flat fit through the mean of y, which the statistics describe."""
     backend, xp, stats = problem.backend, problem.backend.xp, problem.stats
     n_features, n_targets = stats.xy.shape[-2:]
@@ -107,11 +108,21 @@ def objective_of(problem: Problem, preconditioner: Array) -> Objective:
         xp.broadcast_to(stats.var_y / 2, (*problem.batch, 1, n_targets)),
         xp.broadcast_to(backend.concat([-stats.xy, 0 * stats.mean_y], -2), shape),
     )
+    plain = Objective(problem, None, anchor, False, scaling, Preconditioner(jacobi(problem)))
     if not problem.has_gram:
-        return Objective(problem, None, anchor, preconditioner)
+        return plain
     columns = backend.concat([problem.hessian + stats.mean_x.mT * stats.mean_x, stats.mean_x], -2)
     last = with_intercept(backend, stats.mean_x.mT, float(stats.intercept))
-    return Objective(problem, backend.concat([columns, last], -1), anchor, preconditioner)
+    return plain._replace(hessian=backend.concat([columns, last], -1), infers=True)
+
+
+def jacobi(problem: Problem) -> Array:
+    """One over the Hessian's diagonal, and zero for a coefficient that nothing determines."""
+    backend, moves = problem.backend, problem.determined
+    curvature = (
+        problem.diagonal if moves is None else backend.xp.where(moves, problem.diagonal, 0.0)
+    )
+    return backend.safe_divide(1.0, curvature)
 
 
 def as_params(theta: Array) -> Params:
@@ -124,9 +135,9 @@ def with_intercept(backend: Backend, column: Array, value: float) -> Array:
 
 
 def top_eigenvalue(objective: Objective, n_steps: int) -> Array:
-    """Of the preconditioned Hessian, from below, by power iteration."""
+    """Of the scaled Hessian, from below, by power iteration."""
     backend, xp = objective.backend, objective.backend.xp
-    root = xp.sqrt(objective.preconditioner)
+    root = xp.sqrt(objective.scaling)
     start = _LEAN + start_vector(backend, root.shape[-2])
     start = xp.broadcast_to(start, (*objective.problem.batch, *start.shape))
 

@@ -23,6 +23,17 @@ def seed_digits(seed: int) -> tuple[int, ...]:
     return tuple([seed // _PRIME**place % _PRIME for place in range(5)])
 
 
+def _scrambled(keys: Array, salt: Array | int) -> Array:
+    keys = (keys + salt + 17) % _PRIME
+    return keys * keys % _PRIME * keys % _PRIME
+
+
+def uniform(backend: Backend, positions: Array) -> Array:
+    """A fixed number between zero and one for each position, with no pattern."""
+    keys = _scrambled(_scrambled(positions % _PRIME, 0), positions // _PRIME)
+    return (backend.upcast(_scrambled(keys, 0)) + 0.5) / _PRIME
+
+
 def shuffled(backend: Backend, rows: int, seed: Array, epoch: Array) -> Callable[[Array], Array]:
     """A function from positions in the epoch to rows. `seed` is an array of `seed_digits`."""
     xp, count = backend.xp, min(rows, _STRETCHES)
@@ -30,8 +41,7 @@ def shuffled(backend: Backend, rows: int, seed: Array, epoch: Array) -> Callable
     late, early = epoch // _PRIME, epoch % _PRIME
     # The small numbers only keep equal digits from cancelling. Changing one changes every order.
     for salt in (0, seed[0], early, seed[1] + late, seed[2] + seed[3] * 7 + seed[4] * 49 + 1):
-        keys = (keys + salt + 17) % _PRIME
-        keys = keys * keys % _PRIME * keys % _PRIME
+        keys = _scrambled(keys, salt)
     stretch = backend.cast(xp.argsort(keys, stable=False), slot.dtype)
     if count == rows:
         return lambda position: xp.take(stretch, position)

@@ -1,7 +1,7 @@
 """Many stochastic steps in one triangular solve.
 
 A step on batch t is θ ← Dₜ·θ + Vₜᵀ·rₜ, where D is the decay from l2, V is the batch's rows times
-rate, preconditioner and weight, and rₜ is its residuals at that moment. Each residual is linear in the
+rate, scaling and weight, and rₜ is its residuals at that moment. Each residual is linear in the
 earlier ones, so those of a run of batches solve (I + L)·r = y − U·θ₀, with L the part of U·Vᵀ
 below its diagonal blocks. The steps are exactly the sequential ones.
 """
@@ -11,64 +11,52 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel
+from xpfit._solvers.descent import epoch
+from xpfit._solvers.descent.epoch import Runs
 from xpfit._types import Array
 
 
 class Steps(NamedTuple):
-    """Arrays are (runs, ..., rows or steps of a run, columns), with size 1 where nothing varies."""
+    """Of the textbook recurrence, in the working dtype."""
 
-    #: The features, with a last column of ones.
-    x: Array
-    y: Array
-    #: Each row's share in its batch's gradient.
-    shares: Array
+    #: Their features end in a column of ones.
+    runs: Runs
+    batch_size: int
+    #: For each step: its rate, and one unless it has no rows.
     rates: Array
-    #: The weight of each step's result in the average, or None for no average.
-    emphasis: Array | None
+    live: Array
+    #: Columns: the objective's scaling, and that times l2.
+    scaling: Array
+    l2_rate: Array | None
+    averages: bool
 
 
 @kernel
-def take_steps(
-    backend: Backend,
-    theta: Array,
-    steps: Steps,
-    size: int,
-    preconditioner: Array,
-    l2_rate: Array | None,
-) -> tuple[Array, Array | None]:
-    """θ after all runs of batches of `size` rows, and the weighted sum of its values on the way.
-
-    `preconditioner` and `l2_rate`, which is preconditioner times l2 or None, are columns.
-    """
-    xp, u = backend.xp, steps.x
-    count = u.shape[-2] // size
+def take_steps(backend: Backend, theta: Array, steps: Steps) -> tuple[Array, Array | None]:
+    """θ after all runs, and if it `averages`, the sum of its values on the way."""
+    xp, (runs, size, rates, live, scaling, l2_rate, averaging) = backend.xp, steps
+    u, count = runs.x, runs.x.shape[-2] // size
 
     def per_row(values: Array) -> Array:
-        """From one value per step along the last axis."""
-        return values if 1 in (size, values.shape[-1]) else xp.repeat(values, size, axis=-1)
+        return epoch.per_row(backend, values, size, -1)
 
     # All but u is transposed from here on: one column per row or step.
-    scale = preconditioner
-    factor = steps.shares.mT * per_row(steps.rates.mT)
+    scale = scaling
+    factor = runs.shares.mT * per_row(rates.mT)
     decay: Array | None = None
     after: Array | None = None
     if l2_rate is not None:
-        decay = 1 - l2_rate * steps.rates.mT
+        decay = 1 - l2_rate * rates.mT
         if count > 1:
             after = xp.cumulative_prod(xp.broadcast_to(decay, (*decay.shape[:-1], count)), axis=-1)
-            u, scale = u * per_row(after / decay).mT, preconditioner / per_row(after)
+            u, scale = u * per_row(after / decay).mT, scaling / per_row(after)
             decay = after[..., -1:]
-    v = backend.products.transposed(steps.x) if count > 1 else steps.x.mT
-    v = v * (scale * factor) if factor.shape[-1] == 1 else v * scale * factor
+    is_even = factor.shape[-1] == 1
+    scale = scale * factor if is_even else scale
+    v = backend.products.transposed_times(runs.x, scale) if count > 1 else runs.x.mT * scale
+    v = v if is_even else v * factor
+    coupling = epoch.among_batches(backend, u @ v, size) if count > 1 else None
 
-    coupling = None
-    if count > 1:
-        coupling = u @ v
-        if size > 1:
-            batch = backend.arange(count * size) // size
-            coupling = coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
-
-    averaging = steps.emphasis is not None
     add_product = backend.products.add_product(theta)
     solve = backend.linalg.unit_lower_solver(theta)
 
@@ -84,14 +72,15 @@ def take_steps(
             new = new if decay is None else decay * new
         return new, (theta, residual) if averaging else None
 
-    decays = None if decay is None else xp.broadcast_to(decay, (u.shape[0], *decay.shape[1:]))
-    end, seen = backend.flow.scan(run, theta, u, steps.y, v, coupling, decays)
-    if steps.emphasis is None:
+    decays = None if decay is None else runs.each(backend, decay)
+    end, seen = backend.flow.scan(run, theta, u, runs.y, v, coupling, decays)
+    if not averaging:
         return end, None
 
     # A row's push stays in every later result of its run.
     starts, residuals = seen
-    weights = steps.emphasis.mT if after is None else steps.emphasis.mT * after
+    weights = xp.broadcast_to(live.mT, (*live.shape[:-2], 1, count))
+    weights = weights if after is None else weights * after
     later = xp.flip(xp.cumulative_sum(xp.flip(weights, axis=-1), axis=-1), axis=-1)
     pushed = (
         v @ (per_row(later).mT * residuals) if after is None else (per_row(later) * v) @ residuals

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from xpfit._backend import kernel
 from xpfit._data.coordinates import Params
+from xpfit._objective.iterates import flattened
 from xpfit._solvers.descent.objective import Objective, Point, with_intercept
 from xpfit._types import Array
 
@@ -51,7 +52,12 @@ def begin(objective: Objective, method: Method, from_zero: bool) -> State:
         coef, intercept = start
         coef = penalty.project(backend, coef)
         theta = xp.broadcast_to(backend.concat([coef, intercept], -2), point.theta.shape)
-        objective, point = objective.anchored(objective.at(theta))
+        point = objective.at(theta)
+        objective, point = (
+            objective.anchored(point)
+            if problem.has_gram
+            else (objective._replace(anchor=point), point)
+        )
     elif from_zero and y_shift is not None:
         # Only the intercept differs from the anchor, so the statistics tell the rest.
         drop = -point.theta[..., -1:, :] - y_shift
@@ -67,9 +73,17 @@ def begin(objective: Objective, method: Method, from_zero: bool) -> State:
 
 @kernel
 def advance(
-    objective: Objective, method: Method, state: State, epoch: Array, rates: Array | None
+    objective: Objective,
+    method: Method,
+    state: State,
+    epoch: Array,
+    rates: Array | None,
+    keeps: bool,
 ) -> tuple[State, Array, Array]:
-    """The next state, the next epoch's number, and the costs to record."""
+    """The next state, the next epoch's number, and a column for each epoch with its cost.
+
+    If it `keeps` the iterates, `flattened` θ stands below that.
+    """
     backend = objective.backend
     objective = objective._replace(anchor=state.anchor)
     point, memory, iterates = method.advance(objective, state.point, state.memory, epoch, rates)
@@ -85,4 +99,8 @@ def advance(
         costs = backend.moveaxis(objective.full_cost(objective.at(iterates))[..., 0, :], 0, -2)
     if (scale := objective.problem.coordinates.y_scale) is not None:
         costs = costs * scale * scale
-    return new, epoch + count, backend.sum(costs, -1).mT
+    record = backend.sum(costs, -1).mT
+    if keeps:
+        thetas = new.point.theta[None, ...] if iterates is None else iterates
+        record = backend.concat([record, flattened(backend, thetas)], -2)
+    return new, epoch + count, record

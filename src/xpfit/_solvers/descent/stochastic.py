@@ -1,41 +1,38 @@
-"""Mini-batch and stochastic gradient descent. Neither builds the d × d matrix."""
+"""Mini-batch and stochastic gradient descent. Neither builds a large d × d matrix."""
 
 from __future__ import annotations
 
 import math
-import sys
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Block, Source
 from xpfit._inputs.options import check_count, check_flag
 from xpfit._objective.problem import Problem
-from xpfit._solvers.descent.conjugate import minimise_along, no_directions
+from xpfit._solvers.descent import momentum
 from xpfit._solvers.descent.driver import Descent
-from xpfit._solvers.descent.epoch import Batching, Schedule, run_epoch
-from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue
+from xpfit._solvers.descent.epoch import Batching, Runs, run_epoch
+from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue, with_intercept
 from xpfit._solvers.descent.order import seed_digits
+from xpfit._solvers.descent.runs import Steps, take_steps
 from xpfit._solvers.descent.schedule import Rate
 from xpfit._solvers.descent.state import Method
+from xpfit._solvers.descent.svrg import Svrg, preconditioner_and_rate
 from xpfit._types import Array, given
 
 #: Decay over a run must stay above exp(-this), far from underflow. A step that alone takes the
 #: second share of θ is a run of its own.
 _RUN_DECAY, _STEEP_DECAY = 16, 0.9
-#: The longest run of any backend, so that a chosen rate is the same on all.
-_LONGEST_RUN_ROWS = 2048
 #: Shorter runs do not repay their products.
 _FEWEST_RUN_STEPS = 4
 #: Runs are of full length up to this many features, and are whole vector registers long.
 _CHEAP_FEATURES, _REGISTER = 16, 8
+#: Without a rate, a run has this many rows, or fewer so that an epoch has this many ends to average.
+_TUNED_RUN_ROWS, _FEWEST_TUNED_RUNS = 64, 8
 #: The top eigenvalue is only a guide to the rate, so a sample and a few steps serve.
 _SAMPLE_ROWS, _POWER_STEPS = 2048, 6
-#: The steps in this first share of the first epoch are far from the minimum, and count for little.
-_BURN_IN = 1 / 6
-#: From this many times the cost, the way back down would not be accurate.
-_TOO_HIGH = 100
 
 
 @dataclass(frozen=True)
@@ -48,8 +45,7 @@ class MiniBatchGD(Descent):
         Rows per step. A short last batch is averaged over its own size.
     learning_rate
         A number, or a function of the step count from 0, gives exactly the textbook recurrence.
-        Without one, a stable rate is chosen, each epoch's steps are averaged, and the epoch ends
-        at the best combination of its move and the last few.
+        Without one, the steps are preconditioned and variance-reduced (SVRG), at a stable rate.
     epochs
         With a rate, how many passes to make: 500 by default. Without, the most: 2,000 by default.
     tol
@@ -60,7 +56,12 @@ class MiniBatchGD(Descent):
     shuffle, seed
         Visit the rows in a new order in each epoch. One seed gives one order on every backend.
     precondition
-        Descend on z-scored columns. That changes the route, never the minimum.
+        Descend on z-scored columns, and without a rate allow for their correlations too. That changes
+        the route, never the minimum.
+    momentum
+        Heavy-ball momentum: v ← momentum · v + the batch's gradient, then θ ← θ − rate · v.
+    keep_iterates
+        Keep the parameters after each epoch, as `fit.iterates`.
 
     Examples
     --------
@@ -78,6 +79,8 @@ class MiniBatchGD(Descent):
     shuffle: bool = True
     seed: int = 0
     precondition: bool = True
+    momentum: float | None = None
+    keep_iterates: bool = False
 
     needs = "rows"
     default_tol: ClassVar[float] = 1e-3
@@ -101,31 +104,44 @@ class MiniBatchGD(Descent):
             return problem
         return problem.with_data(Dataset.without_absent_rows)
 
-    def method(self, objective: Objective) -> Method:
-        backend, size = objective.backend, self._size(objective)
+    def plan(self, objective: Objective) -> tuple[Objective, Method]:
+        backend, problem, size = objective.backend, objective.problem, self._size(objective)
         seed = backend.from_host(seed_digits(int(self.seed))) if self.shuffle else None
-        run_rows = _run_rows(backend, objective.problem.dims.n_features)
-        run = min(run_rows // size, self.steps_per_epoch(objective))
-        run = run if run >= _FEWEST_RUN_STEPS else 1
-        if not self.is_unrolled:
-            return _Tuned(Batching(size, run, seed), self.average is not False)
-        return _Given(
-            Batching(size, min(run, self._longest_run(objective)), seed), bool(self.average)
-        )
+        run = self._textbook_run(objective) if self.is_unrolled else self._tuned_run(objective)
+        batching = Batching(size, run if run >= _FEWEST_RUN_STEPS else 1, seed)
+        if self.is_unrolled:
+            return objective, _Textbook(batching, self.heavy_ball, bool(self.average))
+        scaling = None if self.precondition else objective.scaling[..., :-1, :]
+        preconditioner, rate = preconditioner_and_rate(problem, scaling, batching)
+        method = Svrg(batching, rate, self.heavy_ball, self.average is not False)
+        return objective._replace(preconditioner=preconditioner, infers=True), method
 
     def steps_per_epoch(self, objective: Objective) -> int:
         return -(-objective.problem.dims.n_rows // self._size(objective))
 
     def stable_rate(self, objective: Objective) -> Array:
-        return _safe_rate(objective, self._size(objective))
+        return _safe_rate(objective, self._size(objective)) * (1 - (self.momentum or 0.0))
 
     def _size(self, objective: Objective) -> int:
         return min(int(self.batch_size), objective.problem.dims.n_rows)
 
-    def _longest_run(self, objective: Objective) -> int:
-        backend = objective.backend
-        if objective.problem.penalty.l2 is None or backend.sizes.run_rows == 1:
-            return sys.maxsize
+    def _tuned_run(self, objective: Objective) -> int:
+        """In steps. The ends of its runs enter the result, so they are the same on every backend."""
+        longest = self.steps_per_epoch(objective) // _FEWEST_TUNED_RUNS
+        return 1 if self.heavy_ball else min(_TUNED_RUN_ROWS // self._size(objective), longest)
+
+    def _textbook_run(self, objective: Objective) -> int:
+        """In steps. Any length gives the same result."""
+        backend, problem = objective.backend, objective.problem
+        fastest = _run_rows(backend, problem.dims.n_features) // self._size(objective)
+        longest, has_l2 = (
+            min(fastest, self.steps_per_epoch(objective)),
+            problem.penalty.l2 is not None,
+        )
+        if self.heavy_ball and (has_l2 or self.average):
+            return 1
+        if not has_l2 or longest < _FEWEST_RUN_STEPS:
+            return longest
         if backend.traced:
             return 1
         rate: Any = self.learning_rate
@@ -134,7 +150,7 @@ class MiniBatchGD(Descent):
         loss = float(backend.detach(backend.xp.max(_fastest_decay(objective)) * rate))
         if loss >= _STEEP_DECAY:
             return 1
-        return max(1, int(_RUN_DECAY / max(-math.log1p(-loss), _RUN_DECAY / _LONGEST_RUN_ROWS)))
+        return longest if loss == 0 else int(min(longest, _RUN_DECAY / -math.log1p(-loss)))
 
 
 @dataclass(frozen=True)
@@ -143,7 +159,7 @@ class SGD(MiniBatchGD):
 
     Parameters
     ----------
-    learning_rate, epochs, tol, average, shuffle, seed, precondition
+    learning_rate, epochs, tol, average, shuffle, seed, precondition, momentum, keep_iterates
         As for `MiniBatchGD`.
 
     Examples
@@ -157,75 +173,71 @@ class SGD(MiniBatchGD):
     batch_size: int = field(default=1, init=False, repr=False)
 
 
-class _Given(NamedTuple):
-    """The textbook recurrence. An average is only reported: it does not steer the steps."""
+class _Progress(NamedTuple):
+    """θ and its velocity, in the working dtype. Also the sum of θ over the steps, and their count."""
+
+    theta: Array
+    velocity: Array | None
+    total: Array
+    n_steps: Array
+
+
+class _Textbook(NamedTuple):
+    """The recurrence at a given rate. An average is only reported: it does not steer the steps."""
 
     batching: Batching
+    momentum: float | None
     average: bool
 
     name: str = "stochastic gradient descent"
 
-    def begin(self, objective: Objective, point: Point) -> tuple[Array, Array]:
-        return point.theta, 0 * point.theta[..., :1, :1]
+    def begin(self, objective: Objective, point: Point) -> _Progress:
+        theta = objective.backend.cast(point.theta, objective.problem.precision.working)
+        velocity = None if self.momentum is None else 0 * theta
+        return _Progress(theta, velocity, 0 * point.theta, 0 * point.theta[..., :1, :1])
 
     def advance(
         self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
     ) -> tuple[Point, Any, None]:
-        xp = objective.backend.xp
-        theta, seen = memory
-        each = given(rates)
-        last = each.shape[0] - 1
+        backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
+        scaling, l2 = objective.scaling, problem.penalty.l2
+        l2_rate = None if l2 is None else scaling * with_intercept(backend, l2, 0.0)
+        each, scaling, l2_rate = map_arrays(
+            lambda array: backend.cast(array, problem.precision.working),
+            (given(rates), scaling, l2_rate),
+        )
 
-        def rate(step: Array) -> Array:
-            return xp.take(each, xp.clip(step[:, 0], max=last))[:, None] if last else each
+        def take(progress: _Progress, runs: Runs) -> _Progress:
+            live = backend.cast(runs.fill > 0, runs.fill.dtype)
+            runs = runs._replace(x=xp.concat([runs.x, xp.ones_like(runs.x[..., :1])], axis=-1))
+            rates = _rates_at(backend, each, runs.number) * live
+            size = self.batching.batch_size
+            steps = Steps(runs, size, rates, live, scaling, l2_rate, self.average)
+            return self._take(backend, progress, steps)
 
-        schedule = Schedule(rate, xp.ones_like if self.average else None)
-        theta, total, count = run_epoch(objective, self.batching, theta, epoch, schedule)
-        reported = (seen * point.theta + total) / (seen + count) if self.average else theta
-        return objective.at(reported), (theta, seen + count), None
+        end = run_epoch(problem, self.batching, epoch, take, memory)
+        reported = end.total / end.n_steps if self.average else backend.upcast(end.theta)
+        return objective.at(reported), end, None
+
+    def _take(self, backend: Backend, progress: _Progress, steps: Steps) -> _Progress:
+        theta, velocity, total, n_steps = progress
+        if self.momentum is None:
+            theta, added = take_steps(backend, theta, steps)
+        else:
+            motion = theta, given(velocity)
+            (theta, velocity), added = momentum.take_steps(backend, motion, steps, self.momentum)
+        if added is not None:
+            counted = backend.upcast(steps.live) + 0 * backend.upcast(steps.runs.number)
+            total, n_steps = total + added, n_steps + backend.xp.sum(backend.sum(counted), axis=0)
+        return _Progress(theta, velocity, total, n_steps)
 
 
-class _Tuned(NamedTuple):
-    """Each epoch proposes a move, which is then combined with the last few.
-
-    The rate halves whenever a move alone would have raised the cost. As it shrinks, the move turns
-    into the full gradient and the method into conjugate gradients, so noise sets no floor.
-    """
-
-    batching: Batching
-    average: bool
-
-    name: str = "stochastic gradient descent + subspace search"
-
-    def begin(self, objective: Objective, point: Point) -> tuple[Array, Any]:
-        size = self.batching.batch_size
-        rate = _safe_rate(objective, size)
-        if objective.problem.penalty.l2 is not None:  # as slow a decay as the longest run needs
-            most_loss = 1 / max(2, _LONGEST_RUN_ROWS / _RUN_DECAY / size)
-            loss = rate * _fastest_decay(objective)
-            rate = rate / objective.backend.at_least(loss / most_loss, 1.0)
-        return rate, no_directions(objective, point.theta)
-
-    def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
-    ) -> tuple[Point, Any, None]:
-        backend, xp = objective.backend, objective.backend.xp
-        rate, past = memory
-        n_steps = self.batching.n_steps(objective.problem.dims.n_rows)
-        ramp = backend.upcast(epoch == 0) * (n_steps * _BURN_IN) + 1
-
-        def emphasis(step: Array) -> Array:
-            return xp.clip(backend.upcast(step + 1) / ramp, max=1.0) ** 2
-
-        schedule = Schedule(lambda _: rate, emphasis if self.average else None)
-        theta, total, weight = run_epoch(objective, self.batching, point.theta, epoch, schedule)
-        move = (total / weight if self.average else theta) - point.theta
-        move = xp.where(xp.isfinite(backend.sum(move * move)), move, 0.0)
-        proposed, lowest, past = minimise_along(objective, point.theta + move, move, past)
-        change = backend.sum(backend.safe_divide(proposed.cost - point.cost, point.cost), -1)
-        lost = ~(change < 0) | backend.all_per_problem(move == 0)
-        lowest = backend.flow.select(proposed.cost < _TOO_HIGH * point.cost, lowest, point)
-        return lowest, (xp.where(lost, rate / 2, rate), past), None
+def _rates_at(backend: Backend, rates: Array, number: Array) -> Array:
+    """From those of an epoch, or from the one that it has throughout."""
+    xp, last = backend.xp, rates.shape[0] - 1
+    if not last:
+        return rates
+    return xp.reshape(xp.take(rates, xp.clip(xp.reshape(number, (-1,)), max=last)), number.shape)
 
 
 def _run_rows(backend: Backend, n_features: int) -> int:
@@ -235,19 +247,18 @@ def _run_rows(backend: Backend, n_features: int) -> int:
 
 
 def _fastest_decay(objective: Objective) -> Array:
-    """The largest preconditioned l2."""
+    """The largest scaled l2."""
     l2 = given(objective.problem.penalty.l2)
-    return objective.backend.max(l2 * objective.preconditioner[..., :-1, :])
+    return objective.backend.max(l2 * objective.scaling[..., :-1, :])
 
 
 @kernel
 def _safe_rate(objective: Objective, batch_size: int) -> Array:
     """One over the curvature of a batch that holds the longest row."""
     backend, problem, data = objective.backend, objective.problem, given(objective.problem.data)
-    rows = problem.rows
-    preconditioner = objective.preconditioner
     # A short last batch gives its rows more weight, but only once in an epoch.
-    curvature = longest_row(rows, preconditioner[..., :-1, :], problem.stats.intercept) / batch_size
+    curvature = longest_row(problem.rows, objective.scaling[..., :-1, :], problem.stats.intercept)
+    curvature = curvature / batch_size
     if batch_size > 1:
         sample = objective._replace(problem=problem._replace(data=data.subsample(_SAMPLE_ROWS)))
         curvature = curvature + top_eigenvalue(sample, _POWER_STEPS)
@@ -256,10 +267,10 @@ def _safe_rate(objective: Objective, batch_size: int) -> Array:
     return backend.xp.broadcast_to(backend.safe_divide(1.0, curvature), (*problem.batch, 1, 1))
 
 
-def longest_row(rows: Source, preconditioner: Array, intercept: bool) -> Array:
-    """The largest weighted square of a preconditioned row's length."""
+def longest_row(rows: Source, scaling: Array, intercept: bool) -> Array:
+    """The largest weighted square of a scaled row's length."""
     backend = rows.backend
-    scales = rows.backend.cast(preconditioner, rows.meta.precision.working)
+    scales = rows.backend.cast(scaling, rows.meta.precision.working)
 
     def largest(block: Block) -> Array:
         return backend.max(block.weighted((block.x * block.x) @ scales + float(intercept)))

@@ -17,6 +17,9 @@ _BLOWN_UP = 25
 _AIM = 0.9
 #: Beside the variance of y, it pursues no cost under eps to this power: steps are rounding there.
 _NOISE_POWER = 1.25
+#: A gap near its limit takes long to confirm, so it is measured once it seems to be this share of that.
+#: In case the guess is too high, it is also measured once an epoch gains only the second share.
+_WELL_WITHIN, _STALLED = 1 / 3, 1 / 50
 
 
 class Rule(NamedTuple):
@@ -75,8 +78,13 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
         allowed = _AIM * rule.tol * backend.xp.maximum(cost, floor)
     blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
     hopeful = cost - old.lowest <= blurred
-    if rule.gradual:
-        hopeful = hopeful & (objective.full_cost(old.point) - cost <= blurred)
+    decrease = objective.full_cost(old.point) - cost
+    if objective.preconditioner.least is not None:  # it is near enough to H⁻¹ to guess the gap
+        gradient = objective.centred(new.point.gradient)
+        guess = backend.sum(gradient * objective.preconditioner.times(gradient)) / 2
+        hopeful = hopeful & ((guess <= _WELL_WITHIN * allowed) | (decrease <= _STALLED * allowed))
+    elif rule.gradual:
+        hopeful = hopeful & (decrease <= blurred)
     return backend.all_per_problem(hopeful) & new.going, allowed
 
 
@@ -123,6 +131,6 @@ def _is_rising(backend: Backend, history: Array, failed: Array, converged: Array
 def _is_steeper(objective: Objective, point: Point, limit: Any) -> Array:
     """Whether the curvature along the gradient is past `limit`, so that steps overshoot for good."""
     backend = objective.backend
-    step = objective.preconditioner * point.gradient
+    step = objective.scaling * point.gradient
     curvature = backend.sum(step * objective.hessian_product(step))
     return ~backend.all_per_problem(curvature <= limit * backend.sum(step * point.gradient))

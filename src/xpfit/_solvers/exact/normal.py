@@ -28,7 +28,6 @@ from xpfit._solvers.base import method_code, with_refinement
 from xpfit._solvers.exact import factorize
 from xpfit._stats import precise
 from xpfit._stats.accuracy import rounded_terms
-from xpfit._stats.residuals import Probe
 from xpfit._types import Array, given
 
 #: The error estimate allows for long sums. Those of a small dataset round five times less.
@@ -198,10 +197,9 @@ def _measured_error(problem: Problem, factorization: Inverse) -> Array:
     backend, lengths = problem.backend, problem.backend.xp.sqrt(problem.diagonal)
     errors = factorization.solve(backend, lengths * probe_vectors(backend, lengths.shape[-2]))
     errors = errors / backend.xp.sqrt(problem.size(errors))
-    probe = Probe(Params(errors, -problem.stats.mean_x @ errors), with_targets=False)
-    left = errors - factorization.solve(
-        backend, problem.gradient(errors, problem.operator.residual_stats(probe)[0])
-    )
+    params = Params(errors, -problem.stats.mean_x @ errors)
+    found = problem.operator.residual_stats(params, with_targets=False)
+    left = errors - factorization.solve(backend, problem.gradient(errors, found))
     return _MEASURED_MARGIN * backend.xp.sqrt(backend.max(problem.size(left), -1))
 
 

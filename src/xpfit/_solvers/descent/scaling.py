@@ -11,8 +11,15 @@ from typing import NamedTuple
 
 from xpfit._backend import kernel
 from xpfit._data.coordinates import Coordinates, Params
+from xpfit._objective.iterates import flattened, stacked
 from xpfit._objective.problem import Problem
-from xpfit._solvers.descent.objective import Objective, as_params, objective_of, with_intercept
+from xpfit._solvers.descent.objective import (
+    Objective,
+    as_params,
+    jacobi,
+    objective_of,
+    with_intercept,
+)
 from xpfit._types import Array
 
 
@@ -24,11 +31,11 @@ class Scaling(NamedTuple):
 
 
 @kernel
-def preconditioned(problem: Problem, precondition: bool | Scaling, textbook: bool) -> Objective:
+def scaled(problem: Problem, precondition: bool | Scaling, textbook: bool) -> Objective:
     """The objective about the origin of the descent's coordinates."""
     backend, xp, unit = problem.backend, problem.backend.xp, problem.coordinates.x_unit
     if (shift := problem.coordinates.x_shift) is not None:
-        origin = shift + problem.stats.mean_x if precondition else 0 * shift
+        origin = shift + problem.stats.mean_x if precondition or not textbook else 0 * shift
         origin = (precondition.mean.mT / unit).mT if isinstance(precondition, Scaling) else origin
         problem = _moved(problem, shift, problem.precision.rounded(origin))
 
@@ -39,9 +46,7 @@ def preconditioned(problem: Problem, precondition: bool | Scaling, textbook: boo
     elif textbook:
         diagonal = problem.stats.std(backend) ** -2
     else:  # left to itself, a descent scales by the penalty's curvature too
-        moves = problem.determined
-        curvature = problem.diagonal if moves is None else xp.where(moves, problem.diagonal, 0.0)
-        diagonal = backend.safe_divide(1.0, curvature)
+        diagonal = jacobi(problem)
     return objective_of(problem, with_intercept(backend, diagonal, float(problem.stats.intercept)))
 
 
@@ -67,3 +72,15 @@ def restored(
     params = as_params(objective.backend.xp.where(failed, math.nan, theta))
     params = params if own is None else _about(params, coordinates.x_origin - own)
     return params, coordinates.intercept(params)
+
+
+@kernel
+def restored_iterates(
+    objective: Objective, start: Array, later: Array, coordinates: Coordinates
+) -> Array:
+    """θ at the start and its `flattened` successors, in the user's units."""
+    backend, none_failed = objective.backend, objective.backend.full((1, 1), 0) > 0
+    thetas = backend.xp.concat([start[None, ...], stacked(backend, later, start.shape[-1])])
+    (coef, centred), _ = restored(objective, thetas, none_failed, coordinates)
+    parts = [coef / coordinates.x_unit, centred + coordinates.y_origin]
+    return flattened(backend, backend.concat(parts, -2) * coordinates.y_unit)
