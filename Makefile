@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench bench-full sweep gpu wheels
+.PHONY: demo test lint bench races bench-full sweep gpu wheels
 
 # make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
 demo: .venv/demo
@@ -20,6 +20,9 @@ lint: .venv/test
 
 bench: .venv/test
 	$(BIN)/python -m bench $(ARGS)
+
+races: .venv/test .venv/peers
+	$(BIN)/python -m bench --races --output output/races $(ARGS)
 
 bench-full: .venv/test .venv/peers
 	$(BIN)/python -m bench --full $(ARGS)

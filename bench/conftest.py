@@ -7,6 +7,7 @@ import statistics
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from bench.places import BACKENDS, Place
@@ -20,10 +21,12 @@ _skipped = set()
 def add_options(add):
     add("--backends", default=",".join(BACKENDS), help="of %(default)s")
     add("--devices", default="cpu,gpu", help="of %(default)s; a GPU is used if one is found")
-    add("--dtypes", default="float64,float32", help="of %(default)s")
+    add("--dtypes", default="float64,float32", help="of %(default)s; convergence takes the first")
     add("--scale", type=float, default=1.0, help="multiplies the rows of every made-up table")
     add("--data", type=Path, help="an .npz file with arrays X and y: time the solvers on it alone")
-    add("--full", action="store_true", help="large tables and all peers")
+    add("--l2", type=float, default=0.0, help="a ridge penalty for --data")
+    add("--races", action="store_true", help="the races against peers, in place of convergence")
+    add("--full", action="store_true", help="both, with large tables and all peers")
 
 
 def pytest_addoption(parser):
@@ -37,13 +40,13 @@ def pytest_configure(config):
             raise pytest.UsageError(
                 f"--{option} takes {','.join(choices)}, not {config.getoption(option)}"
             )
-    if file := config.getoption("data"):
-        import numpy as np
-
-        if file.suffix != ".npz" or not file.is_file() or {"X", "y"} - set(np.load(file).files):
-            raise pytest.UsageError(
-                f"--data needs a file from numpy.savez(name, X=X, y=y), and {file} is not one"
-            )
+    file, l2 = config.getoption("data"), config.getoption("l2")
+    if not 0 <= l2 < np.inf or (l2 and not file):
+        raise pytest.UsageError("--l2 takes a number that is not negative, and goes with --data")
+    if file and (file.suffix != ".npz" or not file.is_file() or {"X", "y"} - set(np.load(file))):
+        raise pytest.UsageError(
+            f"--data needs a file from numpy.savez(name, X=X, y=y), and {file} is not one"
+        )
 
 
 def _chosen(config, option):
@@ -72,7 +75,9 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if config.getoption("data"):
             return item.originalname == "test_convergence"
-        return config.getoption("full") or not item.get_closest_marker("full")
+        is_race = item.path.name != "test_convergence.py"
+        is_chosen = is_race == config.getoption("races") and not item.get_closest_marker("full")
+        return config.getoption("full") or is_chosen
 
     def by_table(item):
         """Contenders run one after another, on a table that is made once."""
@@ -145,26 +150,32 @@ def seconds(place, function, rounds=1):
 
 
 @pytest.fixture
-def timed(benchmark, request, place):
-    """Time a first call, check its answer, and only then time warm calls."""
+def timed(place, benchmark, request):
+    """Time warm calls. Their time counts only if the answer passes the check."""
 
-    def run(function, check, **notes):
-        scale = min(1, request.config.getoption("scale"))
-        first, result = seconds(place, function)
-        check(result)
-        time.sleep(0.1 * scale)  # the idle threads of another library spin for a while
-        warm = first if first > 0.75 and place.backend != "jax" else seconds(place, function)[0]
-        budget = 0.15 * scale
-        rounds = min(500, max(1 if warm > 5 * budget else 3, int(budget / warm)))
-        benchmark.extra_info.update(vars(place), first=first, **notes)
-        benchmark.pedantic(lambda: place.wait(function()), rounds=rounds)
+    def run(function, check, once=False, **notes):
+        """A slow call may be timed just `once`, as it is, unless it compiles."""
+        scale, rounds = min(1, request.config.getoption("scale")), 1
+        benchmark.extra_info.update(vars(place), **notes)
+        if not once or place.backend == "jax":
+            first, result = seconds(place, function)
+            check(result)
+            benchmark.extra_info["first"] = first
+        time.sleep(0.05 * scale)  # the idle threads of another library spin for a while
+        if not once:
+            warm = first if first > 0.75 and place.backend != "jax" else seconds(place, function)[0]
+            budget = 0.1 * scale
+            rounds = min(500, max(1 if warm > 2 * budget else 3, int(budget / warm)))
+        result = benchmark.pedantic(lambda: place.wait(function()), rounds=rounds)
+        if once:
+            check(result)
         return result
 
     return run
 
 
 @pytest.fixture
-def race(timed, benchmark, place):
+def race(place, timed, benchmark):
     """Time one contender for a job. The report divides its time by that of "xpfit"."""
 
     def run(job, case, contender, function, check):

@@ -1,7 +1,7 @@
 """The tables, and their minimum cost by LAPACK."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import scipy.linalg
@@ -10,14 +10,17 @@ import scipy.signal
 from bench.places import host
 
 #: Rows and columns at the standard size. The real table is scikit-learn's diabetes data.
+#: Tables of one shape share JAX's compiled programs.
 SHAPES = {
-    "small": (200, 5),
-    "tall": (100_000, 20),
+    "tall": (40_000, 20),
     "wide": (400, 2_000),
-    "ill-conditioned": (10_000, 20),
-    "heavy-tailed": (20_000, 10),
+    "ill-conditioned": (40_000, 20),
+    "heavy-tailed": (40_000, 20),
     "real": (442, 10),
+    "correlated": (2_000, 500),
 }
+#: Activations, of so many columns that the normal equation is the dearest solver.
+MANY_COLUMNS = (8_000, 7_000)
 
 
 @dataclass
@@ -25,28 +28,34 @@ class Problem:
     X: np.ndarray
     y: np.ndarray
     l2: float = 0.0
+    #: The best learning rates that have been found, by batch size and epochs.
+    rates: dict = field(default_factory=dict, init=False)
 
     def cost(self, coef, intercept):
-        coef, total = host(coef).ravel(), 0.0
+        coef, total = host(coef).reshape(self.X.shape[1], *self.y.shape[1:]), 0.0
         for start in range(0, len(self.y), 8192):
             rows = slice(start, start + 8192)
             total += np.sum((self.X[rows] @ coef + host(intercept) - self.y[rows]) ** 2)
-        return total / (2 * len(self.y)) + self.l2 * (coef @ coef) / 2
+        return total / (2 * len(self.y)) + self.l2 * np.sum(coef**2) / 2
 
     @functools.cached_property
     def minimum(self):
         mean = self.X.mean(axis=0, dtype=float)
-        X, y = self.X - mean, self.y - self.y.mean(dtype=float)
-        if self.l2:
-            u, s, vt = scipy.linalg.svd(X, full_matrices=False)
-            coef = vt.T @ (s / (s * s + self.l2 * len(y)) * (u.T @ y))
+        X, y = self.X - mean, self.y - self.y.mean(axis=0, dtype=float)
+        if self.l2:  # by the smaller of the two systems
+            is_wide = X.shape[1] > len(X)
+            matrix = X @ X.T if is_wide else X.T @ X
+            matrix[np.diag_indices_from(matrix)] += self.l2 * len(y)
+            factor = scipy.linalg.cho_factor(matrix.T, overwrite_a=True)
+            coef = scipy.linalg.cho_solve(factor, y if is_wide else X.T @ y)
+            coef = X.T @ coef if is_wide else coef
         else:
             scale = np.where(X.any(axis=0), np.linalg.norm(X, axis=0), 1)
             X /= scale
             if np.linalg.cond(gram := X.T @ X) < 1e6:  # then the quick way is accurate
                 X, y = gram, X.T @ y
-            coef = scipy.linalg.lstsq(X, y, cond=1e-13)[0] / scale
-        return self.cost(coef, self.y.mean(dtype=float) - mean @ coef)
+            coef = (scipy.linalg.lstsq(X, y, cond=1e-13)[0].T / scale).T
+        return self.cost(coef, self.y.mean(axis=0, dtype=float) - mean @ coef)
 
     @functools.cached_property
     def ridge(self):
@@ -73,16 +82,21 @@ def ordinary(rows, columns, dtype="float64", targets=None):
 
 
 @functools.lru_cache(maxsize=1)
-def named(name, rows, columns, dtype):
+def named(name, rows, columns, dtype, l2=0.0):
+    """`l2` is for a table from a file."""
+    if name == "many columns":
+        return replace(activations(rows, columns, dtype), l2=0.1)
+    if name == "correlated":
+        problem = autoregressive(rows, columns, 0.99)
+        return Problem(problem.X.astype(dtype), problem.y.astype(dtype), l2=1e-3)
     if name == "real":
         from sklearn.datasets import load_diabetes
 
         return Problem(*(one.astype(dtype) for one in load_diabetes(return_X_y=True, scaled=False)))
     if name.endswith(".npz"):
         with np.load(name) as file:
-            return Problem(
-                file["X"].astype(dtype).reshape(len(file["y"]), -1), file["y"].astype(dtype).ravel()
-            )
+            X, y = file["X"].astype(dtype), file["y"].astype(dtype)
+        return Problem(X[:, None] if X.ndim == 1 else X, y, l2)
     rng = np.random.default_rng(0)
     X = (
         rng.standard_t(2, (rows, columns))

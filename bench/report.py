@@ -3,7 +3,7 @@
 import statistics
 from collections import defaultdict
 
-from bench import figures
+from bench import figures, textbook
 
 
 def write_report(results, folder):
@@ -12,12 +12,13 @@ def write_report(results, folder):
         run = entry["extra_info"] | {"time": entry["stats"]["median"]}
         run["place"] = run["backend"] + " gpu" * (run["device"] == "gpu")
         runs[run["kind"]].append(run)
-    pictures = figures.draw_all(runs, folder)
+    pictures = [f"![{name}]({name}.png)" for name in figures.draw_all(runs, folder)]
+    tables = figures.grouped(runs["convergence"], figures.table_name)
     sections = {
-        "Machine": _machine(results),
+        "Which solver to use": tables and f"{_answer(tables)}\n\n{pictures.pop(0)}",
+        "Every solver": _convergence(tables),
+        "Plots": "\n\n".join(pictures),
         "Beside the peers": _ratios(runs["race"]),
-        "Convergence": _convergence(runs["convergence"]),
-        "Plots": "\n\n".join(f"![{name}]({name}.png)" for name in pictures),
         "Start-up": _table(
             ["backend", "import xpfit", "first small fit"],
             [
@@ -52,6 +53,7 @@ def write_report(results, folder):
             ],
         ),
         "Every race": _races(runs["race"]),
+        "Machine": _machine(results),
         "Skipped": "\n".join(f"- {reason}" for reason in results["xpfit"]["skipped"]),
     }
     text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items() if body)
@@ -134,44 +136,57 @@ def _races(races):
     )
 
 
-def _convergence(runs):
-    def reached(point):
-        return "not reached" if point is None else f"{_time(point[1])} ({point[0]})"
+def _answer(tables):
+    def fastest(runs, gap):
+        able = [run for run in runs if run["reached"][gap] and "rate" not in run]
+        if not able:
+            return "none"
+        run = min(able, key=lambda run: run["reached"][gap][0])
+        return f'`"{run["solver"]}"` on {run["place"]}, {_time(run["reached"][gap][0])}'
 
-    rows = [
-        [
-            "`{}` {:,}×{:,}".format(
-                run["problem"].replace("`", "'").replace("|", r"\|"), *run["shape"]
-            ),
-            run["place"],
-            run["dtype"],
-            run["solver"] + "†" * run["on_moments"],
-            *map(reached, run["reached"].values()),
-            _time(run["first"]),
-            f"{run['shape'][0] * max(1, run['epochs']) / run['time'] / 1e6:.3g}",
-            _size(run["memory"]),
-        ]
-        for run in runs
-    ]
-    header = [
-        "problem",
-        "backend",
-        "dtype",
-        "solver",
-        "1e-2",
-        "1e-3",
-        "1e-6",
-        "first call",
-        "M rows/s",
-        "memory",
-    ]
+    gaps = list(next(iter(tables.values()))[0]["reached"])
+    rows = [[_code(name), *[fastest(runs, gap) for gap in gaps]] for name, runs in tables.items()]
     note = (
-        "Warm wall time, and epochs in brackets, of a whole fit that ends within each relative gap of "
-        "the minimum cost. The descents choose their own steps, for at most 300 epochs (batch) or 40. "
-        "The first call includes compiling. Rows per second count each row once per epoch.\n\n"
-        "† Ran on the moments: one pass over the rows, then steps that do not touch them."
+        "The fastest `solver=` that needs no tuning, by how near to the minimum cost it must end."
     )
-    return _table(header, rows, note)
+    return _table(["table", *[f"within {_gap(float(gap))}" for gap in gaps]], rows, note)
+
+
+def _convergence(tables):
+    note = (
+        "Warm wall time, and epochs in brackets, to come within a relative gap of the minimum cost. "
+        '"Not reached" gives the final gap. The time runs from the call to the first epoch that is '
+        f"near enough. To confirm that, a self-tuned solver takes a few more passes. {textbook.SEARCH} "
+        "On few columns, batch descent reads the rows once and then steps on their moments."
+    )
+    return "\n\n".join([note, *[_of_table(*table) for table in tables.items()]]) * bool(tables)
+
+
+def _of_table(name, runs):
+    columns = [(place, gap) for place in figures.by_place(runs) for gap in runs[0]["reached"]]
+    rows = []
+    for own in figures.grouped(runs, lambda run: run["solver"]).values():
+        rate = f", rate {own[0]['rate']:.2g}" if "rate" in own[0] else ""
+        on = {run["place"]: run for run in own}
+        cells = [_reached(on[place], gap) if place in on else "" for place, gap in columns]
+        rows.append([figures.method_name(own[0]) + rate, *cells])
+    header = ["method", *[f"{place}, {_gap(float(gap))}" for place, gap in columns]]
+    return _table(header, rows, _code(name) + f", l2 = {runs[0]['l2']:g}" * bool(runs[0]["l2"]))
+
+
+def _reached(run, gap):
+    if run["reached"][gap] is None:
+        return f"not reached: {_gap(run['final_gap'])}"
+    seconds, epochs = run["reached"][gap]
+    return _time(seconds) + f" ({epochs})" * bool(epochs)
+
+
+def _code(text):
+    return "`{}`".format(text.replace("`", "'").replace("|", r"\|"))
+
+
+def _gap(value):
+    return f"{value:.0e}".replace("e-0", "e-").replace("e+0", "e")
 
 
 def _table(header, rows, note=""):

@@ -1,30 +1,27 @@
-"""Time and epochs to come near the minimum, for every solver, place and problem."""
+"""The gap to the minimum against time, for every solver, backend and table."""
 
-import subprocess
-import sys
-from dataclasses import replace
+import itertools
+import time
 
 import numpy as np
 import pytest
 
 import xpfit
-from bench import problems
-from bench.conftest import seconds
+from bench import problems, textbook
 from bench.places import host
-from xpfit._backend import HOST
-from xpfit._model.observations import RowOptions, read_rows
-from xpfit._objective.penalty import Penalty
-from xpfit._solvers.select import select
+from xpfit._solvers.descent import driver
 
 pytestmark = pytest.mark.filterwarnings("ignore::xpfit.ConvergenceWarning")
 
-GAPS = (1e-2, 1e-3, 1e-6)
-SOLVERS = {
-    "normal": None,
-    "batch": xpfit.BatchGD(epochs=300, tol=1e-6),
-    "sgd": xpfit.SGD(epochs=40, tol=1e-6),
-    "minibatch": xpfit.MiniBatchGD(epochs=40, tol=1e-6),
+GAPS = (1e-3, 1e-6)
+#: The self-tuned descents, under their names in `xpfit.fit`, with a limit on their epochs.
+TUNED = {
+    "batch": xpfit.BatchGD(epochs=500, tol=min(GAPS)),
+    "sgd": xpfit.SGD(epochs=60, tol=min(GAPS)),
+    "minibatch": xpfit.MiniBatchGD(epochs=60, tol=min(GAPS)),
 }
+SOLVERS = ["normal", *TUNED, *textbook.BATCH_SIZES]
+one_type = pytest.mark.places(dtypes="one")
 
 
 def pytest_generate_tests(metafunc):
@@ -45,122 +42,99 @@ def checker(problem, place):
     return check
 
 
+@pytest.fixture
+def traced(place, timed, benchmark, monkeypatch):
+    """Time a fit, and record the gap and the wall time at the end of each of its epochs."""
+
+    def run(problem, solver, /, **notes):
+        X, y = place.put(problem.X, problem.y)
+        calls = []
+
+        def fit():
+            calls.append([(0, time.perf_counter())])
+            return xpfit.fit(X, y, solver=solver, l2=problem.l2, progress=False)
+
+        def advance(*arguments, advance=driver.advance):
+            """Batch steps on the moments come many at once, and share their time evenly."""
+            done, began = calls[-1][-1][0], time.perf_counter()
+            result = advance(*arguments)
+            count = place.wait(result[-1]).shape[-1]
+            calls[-1] += [(done, began), (done + count, time.perf_counter())]
+            return result
+
+        with monkeypatch.context() as patch:
+            patch.setattr(driver, "advance", advance)
+            check, is_slow = checker(problem, place), problem.X.size > textbook.LARGE_TABLE
+            result = timed(fit, check, once=is_slow, shape=problem.X.shape, **notes)
+        gaps, rounds = problem.gap(host(result.cost_history)), benchmark.stats["rounds"]
+        benchmark.extra_info.update(
+            method=result.method,
+            time=benchmark.stats["median"],
+            gaps=gaps.tolist(),
+            times=np.median([_epoch_ends(stamps) for stamps in calls[-rounds:]], axis=0).tolist(),
+            final_gap=problem.gap(problem.cost(result.coef, result.intercept)),
+        )
+        return benchmark.extra_info
+
+    return run
+
+
+def _epoch_ends(stamps):
+    (_, start), *pairs = stamps
+    spans = zip(pairs[::2], pairs[1::2], strict=True)
+    ends = [np.linspace(began, end, last - first + 1)[1:] for (first, began), (last, end) in spans]
+    return np.concatenate([[], *ends]) - start
+
+
+def measure(traced, problem, solver, case):
+    """`reached` has the seconds and the epochs to each gap."""
+    notes = {"kind": "convergence", "solver": solver, "problem": case, "l2": problem.l2}
+    settings = TUNED.get(solver, solver)
+    if solver in textbook.BATCH_SIZES:
+        size = textbook.BATCH_SIZES[solver]
+        epochs = textbook.epochs_for(problem, size)
+        notes["rate"] = textbook.best_rate(problem, size, epochs)
+        settings = textbook.solver(size, notes["rate"], epochs)
+    run = traced(problem, settings, **notes)
+    points = zip(run["times"], itertools.count(1), run["gaps"])
+    points = [*points, (run["time"], len(run["gaps"]), run["final_gap"])]
+    run["reached"] = {
+        str(gap): next((point[:2] for point in points if point[2] <= gap), None) for gap in GAPS
+    }
+
+
+@one_type
 @pytest.mark.parametrize("solver", SOLVERS)
-def test_convergence(benchmark, timed, scaled, request, place, solver, case):
+def test_convergence(traced, scaled, request, place, solver, case):
     rows, columns = problems.SHAPES.get(case, (0, 0))
     if request.config.getoption("full") and rows >= 10_000:
         rows *= 5
-    problem = problems.named(case, scaled(rows), columns, place.dtype)
-    X, y = place.put(problem.X, problem.y)
-    settings = SOLVERS[solver]
-
-    def fit(settings=settings):
-        return xpfit.fit(X, y, solver=settings or "normal", l2=problem.l2, progress=False)
-
-    def stopped_after(epochs):
-        """Seconds and true gap of a fit that does nothing but this many epochs."""
-        short = settings and replace(settings, epochs=epochs, tol=0)
-        first, result = seconds(place, lambda: fit(short))
-        time = (
-            seconds(place, lambda: fit(short), 1 if first > 0.05 else 3)[0]
-            if first < 0.2 or place.backend == "jax"
-            else first
-        )
-        return time, problem.gap(problem.cost(result.coef, result.intercept))
-
-    place.forget_compiled()
-    result = timed(fit, checker(problem, place), kind="convergence", solver=solver, problem=case)
-    total = int(result.n_iter)
-    history = problem.gap(host(result.cost_history))
-    # A float32 history is too coarse to show the last gap, so the end is measured too.
-    counts = {int(np.argmax(history <= gap)) + 1 for gap in GAPS if (history <= gap).any()}
-    points = [
-        (epochs, *stopped_after(epochs)) for epochs in sorted(counts | {min(1, total), total})
-    ]
-    benchmark.extra_info.update(
-        shape=X.shape,
-        epochs=total,
-        history=history.tolist(),
-        points=points,
-        reached={
-            str(gap): next((point[:2] for point in points if point[2] <= gap), None) for gap in GAPS
-        },
-        memory=place.peak_memory(fit),
-        on_moments=solver == "batch"
-        and select(
-            read_rows(HOST, problem.X, problem.y, None, RowOptions()).sample, Penalty(), settings
-        ).gram,
+    problem = problems.named(
+        case, scaled(rows), columns, place.dtype, request.config.getoption("l2")
     )
+    measure(traced, problem, solver, case)
 
 
-@pytest.mark.places(dtypes="one")
-@pytest.mark.parametrize("batch_size", [1, 8, 32, 256, 2048])
-def test_minibatch_size(timed, benchmark, scaled, place, batch_size):
-    sweep(
-        timed,
-        benchmark,
-        scaled,
-        place,
-        "batch size",
-        batch_size,
-        xpfit.MiniBatchGD(batch_size, 0.003, 5),
-    )
+@pytest.mark.places(dtypes="float32")
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_many_columns(traced, scaled, place, solver):
+    rows, columns = problems.MANY_COLUMNS
+    problem = problems.named("many columns", scaled(rows), scaled(columns), place.dtype)
+    measure(traced, problem, solver, "many columns")
 
 
-@pytest.mark.places(dtypes="one")
+@one_type
+@pytest.mark.parametrize("batch_size", [1, 32, 1024])
+def test_batch_size(traced, scaled, place, batch_size):
+    problem = problems.named("tall", scaled(20_000), 20, place.dtype)
+    epochs = textbook.epochs_for(problem, batch_size)
+    rate = textbook.best_rate(problem, batch_size, epochs)
+    solver = textbook.solver(batch_size, rate, epochs)
+    traced(problem, solver, kind="batch size", batch_size=batch_size, rate=rate)
+
+
+@one_type
 @pytest.mark.parametrize("rate", [1e-5, 1e-4, 1e-3, 1e-2])
-def test_sgd_rate(timed, benchmark, scaled, place, rate):
-    sweep(timed, benchmark, scaled, place, "learning rate", rate, xpfit.SGD(rate, 5))
-
-
-def sweep(timed, benchmark, scaled, place, setting, value, solver):
-    problem = problems.ordinary(scaled(100_000), 20)
-    X, y = place.put(problem.X, problem.y)
-    notes = {"kind": "sweep", "setting": setting, "value": value, "shape": X.shape}
-    fit = timed(
-        lambda: xpfit.fit(X, y, solver=solver, progress=False), checker(problem, place), **notes
-    )
-    benchmark.extra_info["history"] = problem.gap(host(fit.cost_history)).tolist()
-
-
-@pytest.mark.places(dtypes="one")
-@pytest.mark.parametrize("case", [10_000, 100_000, 1_000_000])
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_rows(timed, scaled, place, solver, case):
-    problem = problems.ordinary(scaled(case), 20, place.dtype)
-    X, y = place.put(problem.X, problem.y)
-    notes = {"kind": "rows", "solver": solver, "shape": X.shape}
-    timed(lambda: xpfit.fit(X, y, solver=solver, progress=False), checker(problem, place), **notes)
-
-
-@pytest.mark.full
-@pytest.mark.places(dtypes="float64", devices="cpu")
-@pytest.mark.parametrize("case", ["plain", "with terms"])
-@pytest.mark.parametrize("solver", SOLVERS)
-def test_memory(timed, benchmark, scaled, place, solver, case):
-    problem = problems.ordinary(scaled(2_000_000), 50)
-    X, y = place.put(problem.X, problem.y)
-    terms = [xpfit.Polynomial(2, range(5)), xpfit.Sinusoid(1, [0, 1])] * (case != "plain")
-
-    def fit():
-        return xpfit.fit(X, y, solver=solver, features=terms, progress=False)
-
-    def check(result):
-        assert problem.gap(float(result.cost(X, y))) < 2e-3
-
-    timed(fit, check, kind="memory", solver=solver, case=case, bytes=problem.X.nbytes)
-    benchmark.extra_info["memory"] = place.peak_memory(fit)
-
-
-@pytest.mark.places(dtypes="float64", devices="cpu")
-def test_import(benchmark, place):
-    """In a new process that has the backend loaded: importing xpfit, and a first small fit."""
-    module = {"jax": "jax.numpy"}.get(place.backend, place.backend)
-    code = (
-        f"import time, {module} as xp; x = xp.asarray([1.0, 2.0, 4.0]); a = time.perf_counter();"
-        "import xpfit; b = time.perf_counter(); assert abs(float(xpfit.fit(x, x).coef[0]) - 1) < 1e-5;"
-        "print(b - a, time.perf_counter() - b)"
-    )
-    output = benchmark.pedantic(subprocess.check_output, ([sys.executable, "-c", code],), rounds=1)
-    importing, first = map(float, output.split())
-    benchmark.extra_info.update(vars(place), kind="import", importing=importing, first=first)
+def test_learning_rate(traced, scaled, place, rate):
+    problem = problems.named("tall", scaled(20_000), 20, place.dtype)
+    traced(problem, xpfit.SGD(rate, 10), kind="learning rate", rate=rate)

@@ -25,29 +25,43 @@ def run(*arguments):
     return done.stdout
 
 
-def test_the_suite_writes_its_report(tmp_path):
-    # JAX compiles anew for every table, so it gets one of each kind.
-    chosen = "not jax or real or (test_normal_native and 2000000) or import"
-    run("bench", "--output", tmp_path, "--scale=0.004", "--dtypes=float64", "-k", chosen)
+def test_the_suite_opens_with_its_answer(tmp_path):
+    # JAX compiles anew for every table, so it gets one.
+    chosen = "(numpy or real) and not (jax and textbook)"
+    run("bench", "--output", tmp_path, "--scale=0.004", "-k", chosen)
     report = (tmp_path / "report.md").read_text(encoding="utf-8")
-    assert all(
-        word in report for word in ("scikit-learn", "minibatch", "torch", "jax", "BLAS", "†")
+    assert report.split("\n\n")[1] == "## Which solver to use"
+    words = (
+        "textbook SGD, rate",
+        "SVRG",
+        "conjugate gradients",
+        "not reached: ",
+        "torch",
+        "jax",
+        "BLAS",
     )
-    assert {"convergence-tall.png", "batch-size.png", "rows.png"} <= {
-        path.name for path in tmp_path.iterdir()
-    }
+    assert [word for word in words if word not in report] == []
+    pictures = {"overview.png", "convergence-many-columns.png", "batch-size.png"}
+    assert pictures <= {path.name for path in tmp_path.iterdir()}
 
 
-def test_a_users_own_table(tmp_path):
-    X, y = oracles.table()
+def test_the_races_write_their_report(tmp_path):
+    chosen = "not jax or (test_normal_native and 2000000) or import"
+    run("bench", "--races", "--output", tmp_path, "--scale=0.004", "-k", chosen)
+    report = (tmp_path / "report.md").read_text(encoding="utf-8")
+    assert all(word in report for word in ("scikit-learn", "Adam", "torch", "jax", "BLAS"))
+
+
+def test_a_users_own_table_with_targets_and_a_ridge(tmp_path):
+    X, y = oracles.table(targets=3)
     np.savez(tmp_path / "mine.npz", X=X, y=y)
-    run("bench", "--output", tmp_path, f"--data={tmp_path / 'mine.npz'}", "--backends=numpy")
-    runs = [
-        entry["extra_info"]
-        for entry in json.loads((tmp_path / "results.json").read_text())["benchmarks"]
-    ]
-    assert [one["shape"] for one in runs] == [[60, 4]] * 8
-    assert all(one["reached"]["0.001"] for one in runs)
+    options = f"--data={tmp_path / 'mine.npz'}", "--l2=0.1", "--backends=numpy"
+    run("bench", "--output", tmp_path, *options)
+    results = json.loads((tmp_path / "results.json").read_text())
+    runs = [entry["extra_info"] for entry in results["benchmarks"]]
+    assert [(one["shape"], one["l2"]) for one in runs] == [([60, 4], 0.1)] * 7
+    assert all(one["reached"]["1e-06"] for one in runs if "rate" not in one)
+    assert all(np.all(np.diff(one["times"]) > 0) for one in runs)
 
 
 def test_the_sweep_draws_its_heat_map(tmp_path):

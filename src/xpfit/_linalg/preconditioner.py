@@ -32,11 +32,23 @@ class Preconditioner(NamedTuple):
         scaled = given(self.diagonal) * vectors
         return scaled if self.root is None else scaled - self.root @ (self.root.mT @ vectors)
 
+    def inner_products(self, backend: Backend, rows: Array, factors: Array) -> Array:
+        """rows·P·rowsᵀ, with each column times one of the `factors`, which are a row."""
+        transposed_times = backend.products.transposed_times
+        if self.dense is not None:
+            return rows @ (self.dense @ transposed_times(rows, factors))
+        products = (rows * given(self.diagonal).mT) @ rows.mT
+        if self.root is not None:
+            along = rows @ self.root
+            products = products - along @ along.mT
+        return products * factors
+
     def squared_lengths(self, backend: Backend, rows: Array) -> Array:
         """x·P·xᵀ for each row x."""
-        if self.root is None:
-            return backend.sum(rows * self.times(rows.mT).mT, -1)
-        return (rows * rows) @ given(self.diagonal) - backend.sum((rows @ self.root) ** 2, -1)
+        if self.dense is not None:
+            return backend.sum(rows * (rows @ self.dense), -1)
+        squares = (rows * rows) @ given(self.diagonal)
+        return squares if self.root is None else squares - backend.sum((rows @ self.root) ** 2, -1)
 
 
 def by_cholesky(backend: Backend, hessian: Array, floor: Array, keep: Array) -> Preconditioner:

@@ -8,7 +8,7 @@ Its noise is in proportion to δ, so a constant rate converges linearly. In the 
 all of θ, and plain stochastic gradients are the less noisy. An epoch's move is the average of its δ.
 Its length, and the share of the last move that goes with it, are then the best that there are.
 
-Small batches are taken in runs. Then l2·δ is that of a run's start, and the average is over their ends.
+Small batches are taken in runs. Then l2·δ acts once a run, and the average is over their ends.
 
 The rows are centred, so the intercept needs no steps.
 """
@@ -51,7 +51,7 @@ def preconditioner_and_rate(
         backend, sample.rows
     )
     longest = backend.max(backend.upcast(lengths) / sample.copies) * given(problem.data).n_samples
-    # l2 acts on δ as it was at the start of a run, and so with all its steps at once.
+    # l2 acts for all the steps of a run at once.
     shared = 1 if problem.penalty.l2 is None else batching.run
     rate = 1 / (longest / batching.batch_size + shared)
     return preconditioner, backend.xp.broadcast_to(rate, (*problem.batch, 1, 1))
@@ -70,6 +70,11 @@ class _Field(NamedTuple):
     batch_size: int
     #: The number of the first step that counts towards the average.
     first_counted: int
+
+    def push(self, position: Array, x: Array, rated_residuals: Array, rate: Array) -> Array:
+        """The rate times a stochastic gradient."""
+        shared = self.gradient if self.l2 is None else self.gradient + self.l2 * position
+        return x.mT @ rated_residuals + rate * shared
 
 
 #: The position, which is δ or in the first epoch θ, and its velocity if there is momentum.
@@ -154,8 +159,7 @@ def _one_by_one(
         motion: _Motion, x: Array, y: Array, row_rates: Array, rate: Array
     ) -> tuple[_Motion, Array]:
         position, velocity = motion
-        shared = field.gradient if field.l2 is None else field.gradient + field.l2 * position
-        push = x.mT @ (row_rates * (x @ position - y)) + rate * shared
+        push = field.push(position, x, row_rates * (x @ position - y), rate)
         if field.momentum is not None:
             push = velocity = field.momentum * velocity + push
         position = position - field.preconditioner.times(push)
@@ -169,36 +173,26 @@ def _in_runs(
     backend: Backend, motion: _Motion, runs: Runs, field: _Field, row_rates: Array, rates: Array
 ) -> tuple[_Motion, Array]:
     """The same for runs, whose residuals solve one triangular system as in `runs.py`."""
-    size, times = field.batch_size, field.preconditioner.times
-    pushes = times(backend.products.transposed_times(runs.x, row_rates.mT))
-    coupling = among_batches(backend, runs.x @ pushes, size)
-    # The part of the gradient that all rows share drifts the position, as far as the rates add up to.
+    preconditioner, size = field.preconditioner, field.batch_size
+    coupling = among_batches(
+        backend, preconditioner.inner_products(backend, runs.x, row_rates.mT), size
+    )
+    # Before each row is read, g has moved the position by as much as the rates add up to.
     before = per_row(backend, backend.xp.cumulative_sum(rates, axis=-2) - rates, size)
-    before, whole = [runs.each(backend, one) for one in (before, backend.sum(rates))]
-    drift = times(field.gradient)
+    y = runs.y + before * (runs.x @ preconditioner.times(field.gradient))
     solve = backend.linalg.unit_lower_solver(motion[0])
 
     def run(
-        position: Array, x: Array, y: Array, drifted: Array, *others: Array
+        position: Array, x: Array, y: Array, coupling: Array, row_rates: Array, rate: Array
     ) -> tuple[Array, Array]:
-        pushes, coupling, before, whole = others
-        residuals = x @ position - y
-        if field.l2 is not None:
-            decay = times(field.l2 * position)
-            residuals, drifted = residuals - before * (x @ decay), drifted + whole * decay
-        position = position - pushes @ solve(coupling, residuals) - drifted
+        residuals = solve(coupling, x @ position - y)
+        position = position - preconditioner.times(
+            field.push(position, x, row_rates * residuals, rate)
+        )
         return position, position
 
-    of_runs = (
-        runs.x,
-        runs.y + before * (runs.x @ drift),
-        whole * drift,
-        pushes,
-        coupling,
-        before,
-        whole,
-    )
-    position, positions = backend.flow.scan(run, motion[0], *of_runs)
+    of_runs = [runs.each(backend, one) for one in (row_rates, backend.sum(rates))]
+    position, positions = backend.flow.scan(run, motion[0], runs.x, y, coupling, *of_runs)
     return (position, None), positions
 
 
