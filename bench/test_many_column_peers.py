@@ -40,7 +40,7 @@ def sgd_regressor(problem, rate):
         alpha=problem.l2, fit_intercept=False, **settings
     )
     while True:
-        coef = model.partial_fit(X, y).coef_
+        coef = model.partial_fit(X, y).coef_.copy()
         yield coef, problem.y.mean() - mean @ coef
 
 
@@ -55,29 +55,31 @@ def torch_optimiser(name, **settings):
                 optimiser.zero_grad()
                 (torch.nn.functional.mse_loss(X[rows] @ coef, y[rows]) / 2).backward()
                 optimiser.step()
-            yield (found := coef.detach().numpy()), problem.y.mean() - mean @ found
+            yield (found := coef.detach().numpy().copy()), problem.y.mean() - mean @ found
 
     return epochs
 
 
 #: With the rates to try, times the number of columns.
 OPTIMISERS = {
-    "SGDRegressor": (sgd_regressor, (2, 0.6, 0.2)),
-    "torch.optim.SGD with momentum": (torch_optimiser("SGD", momentum=0.9), (10, 3, 1)),
+    "SGDRegressor": (sgd_regressor, (3, 1, 0.3)),
+    "torch.optim.SGD with momentum": (torch_optimiser("SGD", momentum=0.9), (30, 10, 3)),
     "torch.optim.Adam": (torch_optimiser("Adam"), (3, 1, 0.3)),
 }
 
 
 def trial(problem, epochs, budget):
     """The gap that it reaches within so many seconds, or else GAP, and its epochs."""
-    count = 0
-    while True:
-        start = time.perf_counter()
-        found = next(epochs)
-        count, budget = count + 1, budget - (time.perf_counter() - start)
-        gap = np.nan_to_num(problem.gap(problem.cost(*found)), nan=np.inf)
-        if gap < GAP or budget < 0:
-            return max(gap, GAP), count
+    found, deadline = [], time.perf_counter() + budget
+    # Judging an epoch would wake NumPy's threads, and they would slow the next.
+    while time.perf_counter() < deadline or not found:
+        found.append(next(epochs))
+    coefs, intercepts = map(np.array, zip(*found, strict=True))
+    with np.errstate(all="ignore"):
+        squares = np.mean((problem.X @ coefs.T + intercepts - problem.y[:, None]) ** 2, 0, float)
+        gaps = problem.gap((squares + problem.l2 * np.sum(coefs**2, axis=1)) / 2)
+    gaps = np.maximum(np.nan_to_num(gaps, nan=np.inf), GAP)
+    return gaps.min(), int(gaps.argmin()) + 1 if gaps.min() == GAP else len(gaps)
 
 
 @pytest.mark.parametrize("contender", ["xpfit", "scikit-learn's Ridge", *OPTIMISERS])
@@ -90,7 +92,7 @@ def test_minibatch(race, scaled, place, contender):
         gap, count, rate = min(
             (*trial(problem, epochs(problem, rate), budget), rate) for rate in rates
         )
-        contender += f", not reached: {gap:.0e}" * bool(gap > GAP)
+        contender += f" at rate {rate:.1g}" + f", not reached: {gap:.0e}" * bool(gap > GAP)
         gap *= 10  # its order of rows is drawn anew
 
         def run():
