@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend import Backend, kernel
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Block, Source
 from xpfit._inputs.options import check_count, check_flag
 from xpfit._objective.problem import Problem
-from xpfit._solvers.descent import momentum
 from xpfit._solvers.descent.driver import Descent
-from xpfit._solvers.descent.epoch import Batching, Runs, run_epoch
-from xpfit._solvers.descent.objective import Objective, Point, top_eigenvalue, with_intercept
+from xpfit._solvers.descent.epoch import Batching
+from xpfit._solvers.descent.objective import Objective, top_eigenvalue
 from xpfit._solvers.descent.order import seed_digits
-from xpfit._solvers.descent.runs import Steps, take_steps
 from xpfit._solvers.descent.schedule import Rate
 from xpfit._solvers.descent.state import Method
 from xpfit._solvers.descent.svrg import Svrg, preconditioner_and_rate
+from xpfit._solvers.descent.textbook import Textbook
 from xpfit._types import Array, given
 
 #: Decay over a run must stay above exp(-this), far from underflow. A step that alone takes the
@@ -110,7 +109,7 @@ class MiniBatchGD(Descent):
         run = self._textbook_run(objective) if self.is_unrolled else self._tuned_run(objective)
         batching = Batching(size, run if run >= _FEWEST_RUN_STEPS else 1, seed)
         if self.is_unrolled:
-            return objective, _Textbook(batching, self.heavy_ball, bool(self.average))
+            return objective, Textbook(batching, self.heavy_ball, bool(self.average))
         scaling = None if self.precondition else objective.scaling[..., :-1, :]
         preconditioner, rate = preconditioner_and_rate(problem, scaling, batching)
         method = Svrg(batching, rate, self.heavy_ball, self.average is not False)
@@ -134,15 +133,13 @@ class MiniBatchGD(Descent):
         """In steps. Any length gives the same result."""
         backend, problem = objective.backend, objective.problem
         fastest = _run_rows(backend, problem.dims.n_features) // self._size(objective)
-        longest, has_l2 = (
-            min(fastest, self.steps_per_epoch(objective)),
-            problem.penalty.l2 is not None,
-        )
+        longest = min(fastest, self.steps_per_epoch(objective))
+        has_l2 = problem.penalty.l2 is not None
         if self.heavy_ball and (has_l2 or self.average):
             return 1
         if not has_l2 or longest < _FEWEST_RUN_STEPS:
             return longest
-        if backend.traced:
+        if backend.traced:  # the decay is out of reach
             return 1
         rate: Any = self.learning_rate
         if callable(rate):
@@ -171,73 +168,6 @@ class SGD(MiniBatchGD):
     """
 
     batch_size: int = field(default=1, init=False, repr=False)
-
-
-class _Progress(NamedTuple):
-    """θ and its velocity, in the working dtype. Also the sum of θ over the steps, and their count."""
-
-    theta: Array
-    velocity: Array | None
-    total: Array
-    n_steps: Array
-
-
-class _Textbook(NamedTuple):
-    """The recurrence at a given rate. An average is only reported: it does not steer the steps."""
-
-    batching: Batching
-    momentum: float | None
-    average: bool
-
-    name: str = "stochastic gradient descent"
-
-    def begin(self, objective: Objective, point: Point) -> _Progress:
-        theta = objective.backend.cast(point.theta, objective.problem.precision.working)
-        velocity = None if self.momentum is None else 0 * theta
-        return _Progress(theta, velocity, 0 * point.theta, 0 * point.theta[..., :1, :1])
-
-    def advance(
-        self, objective: Objective, point: Point, memory: Any, epoch: Array, rates: Array | None
-    ) -> tuple[Point, Any, None]:
-        backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
-        scaling, l2 = objective.scaling, problem.penalty.l2
-        l2_rate = None if l2 is None else scaling * with_intercept(backend, l2, 0.0)
-        each, scaling, l2_rate = map_arrays(
-            lambda array: backend.cast(array, problem.precision.working),
-            (given(rates), scaling, l2_rate),
-        )
-
-        def take(progress: _Progress, runs: Runs) -> _Progress:
-            live = backend.cast(runs.fill > 0, runs.fill.dtype)
-            runs = runs._replace(x=xp.concat([runs.x, xp.ones_like(runs.x[..., :1])], axis=-1))
-            rates = _rates_at(backend, each, runs.number) * live
-            size = self.batching.batch_size
-            steps = Steps(runs, size, rates, live, scaling, l2_rate, self.average)
-            return self._take(backend, progress, steps)
-
-        end = run_epoch(problem, self.batching, epoch, take, memory)
-        reported = end.total / end.n_steps if self.average else backend.upcast(end.theta)
-        return objective.at(reported), end, None
-
-    def _take(self, backend: Backend, progress: _Progress, steps: Steps) -> _Progress:
-        theta, velocity, total, n_steps = progress
-        if self.momentum is None:
-            theta, added = take_steps(backend, theta, steps)
-        else:
-            motion = theta, given(velocity)
-            (theta, velocity), added = momentum.take_steps(backend, motion, steps, self.momentum)
-        if added is not None:
-            counted = backend.upcast(steps.live) + 0 * backend.upcast(steps.runs.number)
-            total, n_steps = total + added, n_steps + backend.xp.sum(backend.sum(counted), axis=0)
-        return _Progress(theta, velocity, total, n_steps)
-
-
-def _rates_at(backend: Backend, rates: Array, number: Array) -> Array:
-    """From those of an epoch, or from the one that it has throughout."""
-    xp, last = backend.xp, rates.shape[0] - 1
-    if not last:
-        return rates
-    return xp.reshape(xp.take(rates, xp.clip(xp.reshape(number, (-1,)), max=last)), number.shape)
 
 
 def _run_rows(backend: Backend, n_features: int) -> int:

@@ -47,9 +47,8 @@ def preconditioner_and_rate(
     else:
         trace = backend.sum(scaling * problem.diagonal)
         preconditioner = Preconditioner(backend.safe_divide(scaling, trace))
-    lengths = _cast(backend, preconditioner, sample.rows.dtype).squared_lengths(
-        backend, sample.rows
-    )
+    in_working_dtype = _cast(backend, preconditioner, sample.rows.dtype)
+    lengths = in_working_dtype.squared_lengths(backend, sample.rows)
     longest = backend.max(backend.upcast(lengths) / sample.copies) * given(problem.data).n_samples
     # l2 acts for all the steps of a run at once.
     shared = 1 if problem.penalty.l2 is None else batching.run
@@ -174,9 +173,8 @@ def _in_runs(
 ) -> tuple[_Motion, Array]:
     """The same for runs, whose residuals solve one triangular system as in `runs.py`."""
     preconditioner, size = field.preconditioner, field.batch_size
-    coupling = among_batches(
-        backend, preconditioner.inner_products(backend, runs.x, row_rates.mT), size
-    )
+    products = preconditioner.inner_products(backend, runs.x, row_rates.mT)
+    coupling = among_batches(backend, products, size)
     # Before each row is read, g has moved the position by as much as the rates add up to.
     before = per_row(backend, backend.xp.cumulative_sum(rates, axis=-2) - rates, size)
     y = runs.y + before * (runs.x @ preconditioner.times(field.gradient))
@@ -186,9 +184,8 @@ def _in_runs(
         position: Array, x: Array, y: Array, coupling: Array, row_rates: Array, rate: Array
     ) -> tuple[Array, Array]:
         residuals = solve(coupling, x @ position - y)
-        position = position - preconditioner.times(
-            field.push(position, x, row_rates * residuals, rate)
-        )
+        push = field.push(position, x, row_rates * residuals, rate)
+        position = position - preconditioner.times(push)
         return position, position
 
     of_runs = [runs.each(backend, one) for one in (row_rates, backend.sum(rates))]
