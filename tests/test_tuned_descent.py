@@ -72,6 +72,38 @@ def test_sorted_chunks_of_many_pieces(monkeypatch, solver):
     assert problem.gap(problem.cost(fit.coef, fit.intercept)) < 1e-3
 
 
+@pytest.mark.parametrize(("shape", "l2"), [((20, 32), 1e-4), ((10, 30), 1e-6), ((3, 20), 1e-6)])
+def test_a_faint_ridge_on_a_small_wide_float32_table(shape, l2):
+    X, y = [side.astype("f") for side in oracles.table(*shape)]
+    problem, fit = problems.Problem(X, y, l2), xpfit.fit(X, y, l2=l2, solver="batch")
+    assert fit.n_iter < 200
+    assert problem.gap(problem.cost(fit.coef, fit.intercept)) < 1e-4
+
+
+@pytest.mark.parametrize("shape", [(100, 600), (600, 2400)])
+def test_a_wide_table_with_a_few_free_coefficients(shape):
+    (X, y), l2 = oracles.table(*shape), np.where(np.arange(shape[1]) < 3, 0, 0.01)
+    fit = xpfit.fit(X, y, l2=l2, solver="minibatch")
+    centred = X - X.mean(axis=0)
+    coef = np.linalg.solve(centred.T @ centred + len(y) * np.diag(l2), centred.T @ y)
+    lowest = oracles.cost(X, y, coef, np.mean(y - X @ coef), l2=l2)
+    assert fit.n_iter <= 60
+    assert oracles.cost(X, y, fit.coef, fit.intercept, l2=l2) < 1.001 * lowest
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize(
+    "solver", [xpfit.BatchGD(tol=0), xpfit.MiniBatchGD(epochs=300, tol=0)], ids=str
+)
+def test_long_after_the_minimum_it_stays_there(dtype, solver):
+    X, y = oracles.table(300, 20)
+    X, y = np.hstack([X, X + X[:, ::-1], X[:, :5]]).astype(dtype), y.astype(dtype)
+    fit = xpfit.fit(X, y, solver=solver)
+    coef, intercept = oracles.shortest(X.astype(float), y.astype(float), cutoff=1e-5)
+    np.testing.assert_allclose(fit.predict(X), X @ coef + intercept, atol=1e-3)
+    assert np.abs(fit.coef).max() < 5 * np.abs(coef).max()
+
+
 @pytest.mark.parametrize("batch_size", [5, 500, 10_000])
 def test_any_batch_size(batch_size):
     problem = table("activations")

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._backend import Backend
-from xpfit._types import Array
+from xpfit._types import Array, Operand
 
 
 class Direction(NamedTuple):
@@ -34,14 +34,21 @@ def no_direction(backend: Backend, like: Array) -> Direction:
 
 
 def next_direction(
-    backend: Backend, proposal: Array, last: Direction, multiply: Callable[[Array], Array]
+    backend: Backend,
+    proposal: Array,
+    last: Direction,
+    multiply: Callable[[Array], Array],
+    flattest: Operand = 0.0,
 ) -> Direction:
-    """`multiply` gives products with H. A proposal that is zero, or not finite, gives no direction."""
+    """`multiply` gives products with H, and curvature up to diag(flattest) is only their rounding.
+
+    A step that is no steeper than that, or is not finite, gives no direction.
+    """
     xp = backend.xp
     step = proposal - backend.sum(last.product * proposal) * last.step
     product = multiply(step)
     curvature = backend.sum(step * product)
-    sound = (curvature > 0) & (curvature < math.inf)
+    sound = (curvature > backend.sum(flattest * step * step)) & (curvature < math.inf)
     scale = xp.where(sound, xp.where(sound, curvature, 1.0) ** -0.5, 0.0)
     return Direction(
         xp.where(sound, scale * step, 0.0), xp.where(sound, scale * product, 0.0), scale

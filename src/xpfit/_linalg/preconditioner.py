@@ -77,10 +77,11 @@ def by_woodbury(
     backend: Backend, low_rank: Array, inverse_rest: Array, least: Array
 ) -> Preconditioner:
     """From B and Δ⁻¹. If that fails, from the diagonal of BᵀB + Δ."""
-    xp, scaled = backend.xp, low_rank * inverse_rest.mT
-    lower = backend.linalg.cholesky(backend.add_diagonal(scaled @ low_rank.mT, 1.0))
-    root = (backend.linalg.invert_lower(lower) @ scaled).mT
-    is_sound = backend.all_per_problem(xp.isfinite(lower))
-    plain = inverse_rest / (1 + backend.products.column_dots(scaled, low_rank).mT)
-    diagonal, root = xp.where(is_sound, inverse_rest, plain), xp.where(is_sound, root, 0.0)
+    xp, inner = backend.xp, (low_rank * inverse_rest.mT) @ low_rank.mT
+    inverse = backend.linalg.invert_lower(backend.linalg.cholesky(backend.add_diagonal(inner, 1.0)))
+    is_sound = backend.all_per_problem(xp.isfinite(inverse))
+    root = (xp.where(is_sound, inverse, 0.0) @ low_rank).mT
+    root *= inverse_rest
+    plain = inverse_rest / (1 + inverse_rest * backend.products.column_dots(low_rank, low_rank).mT)
+    diagonal = xp.where(is_sound, inverse_rest, plain)
     return Preconditioner(diagonal, root, least=xp.where(is_sound, least, 0.0))

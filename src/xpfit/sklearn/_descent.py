@@ -89,6 +89,7 @@ class GDRegressor(Estimator):
         """One more epoch, on these rows, with columns z-scored over all rows so far.
 
         A schedule carries on from the steps so far. Without a rate, a safe and falling one is used.
+        Momentum starts from rest in each call.
         """
         start = self._current() if hasattr(self, "fit_") else None
         if start and has_no_rows(X):

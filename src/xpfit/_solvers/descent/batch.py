@@ -23,7 +23,7 @@ _MOST_AT_ONCE, _ITERATE_VALUES = 1024, 2**18
 _POWER_STEPS, _RATE_MARGIN = 20, 0.9
 #: Up to this many parameters, to square a step's matrix costs less than the calls that it saves.
 _MOST_SQUARED = 160
-#: Conjugate gradients end in about d steps, and so few are not worth more than z-scoring.
+#: With so few features, conjugate gradients take few and cheap steps on z-scored columns alone.
 _FEW_FEATURES = 32
 
 
@@ -35,7 +35,8 @@ class BatchGD(Descent):
     ----------
     learning_rate
         A number, or a function of the step count from 0, gives exactly that recurrence. Without
-        one, each step's length and momentum are the best for it: preconditioned conjugate gradients.
+        one, the method is preconditioned conjugate gradients; with l1 or bounds, FISTA; and with
+        a momentum, that recurrence at a safe rate.
     epochs
         With a rate, how many steps to take: 500 by default. Without, the most: 2,000 by default.
     tol

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-import math
-
 from xpfit._linalg.conjugate import Direction, next_direction
 from xpfit._solvers.descent.gap import least_curvature
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
+
+#: Steps go along directions this much flatter than the gap's estimate sees, so that it is satisfied.
+_FLATTEST_SHARE = 1 / 16
+#: No step gains less of the cost than eps to this power. Soon after, steps would follow only the
+#: rounding of the gradient, far along directions that nothing determines.
+_IDLE_POWER = 1.5
 
 
 def conjugate_step(
@@ -18,16 +22,15 @@ def conjugate_step(
     `proposal` is for the coefficients. One product with the Hessian tells the new cost and gradient.
     """
     backend = objective.backend
-    # A little added curvature keeps the steps short where the true one is lost in rounding.
-    damping = least_curvature(objective) * math.sqrt(point.theta.shape[-2])
-    direction = next_direction(
-        backend,
-        objective.with_intercept_step(proposal, point.gradient),
-        last,
-        lambda step: objective.hessian_product(step) + damping * step,
+    proposal = objective.with_intercept_step(proposal, point.gradient)
+    flattest = _FLATTEST_SHARE * least_curvature(objective)
+    direction = next_direction(backend, proposal, last, objective.hessian_product, flattest)
+    length = backend.sum(direction.step * point.gradient)
+    is_gain = length * length > objective.problem.precision.eps**_IDLE_POWER * point.cost
+    length = backend.xp.where(is_gain, length, 0.0)
+    lowest = Point(
+        point.theta - length * direction.step,
+        point.cost - length * length / 2,
+        point.gradient - length * direction.product,
     )
-    step, length = direction.step, backend.sum(direction.step * point.gradient)
-    gradient = point.gradient - length * (direction.product - damping * step)
-    decrease = length * backend.sum(step * (point.gradient + gradient)) / 2
-    lowest = Point(point.theta - length * step, point.cost - decrease, gradient)
     return lowest, direction, length * direction.scale

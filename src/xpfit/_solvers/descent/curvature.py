@@ -10,8 +10,8 @@ from xpfit._solvers.descent.objective import jacobi
 from xpfit._solvers.descent.sampling import RowSample, sample_rows
 from xpfit._types import Array, given
 
-#: Up to this many features, a d × d matrix is no dearer to apply than a root of the largest rank.
-_FULL_RANK_FEATURES, _LARGEST_RANK = 512, 256
+#: With at most this many features, or rows, full rank costs little more than the largest low one.
+_FULL_RANK, _LARGEST_RANK = 512, 256
 #: Each direction of a low rank rests on at least this many sampled rows.
 _ROWS_PER_DIRECTION = 3
 #: So many rows for each feature tell every curvature within a factor of 1.4.
@@ -22,7 +22,7 @@ _FEWEST_ROWS, _MOST_ROWS, _MOST_VALUES = 512, 4096, 2**25
 
 def preconditioner_size(n_features: int) -> int:
     """How many numbers the preconditioner may have."""
-    return n_features * min(n_features, _FULL_RANK_FEATURES)
+    return n_features * min(n_features, _FULL_RANK)
 
 
 @kernel
@@ -48,7 +48,7 @@ def from_sample(problem: Problem, sample: RowSample) -> Preconditioner:
     backend = problem.backend
     # The sampled rows are among all rows, so the Gram matrix is at least this share of theirs.
     share = 1 / backend.max(sample.copies)
-    if problem.dims.n_features > _FULL_RANK_FEATURES:
+    if problem.dims.n_features > _FULL_RANK:
         return _of_low_rank(problem, sample.rows, share)
     rows = backend.upcast(sample.rows)
     found = from_gram(problem, rows.mT @ rows)
@@ -56,18 +56,24 @@ def from_sample(problem: Problem, sample: RowSample) -> Preconditioner:
 
 
 def _of_low_rank(problem: Problem, rows: Array, share: Array) -> Preconditioner:
-    backend, xp, (n_rows, n_features) = problem.backend, problem.backend.xp, rows.shape[-2:]
-    rank = max(1, min(_LARGEST_RANK, n_rows // _ROWS_PER_DIRECTION))
+    backend, xp, n_rows = problem.backend, problem.backend.xp, rows.shape[-2]
     scaling, l2 = jacobi(problem), problem.penalty.l2
     l2 = 0 * scaling if l2 is None else l2
-    low_rank = preconditioner.low_rank_part(backend, rows, scaling, rank)
-    unexplained = backend.products.column_dots(rows, rows) - backend.sum(low_rank * low_rank)
-    rest = backend.at_least(unexplained.mT, 0.0) + _floor(problem) + l2
+    rest = _floor(problem) + l2
+    if n_rows == problem.dims.n_rows <= _FULL_RANK:
+        low_rank = backend.upcast(rows)
+    else:
+        rank = max(1, min(_LARGEST_RANK, n_rows // _ROWS_PER_DIRECTION))
+        low_rank = preconditioner.low_rank_part(backend, rows, scaling, rank)
+        unexplained = backend.products.column_dots(rows, rows) - backend.sum(low_rank * low_rank)
+        rest = rest + backend.at_least(unexplained.mT, 0.0)
     if problem.dims.is_wide:
         # In the penalty's own metric, steps stay in the span of the rows, as the minimum does.
         # In any other they would leave it, and only l2 would bring them back.
-        in_metric = l2 * (backend.sum(backend.safe_divide(rest, l2)) / n_features)
-        rest = xp.where(backend.all_per_problem(l2 > 0), in_metric, rest)
+        multiple = backend.safe_divide(
+            backend.sum(backend.safe_divide(rest, l2)), backend.count(l2 > 0)
+        )
+        rest = xp.where(l2 > 0, multiple * l2, rest)
     inverse_rest = xp.where(scaling > 0, backend.safe_divide(1.0, rest), 0.0)
     least = xp.min(xp.where(scaling > 0, l2 * inverse_rest, 1.0), axis=-2, keepdims=True)
     return preconditioner.by_woodbury(backend, low_rank, inverse_rest, xp.minimum(least, share))

@@ -39,7 +39,7 @@ class Objective(NamedTuple):
     infers: bool
     #: A column. A step of −rate·scaling·gradient is a plain one on the scaled columns.
     scaling: Array
-    #: Of the centred coefficients, for the steps that are conjugate.
+    #: Of the centred coefficients, for the methods without a rate and for the estimate of the gap.
     preconditioner: Preconditioner
 
     @property

@@ -75,6 +75,7 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
     allowed = _allowed(objective, cost, rule.tol)
     if rule.thorough:
         floor = eps**_NOISE_POWER * objective.problem.stats.var_y
+        floor = floor + eps**2 * _cost_at_zero(objective) / rule.tol  # where y is constant
         allowed = _AIM * rule.tol * backend.xp.maximum(cost, floor)
     blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
     hopeful = cost - old.lowest <= blurred

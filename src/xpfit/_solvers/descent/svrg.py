@@ -18,6 +18,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend.batches import count_per_block
 from xpfit._linalg.conjugate import Direction, no_direction
 from xpfit._linalg.preconditioner import Preconditioner
 from xpfit._objective.problem import Problem
@@ -25,7 +26,7 @@ from xpfit._solvers.descent import curvature
 from xpfit._solvers.descent.conjugate import conjugate_step
 from xpfit._solvers.descent.epoch import Batching, Runs, among_batches, per_row, run_epoch
 from xpfit._solvers.descent.objective import Objective, Point
-from xpfit._types import Array, DType, T, given
+from xpfit._types import Array, DType, Index, T, given
 
 #: The steps in this first share of an epoch are still on their way, and are left out of its average.
 _BURN_IN = 1 / 6
@@ -48,7 +49,13 @@ def preconditioner_and_rate(
         trace = backend.sum(scaling * problem.diagonal)
         preconditioner = Preconditioner(backend.safe_divide(scaling, trace))
     in_working_dtype = _cast(backend, preconditioner, sample.rows.dtype)
-    lengths = in_working_dtype.squared_lengths(backend, sample.rows)
+
+    def of_block(start: Index, count: int) -> Array:
+        rows = backend.slice_rows(sample.rows, start, count)
+        return in_working_dtype.squared_lengths(backend, rows)
+
+    n_rows, n_features = sample.rows.shape[-2:]
+    lengths = backend.flow.map_blocks(of_block, n_rows, count_per_block(backend, n_features))
     longest = backend.max(backend.upcast(lengths) / sample.copies) * given(problem.data).n_samples
     # l2 acts for all the steps of a run at once.
     shared = 1 if problem.penalty.l2 is None else batching.run
@@ -63,7 +70,7 @@ class _Field(NamedTuple):
     rate: Array
     l2: Array | None
     #: One in the first epoch, whose steps see the targets, and zero in the others, which see g.
-    is_plain: Array
+    plain_share: Array
     gradient: Array
     momentum: float | None
     batch_size: int
@@ -111,14 +118,14 @@ class Svrg(NamedTuple):
 
     def _move(self, objective: Objective, point: Point, rate: Array, epoch: Array) -> Array:
         backend, problem = objective.backend, objective.problem
-        is_plain = backend.upcast(epoch == 0)
-        start = is_plain * point.theta[..., :-1, :]
+        plain_share = backend.upcast(epoch == 0)
+        start = plain_share * point.theta[..., :-1, :]
         field = _Field(
             objective.preconditioner,
             rate,
             problem.penalty.l2,
-            is_plain,
-            (1 - is_plain) * objective.centred(point.gradient),
+            plain_share,
+            (1 - plain_share) * objective.centred(point.gradient),
             self.momentum,
             self.batching.batch_size,
             int(_BURN_IN * self.batching.n_steps(problem.dims.n_rows)),
@@ -142,7 +149,7 @@ def _take_steps(backend: Backend, progress: _Progress, runs: Runs, field: _Field
     row_rates = field.rate * runs.shares * per_row(backend, runs.fill, field.batch_size)
     fill = xp.broadcast_to(runs.fill, (*runs.fill.shape[:-2], count, 1))
     take = _one_by_one if count == 1 else _in_runs
-    runs = runs._replace(y=field.is_plain * runs.y)
+    runs = runs._replace(y=field.plain_share * runs.y)
     motion, positions = take(backend, progress.motion, runs, field, row_rates, field.rate * fill)
     weights = backend.sum(fill * backend.cast(runs.number >= field.first_counted, fill.dtype))
     total, weight = [backend.upcast(xp.sum(one, axis=0)) for one in (weights * positions, weights)]

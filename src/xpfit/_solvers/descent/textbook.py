@@ -66,7 +66,7 @@ class Textbook(NamedTuple):
             motion = theta, given(velocity)
             (theta, velocity), added = momentum.take_steps(backend, motion, steps, self.momentum)
         if added is not None:
-            counted, _ = backend.xp.broadcast_arrays(backend.upcast(steps.live), steps.runs.number)
+            counted = steps.live + 0 * backend.upcast(steps.runs.number)  # one entry for every step
             total, n_steps = total + added, n_steps + backend.xp.sum(backend.sum(counted), axis=0)
         return _Progress(theta, velocity, total, n_steps)
 
