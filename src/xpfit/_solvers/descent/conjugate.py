@@ -9,9 +9,6 @@ from xpfit._types import Array
 
 #: Steps go along directions this much flatter than the gap's estimate sees, so that it is satisfied.
 _FLATTEST_SHARE = 1 / 16
-#: No step gains less of the cost than eps to this power. Soon after, steps would follow only the
-#: rounding of the gradient, far along directions that nothing determines.
-_IDLE_POWER = 1.5
 
 
 def conjugate_step(
@@ -26,8 +23,6 @@ def conjugate_step(
     flattest = _FLATTEST_SHARE * least_curvature(objective)
     direction = next_direction(backend, proposal, last, objective.hessian_product, flattest)
     length = backend.sum(direction.step * point.gradient)
-    is_gain = length * length > objective.problem.precision.eps**_IDLE_POWER * point.cost
-    length = backend.xp.where(is_gain, length, 0.0)
     lowest = Point(
         point.theta - length * direction.step,
         point.cost - length * length / 2,

@@ -68,6 +68,11 @@ class Objective(NamedTuple):
         intercept = gradient[..., -1:, :] - self.problem.stats.mean_x @ step
         return self.backend.concat([step, intercept], -2)
 
+    def guess_gap(self, point: Point) -> Array:
+        """½·gᵀ·P·g, which is the gap if the preconditioner P is the Hessian's inverse."""
+        gradient = self.centred(point.gradient)
+        return self.backend.sum(gradient * self.preconditioner.times(gradient)) / 2
+
     def anchored(self, point: Point) -> tuple[Objective, Point]:
         """Read the rows again if the cost is so small beside its terms that their rounding shows."""
         if not self.infers:

@@ -81,8 +81,7 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
     hopeful = cost - old.lowest <= blurred
     decrease = objective.full_cost(old.point) - cost
     if objective.preconditioner.least is not None:  # it is near enough to H⁻¹ to guess the gap
-        gradient = objective.centred(new.point.gradient)
-        guess = backend.sum(gradient * objective.preconditioner.times(gradient)) / 2
+        guess = objective.guess_gap(new.point)
         hopeful = hopeful & ((guess <= _WELL_WITHIN * allowed) | (decrease <= _STALLED * allowed))
     elif rule.gradual:
         hopeful = hopeful & (decrease <= blurred)

@@ -32,6 +32,9 @@ from xpfit._types import Array, DType, Index, T, given
 _BURN_IN = 1 / 6
 #: If less than this share of a move is of use, the rate shrinks to match, but at most by the second.
 _USEFUL_SHARE, _STEEPEST_CUT = 1 / 2, 1 / 8
+#: Within eps to this power of its cost, it stays put. Soon after, moves would follow only the rounding
+#: of the gradient, far along directions that nothing determines.
+_IDLE_POWER = 1.25
 
 
 @kernel
@@ -111,6 +114,9 @@ class Svrg(NamedTuple):
     ) -> tuple[Point, Any, None]:
         backend, (rate, last) = objective.backend, memory
         move = self._move(objective, point, rate, epoch)
+        if objective.preconditioner.least is not None:
+            floor = objective.problem.precision.eps**_IDLE_POWER * point.cost
+            move = backend.xp.where(objective.guess_gap(point) > floor, move, 0.0)
         lowest, direction, share = conjugate_step(objective, point, -move, last)
         share = backend.sum(share, -1) / share.shape[-1]
         cut = backend.xp.where(share < _USEFUL_SHARE, backend.at_least(share, _STEEPEST_CUT), 1.0)
