@@ -32,9 +32,9 @@ from xpfit._types import Array, DType, Index, T, given
 _BURN_IN = 1 / 6
 #: If less than this share of a move is of use, the rate shrinks to match, but at most by the second.
 _USEFUL_SHARE, _STEEPEST_CUT = 1 / 2, 1 / 8
-#: Within eps to this power of its cost, it stays put. Soon after, moves would follow only the rounding
-#: of the gradient, far along directions that nothing determines.
-_IDLE_POWER = 1.25
+#: Within this share of a rounding of its cost, it stays put. Soon after, moves would follow only the
+#: rounding of the gradient, far along directions that nothing determines.
+_IDLE_SHARE = 1 / 16
 
 
 @kernel
@@ -115,7 +115,7 @@ class Svrg(NamedTuple):
         backend, (rate, last) = objective.backend, memory
         move = self._move(objective, point, rate, epoch)
         if objective.preconditioner.least is not None:
-            floor = objective.problem.precision.eps**_IDLE_POWER * point.cost
+            floor = _IDLE_SHARE * objective.problem.precision.eps * point.cost
             move = backend.xp.where(objective.guess_gap(point) > floor, move, 0.0)
         lowest, direction, share = conjugate_step(objective, point, -move, last)
         share = backend.sum(share, -1) / share.shape[-1]
