@@ -104,6 +104,19 @@ def test_long_after_the_minimum_it_stays_there(dtype, solver):
     assert np.abs(fit.coef).max() < 5 * np.abs(coef).max()
 
 
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize(("dtype", "apart"), [("float32", 4e-4), ("float64", 3e-8)])
+def test_columns_whose_difference_rounds_away_in_the_gram_matrix(dtype, apart, seed):
+    rng = np.random.default_rng(seed)
+    columns, differences = rng.normal(size=(2, 1000, 20))
+    X = np.hstack([columns, columns + apart * differences]).astype(dtype)
+    y = (columns[:, 0] + differences[:, 0] + 0.1 * rng.normal(size=1000)).astype(dtype)
+    fit = xpfit.fit(X, y, solver="batch")
+    X, y = X.astype(float), y.astype(float)
+    lowest = oracles.cost(X, y, *oracles.shortest(X, y, cutoff=1e-12))
+    assert oracles.cost(X, y, fit.coef, fit.intercept) < 1.001 * lowest
+
+
 @pytest.mark.parametrize("batch_size", [5, 500, 10_000])
 def test_any_batch_size(batch_size):
     problem = table("activations")

@@ -19,7 +19,7 @@ from xpfit._types import Array, Operand
 
 
 class Direction(NamedTuple):
-    """Of unit curvature, or else zero."""
+    """Of unit curvature, or less if it is flat. Zero if there is none."""
 
     step: Array
     #: H times the step.
@@ -40,15 +40,16 @@ def next_direction(
     multiply: Callable[[Array], Array],
     flattest: Operand = 0.0,
 ) -> Direction:
-    """`multiply` gives products with H, and curvature up to diag(flattest) is only their rounding.
+    """`multiply` gives products with H, whose rounding may hide a curvature up to diag(flattest).
 
-    A step that is no steeper than that, or is not finite, gives no direction.
+    A flatter step is taken to have that much, so that it falls short and does not overshoot.
+    A step without curvature, or that is not finite, gives no direction.
     """
     xp = backend.xp
     step = proposal - backend.sum(last.product * proposal) * last.step
     product = multiply(step)
-    curvature = backend.sum(step * product)
-    sound = (curvature > backend.sum(flattest * step * step)) & (curvature < math.inf)
+    curvature = xp.maximum(backend.sum(step * product), backend.sum(flattest * step * step))
+    sound = (curvature > 0) & (curvature < math.inf)
     scale = xp.where(sound, xp.where(sound, curvature, 1.0) ** -0.5, 0.0)
     return Direction(
         xp.where(sound, scale * step, 0.0), xp.where(sound, scale * product, 0.0), scale

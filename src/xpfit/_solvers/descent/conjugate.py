@@ -7,8 +7,8 @@ from xpfit._solvers.descent.gap import least_curvature
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
-#: Steps go along directions this much flatter than the gap's estimate sees, so that it is satisfied.
-_FLATTEST_SHARE = 1 / 16
+#: A direction is flat if the least curvature is more than this share of its own.
+_FLAT_SHARE = 1 / 2
 
 
 def conjugate_step(
@@ -18,14 +18,20 @@ def conjugate_step(
 
     `proposal` is for the coefficients. One product with the Hessian tells the new cost and gradient.
     """
-    backend = objective.backend
+    backend, precision = objective.backend, objective.problem.precision
     proposal = objective.with_intercept_step(proposal, point.gradient)
-    flattest = _FLATTEST_SHARE * least_curvature(objective)
+    flattest = least_curvature(objective)
     direction = next_direction(backend, proposal, last, objective.hessian_product, flattest)
     length = backend.sum(direction.step * point.gradient)
+    # The gradient's rounding alone would seem to gain this much along a flat direction, and would
+    # lead far along those that nothing determines.
+    noise = precision.working_eps**2 / precision.eps * 2 * objective.anchor.cost
+    is_flat = backend.sum(flattest * direction.step**2) > _FLAT_SHARE
+    length = backend.xp.where(is_flat & (length * length < noise), 0.0, length)
+    curvature = backend.sum(direction.step * direction.product)
     lowest = Point(
         point.theta - length * direction.step,
-        point.cost - length * length / 2,
+        point.cost - length * length * (1 - curvature / 2),
         point.gradient - length * direction.product,
     )
     return lowest, direction, length * direction.scale
