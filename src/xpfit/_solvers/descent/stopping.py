@@ -74,8 +74,9 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
     eps = objective.problem.precision.eps
     allowed = _allowed(objective, cost, rule.tol)
     if rule.thorough:
-        floor = eps**_NOISE_POWER * objective.problem.stats.var_y
-        floor = floor + eps**2 * _cost_at_zero(objective) / rule.tol  # where y is constant
+        var_y = objective.problem.stats.var_y
+        for_constant_y = eps**2 * _cost_at_zero(objective) / rule.tol
+        floor = backend.xp.where(var_y > 0, eps**_NOISE_POWER * var_y, for_constant_y)
         allowed = _AIM * rule.tol * backend.xp.maximum(cost, floor)
     blurred = allowed + math.sqrt(eps) * cost  # for differences of rounded costs
     hopeful = cost - old.lowest <= blurred
