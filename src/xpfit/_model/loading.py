@@ -6,8 +6,11 @@ import os
 from typing import Any
 
 from xpfit import _storage
-from xpfit._model.result import restore_fit
+from xpfit._backend import HOST
+from xpfit._data.spec import ModelSpec
+from xpfit._model.result import SAVED_ARRAYS, Fit, unflatten
 from xpfit._stats.moments import restore_moments
+from xpfit._types import Array
 
 
 def load(path: str | os.PathLike[str]) -> Any:
@@ -36,5 +39,19 @@ def load(path: str | os.PathLike[str]) -> Any:
     ...     load(f"{folder}/line.npz").coef.round(6)
     array([2.])
     """
-    builders: dict[str, _storage.Builder[Any]] = {"fit": restore_fit, "moments": restore_moments}
+    builders: dict[str, _storage.Builder[Any]] = {"fit": _restore_fit, "moments": restore_moments}
     return _storage.read(path, builders)
+
+
+def _restore_fit(facts: dict[str, Any], spec: ModelSpec, arrays: dict[str, Array]) -> Fit[Any]:
+    static = spec, facts["flat"], facts.get("narrowed", False), facts.get("method")
+    present = [HOST.as_result(arrays[name]) for name in SAVED_ARRAYS if name in arrays]
+    fit = unflatten(([name in arrays for name in SAVED_ARRAYS], *static), present)
+    model = fit._model()
+    if (
+        model.coef.shape[-2] != spec.n_features
+        or model.intercept.shape[-1] != model.coef.shape[-1]
+        or not {"cost_history", "n_iter", "converged"} <= set(arrays)
+    ):
+        raise ValueError("The arrays do not match the columns.")
+    return fit

@@ -4,26 +4,25 @@ from __future__ import annotations
 
 import numbers
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Generic, NamedTuple
 
 import numpy as np
 
 from xpfit import _storage
-from xpfit._backend import HOST, Backend, adopt, backend_of, is_array
+from xpfit._backend import backend_of
 from xpfit._backend.batches import broadcast_batch
 from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
 from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
-from xpfit._inputs.arrays import result_dtype
-from xpfit._model import prediction, scoring
+from xpfit._model import derived, prediction, scoring
 from xpfit._model.prediction import Anchor, Model
 from xpfit._model.report import Report, shown
-from xpfit._objective.iterates import stacked
 from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.base import METHODS
-from xpfit._types import A, Array, B, given
+from xpfit._types import A, Array, B
 
 #: A fit prints within one screen.
 _TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
@@ -139,7 +138,7 @@ class Fit(Generic[A]):
                [2.],
                [3.]])
         """
-        return None if self._extras.iterates is None else _of_iterates(self)
+        return None if self._extras.iterates is None else derived.of_iterates(self)
 
     def predict(self, X: Any) -> Any:
         """The model's value at each row.
@@ -203,13 +202,8 @@ class Fit(Generic[A]):
         if isinstance(index, numbers.Integral):
             index = range(batch[0])[int(index)]
 
-        def member(array: Array) -> Array:
-            return backend.as_result(array[index, ...])
-
-        arrays, rest = _flatten(
-            replace(self, _extras=broadcast_batch(backend, self._extras, batch))
-        )
-        return _unflatten(rest, map(member, arrays))
+        whole = replace(self, _extras=broadcast_batch(backend, self._extras, batch))
+        return whole._map(lambda array: backend.as_result(array[index, ...]))
 
     def to(self, like: B) -> Fit[B]:
         """The same fit in the library, on the device and in the float type of an array.
@@ -235,7 +229,7 @@ class Fit(Generic[A]):
         >>> xpfit.fit([0.0, 1.0], [1.0, 3.0]).to(np.zeros(1, np.float32)).coef
         array([2.], dtype=float32)
         """
-        return _converted(self, like)
+        return derived.converted(self, like)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one .npz file, which `xpfit.load` reads back with NumPy arrays.
@@ -250,7 +244,7 @@ class Fit(Generic[A]):
         ValueError
             If a feature is a plain function, which a file cannot hold.
         """
-        arrays = dict(zip(_ARRAYS, _arrays(self), strict=True))
+        arrays = dict(zip(SAVED_ARRAYS, _arrays(self), strict=True))
         facts = {"flat": self._flat, "narrowed": self._narrowed, "method": self._method}
         _storage.write(path, "fit", self._spec, facts, arrays)
 
@@ -295,6 +289,10 @@ class Fit(Generic[A]):
             X, lambda block: self.predict(block).astype(dtype), tuple(self.coef.shape[1:]), dtype
         )
 
+    def _map(self, function: Callable[[Array], Array]) -> Fit[Any]:
+        arrays, rest = _flatten(self)
+        return unflatten(rest, map(function, arrays))
+
     def _model(self) -> Model:
         coef: Any = self.coef
         intercept: Any = self.intercept
@@ -306,62 +304,8 @@ class Fit(Generic[A]):
         return Model(coef, intercept[..., None, :], anchor, penalty, self._spec, self._narrowed)
 
 
-def _of_iterates(fit: Fit[Any]) -> Fit[Any]:
-    backend, extras = backend_of(fit.coef, fit._model()), fit._extras
-    xp, thetas = backend.xp, stacked(backend, given(extras.iterates), extras.coef.shape[-1])
-    coef, centred, batch = thetas[..., :-1, :], thetas[..., -1:, :], tuple(thetas.shape[:-2])
-    intercept = centred if extras.origin is None else centred - extras.origin @ coef
-    coef, intercept = [backend.cast(part, fit.coef.dtype) for part in (coef, intercept)]
-    epochs = xp.reshape(backend.arange(batch[0], fit.n_iter.dtype), (-1, *(1,) * len(batch[1:])))
-    is_last = epochs >= fit.n_iter  # a problem that has stopped before the others stays put
-    return replace(
-        fit,
-        coef=coef[..., 0] if fit._flat else coef,
-        intercept=intercept[..., 0, 0] if fit._flat else intercept[..., 0, :],
-        cost_history=backend.full((*batch, 0), 0, coef.dtype),
-        n_iter=xp.where(is_last, fit.n_iter, epochs),
-        converged=is_last & fit.converged,
-        nobs=None if fit.nobs is None else xp.broadcast_to(fit.nobs, batch),
-        _extras=Extras(extras.origin, centred, coef, intercept, extras.l1, extras.l2),
-    )
-
-
-def _converted(fit: Fit[Any], like: Any) -> Fit[Any]:
-    if not is_array(like):
-        raise TypeError(f"like must be an array, but is {type(like).__name__}.")
-    source, backend = backend_of(fit.coef, fit._model()), backend_of(like, fit._model())
-    backend.check_placement(like)
-    dtype = result_dtype(backend, like)
-    narrows = backend.eps(dtype) > source.eps(fit.coef.dtype)
-    if narrows and not source.traced:
-        _check_range(source, fit.coef, fit.intercept)
-
-    arrays, rest = _flatten(fit)
-    fit = _unflatten(rest, [backend.pin(adopt(backend, array, like), like) for array in arrays])
-    types = dict.fromkeys(("coef", "intercept", "cost_history"), dtype)
-    types |= dict.fromkeys(("rank", "n_iter", "nobs"), backend.index_dtype)
-    types["converged"] = backend.xp.bool
-    public: dict[str, Any] = {
-        name: backend.as_result(backend.cast(array, kind))
-        for name, kind in types.items()
-        if (array := getattr(fit, name)) is not None
-    }
-    extras = fit._extras
-    if narrows:  # their type tells how far the anchor's value may differ from them
-        extras = extras._replace(
-            coef=backend.cast(extras.coef, dtype), intercept=backend.cast(extras.intercept, dtype)
-        )
-    return replace(fit, **public, _extras=extras, _narrowed=fit._narrowed or narrows)
-
-
-def _check_range(backend: Backend, *parameters: Array) -> None:
-    largest = float(np.finfo(np.float32).max)
-    if any(backend.any(backend.xp.abs(array) > largest) for array in parameters):
-        raise ValueError("The coefficients are beyond the range of float32. Rescale X or y.")
-
-
 #: As saved files name them.
-_ARRAYS = (
+SAVED_ARRAYS = (
     "coef",
     "intercept",
     "rank",
@@ -386,20 +330,6 @@ def _arrays(fit: Fit[Any]) -> list[Any]:
     ]
 
 
-def restore_fit(facts: dict[str, Any], spec: ModelSpec, arrays: dict[str, Array]) -> Fit[Any]:
-    static = spec, facts["flat"], facts.get("narrowed", False), facts.get("method")
-    present = [HOST.as_result(arrays[name]) for name in _ARRAYS if name in arrays]
-    fit = _unflatten(([name in arrays for name in _ARRAYS], *static), present)
-    model = fit._model()
-    if (
-        model.coef.shape[-2] != spec.n_features
-        or model.intercept.shape[-1] != model.coef.shape[-1]
-        or not {"cost_history", "n_iter", "converged"} <= set(arrays)
-    ):
-        raise ValueError("The arrays do not match the columns.")
-    return fit
-
-
 def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
     arrays = _arrays(fit)
     # PyTorch would take None for an array.
@@ -408,7 +338,7 @@ def _flatten(fit: Fit[Any]) -> tuple[list[Array], Any]:
     return [array for array in arrays if array is not None], rest
 
 
-def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
+def unflatten(rest: Any, arrays: Any) -> Fit[Any]:
     (present, spec, flat, *others), remaining = rest, iter(arrays)
     filled: list[Any] = [next(remaining) if one else None for one in present]
     coef, intercept, rank, history, steps, converged, *extras, nobs = filled
@@ -416,4 +346,4 @@ def _unflatten(rest: Any, arrays: Any) -> Fit[Any]:
     return Fit(*public, Extras(*extras), spec, flat, nobs, *others)
 
 
-register_pytree(Pytree(Fit, _flatten, _unflatten))
+register_pytree(Pytree(Fit, _flatten, unflatten))
