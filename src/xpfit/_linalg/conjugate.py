@@ -4,8 +4,9 @@ A proposal z, such as a preconditioned gradient, is made conjugate to the last d
 
     s = z − (zᵀ·H·p)·p,    scaled so that sᵀ·H·s = 1.
 
-The lowest point along s is then (sᵀ·gradient)·s back from here. As the step length is exact, no
-proposal can lead uphill, and the preconditioner may change from step to step.
+The lowest point along s is then (sᵀ·gradient)·s back from here. So no proposal can lead uphill, and
+the preconditioner may change from step to step. Where rounding hides the curvature along s, it is
+scaled by the most that could be hidden instead, and the step falls short of the lowest point.
 """
 
 from __future__ import annotations
@@ -19,18 +20,21 @@ from xpfit._types import Array, Operand
 
 
 class Direction(NamedTuple):
-    """Of unit curvature, or less if it is flat. Zero if there is none."""
+    """All zero if there is none."""
 
     step: Array
     #: H times the step.
     product: Array
     #: What the conjugated proposal was multiplied by.
     scale: Array
+    #: The curvature along the step, and the most that rounding could hide. The larger is one.
+    curvature: Array
+    hidden: Array
 
 
 def no_direction(backend: Backend, like: Array) -> Direction:
     zeros = backend.xp.zeros_like(like)
-    return Direction(zeros, zeros, zeros[..., :1, :])
+    return Direction(zeros, zeros, *[zeros[..., :1, :]] * 3)
 
 
 def next_direction(
@@ -42,15 +46,15 @@ def next_direction(
 ) -> Direction:
     """`multiply` gives products with H, whose rounding may hide a curvature up to diag(flattest).
 
-    A flatter step is taken to have that much, so that it falls short and does not overshoot.
     A step without curvature, or that is not finite, gives no direction.
     """
     xp = backend.xp
     step = proposal - backend.sum(last.product * proposal) * last.step
     product = multiply(step)
-    curvature = xp.maximum(backend.sum(step * product), backend.sum(flattest * step * step))
-    sound = (curvature > 0) & (curvature < math.inf)
-    scale = xp.where(sound, xp.where(sound, curvature, 1.0) ** -0.5, 0.0)
-    return Direction(
-        xp.where(sound, scale * step, 0.0), xp.where(sound, scale * product, 0.0), scale
-    )
+    curvature, hidden = backend.sum(step * product), backend.sum(flattest * step * step)
+    larger = xp.maximum(curvature, hidden)
+    sound = (larger > 0) & (larger < math.inf)
+    larger = xp.where(sound, larger, 1.0)
+    scale = larger**-0.5
+    parts = scale * step, scale * product, scale, curvature / larger, hidden / larger
+    return Direction(*[xp.where(sound, part, 0.0) for part in parts])

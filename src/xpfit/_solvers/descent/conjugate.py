@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from xpfit._linalg.conjugate import Direction, next_direction
-from xpfit._solvers.descent.gap import least_curvature
 from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
@@ -20,18 +19,18 @@ def conjugate_step(
     """
     backend, precision = objective.backend, objective.problem.precision
     proposal = objective.with_intercept_step(proposal, point.gradient)
-    flattest = least_curvature(objective)
-    direction = next_direction(backend, proposal, last, objective.hessian_product, flattest)
+    direction = next_direction(
+        backend, proposal, last, objective.hessian_product, objective.least_curvature
+    )
     length = backend.sum(direction.step * point.gradient)
     # The gradient's rounding alone would seem to gain this much along a flat direction, and would
     # lead far along those that nothing determines.
     noise = precision.working_eps**2 / precision.eps * 2 * objective.anchor.cost
-    is_flat = backend.sum(flattest * direction.step**2) > _FLAT_SHARE
+    is_flat = direction.hidden > _FLAT_SHARE
     length = backend.xp.where(is_flat & (length * length < noise), 0.0, length)
-    curvature = backend.sum(direction.step * direction.product)
     lowest = Point(
         point.theta - length * direction.step,
-        point.cost - length * length * (1 - curvature / 2),
+        point.cost - length * length * (1 - direction.curvature / 2),
         point.gradient - length * direction.product,
     )
     return lowest, direction, length * direction.scale

@@ -12,7 +12,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from xpfit._linalg.conjugate import Direction, next_direction, no_direction
-from xpfit._solvers.descent.objective import Objective, Point, with_intercept
+from xpfit._solvers.descent.objective import Objective, Point
 from xpfit._types import Array
 
 #: In exact arithmetic d + 1 terms are all. Rounding may take ten times as many, and these at most.
@@ -43,12 +43,6 @@ class _Series(NamedTuple):
     n_terms: Array
 
 
-def least_curvature(objective: Objective) -> Array:
-    """For each parameter, the least that a few roundings do not hide."""
-    problem = objective.problem
-    return (4 * problem.precision.eps) * with_intercept(objective.backend, problem.diagonal, 1.0)
-
-
 def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bool) -> Gap:
     """Bounds on the gap of each target, just tight enough to compare with `allowed`.
 
@@ -56,7 +50,7 @@ def estimate_gap(objective: Objective, point: Point, allowed: Array, patient: bo
     """
     backend, xp, problem = objective.backend, objective.backend.xp, objective.problem
     gradient, free = _steepest(objective, point)
-    floor, l2 = least_curvature(objective), problem.penalty.l2
+    floor, l2 = objective.least_curvature, problem.penalty.l2
     flattest = floor[..., :-1, :] if l2 is None else floor[..., :-1, :] + l2
     inverse_flattest = backend.safe_divide(free, flattest)
 

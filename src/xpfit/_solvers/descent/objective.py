@@ -41,6 +41,8 @@ class Objective(NamedTuple):
     scaling: Array
     #: Of the centred coefficients, for the methods without a rate and for the estimate of the gap.
     preconditioner: Preconditioner
+    #: For each parameter, the least curvature that a few roundings do not hide.
+    least_curvature: Array
 
     @property
     def backend(self) -> Backend:
@@ -113,7 +115,8 @@ def objective_of(problem: Problem, scaling: Array) -> Objective:
         xp.broadcast_to(stats.var_y / 2, (*problem.batch, 1, n_targets)),
         xp.broadcast_to(backend.concat([-stats.xy, 0 * stats.mean_y], -2), shape),
     )
-    plain = Objective(problem, None, anchor, False, scaling, Preconditioner(jacobi(problem)))
+    least = (4 * problem.precision.eps) * with_intercept(backend, problem.diagonal, 1.0)
+    plain = Objective(problem, None, anchor, False, scaling, Preconditioner(jacobi(problem)), least)
     if not problem.has_gram:
         return plain
     columns = backend.concat([problem.hessian + stats.mean_x.mT * stats.mean_x, stats.mean_x], -2)

@@ -33,7 +33,8 @@ _BURN_IN = 1 / 6
 #: If less than this share of a move is of use, the rate shrinks to match, but at most by the second.
 _USEFUL_SHARE, _STEEPEST_CUT = 1 / 2, 1 / 8
 #: Within this share of a rounding of its cost, it stays put. Soon after, moves would follow only the
-#: rounding of the gradient, far along directions that nothing determines.
+#: rounding of the gradient, far along directions that nothing determines. Their noise gives them some
+#: curvature, so `conjugate_step` would not take them for flat.
 _IDLE_SHARE = 1 / 16
 
 
