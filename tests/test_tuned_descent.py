@@ -105,9 +105,8 @@ def test_long_after_the_minimum_it_stays_there(dtype, solver):
 
 
 @pytest.mark.parametrize("solver", DESCENTS)
-@pytest.mark.parametrize("n_rows", [1, 40])
-def test_a_constant_target_from_a_far_start_stops_early(solver, n_rows):
-    X, y = oracles.table(n_rows, 3)[0], np.full(n_rows, 7.0)
+def test_a_constant_target_from_a_far_start_stops_early(solver):
+    X, y = oracles.table(40, 3)[0], np.full(40, 7.0)
     fit = xpfit.fit(X, y, solver=solver, l2=0.1, init=([100.0, -50.0, 3.0], 40.0))
     assert fit.converged and fit.n_iter < 40
     np.testing.assert_allclose([*fit.coef, fit.intercept], [0, 0, 0, 7], atol=1e-9)

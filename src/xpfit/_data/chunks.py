@@ -79,6 +79,13 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Rea
     return read._replace(data=backend.detach(read.data))
 
 
+def refuse_weights(weights: Any) -> None:
+    if weights is not None:
+        raise ValueError(
+            "With chunks, give the weights as the third item of each, not as sample_weight."
+        )
+
+
 def check_reiterable(chunks: Iterable[Any]) -> None:
     if isinstance(chunks, Iterator):
         raise TypeError(

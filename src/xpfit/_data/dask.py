@@ -49,8 +49,10 @@ class Blocks:
 
         return (_joined(dask.compute(block)[0]) for block in self.delayed)
 
-    def reduce(self, measure: Callable[[Any, Any, Any], T], merge: Callable[[list[T]], T]) -> T:
-        """Merge `measure(X, y, weights)` of all blocks, on the workers."""
+    def reduce(
+        self, measure: Callable[[Any, Any, Any], T], merge: Callable[[list[T]], T], groups: int = 1
+    ) -> list[T]:
+        """Merge `measure(X, y, weights)` on the workers. Block i counts in group i % groups."""
         import dask  # noqa: PLC0415
 
         def leaf(number: int, block: Any) -> T:
@@ -58,11 +60,15 @@ class Blocks:
             with in_chunk(number):
                 return measure(X, y, weights[0] if weights else None)
 
+        def tree(parts: list[Any]) -> Any:
+            while len(parts) > 1:
+                starts = range(0, len(parts), _FAN_IN)
+                parts = [dask.delayed(merge)(parts[at : at + _FAN_IN]) for at in starts]
+            return parts[0]
+
         parts = [dask.delayed(leaf)(number, block) for number, block in enumerate(self.delayed)]
-        while len(parts) > 1:
-            groups = [parts[at : at + _FAN_IN] for at in range(0, len(parts), _FAN_IN)]
-            parts = [dask.delayed(merge)(group) for group in groups]
-        return parts[0].compute()  # type: ignore[no-any-return]
+        roots = [tree(parts[group::groups]) for group in range(min(groups, len(parts)))]
+        return list(dask.compute(*roots))
 
 
 def map_rows(X: Any, function: Callable[[Any], Any], tail: tuple[int, ...], dtype: Any) -> Any:

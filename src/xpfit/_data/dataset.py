@@ -85,6 +85,13 @@ class Dataset(Source):
         """The relative error that a target may carry once it is read."""
         return self.precision.working_eps if self.has_integer_targets else self.precision.eps
 
+    @property
+    def total_weight(self) -> Array:
+        """The sum of the weights as they were given."""
+        if self.weights is None:
+            return self.backend.full((1, 1), self.dims.n_rows)
+        return self.weights.mean * self.weights.n_positive
+
     def count(self) -> int:
         """`n_samples` of a single problem, on the host."""
         count = self.n_samples

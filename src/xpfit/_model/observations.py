@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import Backend, backend_of
-from xpfit._data.chunks import check_reiterable, is_stream
+from xpfit._data.chunks import check_reiterable, is_stream, refuse_weights
 from xpfit._data.dask import Blocks, is_dask
 from xpfit._data.faults import refuse_stack
 from xpfit._data.limits import check_memory
@@ -29,7 +28,7 @@ from xpfit._solvers.lost_terms import check_summarised_terms
 from xpfit._solvers.select import SOLVERS, summary_is_smaller
 from xpfit._stats.moments import Moments, add_up
 from xpfit._stats.sample import Sample
-from xpfit._stats.streaming import checked_pieces, moments_of, moments_of_chunks
+from xpfit._stats.streaming import checked_pieces, moments_of, moments_of_stream
 from xpfit._types import Operand, given
 
 
@@ -76,20 +75,9 @@ def moments(
                 "Moments hold their targets, weights and terms. Pass those to xpfit.moments."
             )
         return X
-    if is_dask(X):
-        of_block = functools.partial(moments_of, features=features, missing=missing)
-        return Blocks(X, y, sample_weight).reduce(of_block, add_up)
-    if is_stream(X, y):
-        _refuse_weights(sample_weight)
-        return moments_of_chunks(X, features, missing, progress)
+    if is_dask(X) or is_stream(X, y):
+        return add_up(moments_of_stream(X, y, sample_weight, features, missing, progress))
     return moments_of(X, y, sample_weight, features, missing)
-
-
-def _refuse_weights(weights: Any) -> None:
-    if weights is not None:
-        raise ValueError(
-            "With chunks, give the weights as the third item of each, not as sample_weight."
-        )
 
 
 def is_in_memory(X: Any, y: Any) -> bool:
@@ -168,19 +156,19 @@ def read_stream(
         total = moments(
             X, y, features=features, sample_weight=weights, missing=missing, progress=progress
         )
-        return _summarised(total, intercept, X if solver.needs == "statistics" else None, missing)
+        return summarised(total, intercept, X if solver.needs == "statistics" else None, missing)
     if isinstance(X, Moments):
         raise TypeError(
             f'{type(solver).__name__} needs the rows. Moments take solver="normal" or "batch".'
         )
     if is_dask(X):
         X, weights = Blocks(X, y, weights), None
-    _refuse_weights(weights)
+    refuse_weights(weights)
     pieces, flat = checked_pieces(X, features, intercept, missing, solver.rows_per_step or 1)
     return Observations(Sample(pieces.precision, pieces.spec, intercept, pieces.source()), flat)
 
 
-def _summarised(total: Moments, intercept: bool, chunks: Any, missing: str) -> Observations:
+def summarised(total: Moments, intercept: bool, chunks: Any, missing: str) -> Observations:
     """A list of `chunks` can be read again, if their moments prove not to be accurate enough."""
     total = total if intercept else total._in_columns(total._spec.without_intercept())
     sample, summary, n_rows = total._sample(intercept), given(total._summary), total.count

@@ -163,13 +163,13 @@ class Fit(Generic[A]):
         values = prediction.predict(self._model(), X)
         return values[..., 0] if self._flat else values
 
-    def cost(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
+    def cost(self, X: Any, y: Any = None, sample_weight: Any = None, missing: str = "raise") -> Any:
         """J on these rows, with the fit's penalties, summed over the targets.
 
         Parameters
         ----------
         X, y, sample_weight, missing
-            As for `xpfit.fit`, but not chunks or moments.
+            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
 
         Returns
         -------
@@ -178,13 +178,15 @@ class Fit(Generic[A]):
         """
         return scoring.cost(self._model(), X, y, sample_weight, missing)
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None, missing: str = "raise") -> Any:
+    def score(
+        self, X: Any, y: Any = None, sample_weight: Any = None, missing: str = "raise"
+    ) -> Any:
         """R² on these rows, averaged over the targets.
 
         Parameters
         ----------
         X, y, sample_weight, missing
-            As for `xpfit.fit`, but not chunks or moments.
+            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
 
         Returns
         -------

@@ -1,24 +1,25 @@
-"""Splitting the rows into training and test sets."""
+"""The training and the test sample of each fold, from rows in memory or from a stream."""
 
 from __future__ import annotations
 
 import itertools
-import numbers
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from xpfit._backend import backend_of, map_arrays
+from xpfit._backend import adopt, map_arrays
 from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
-from xpfit._inputs.labels import read_labels
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem
+from xpfit._selection.splits import split_rows
 from xpfit._solvers.exact import factorize
-from xpfit._solvers.lost_terms import check_summarised_terms, counts_in
+from xpfit._solvers.lost_terms import Counts, check_summarised_terms, counts_in
 from xpfit._solvers.select import folds_keep_rows, repays_summary, summary_is_smaller
 from xpfit._stats.faint import is_faint
+from xpfit._stats.moments import Moments, add_up
 from xpfit._stats.sample import Sample
 from xpfit._stats.summarise import scatter_of, statistics_from_scatter, stored_eps, summarise
 from xpfit._stats.summary import Summary, merge_all
@@ -30,7 +31,81 @@ _FEW_FOLDS = 8
 _FACTORINGS = 2
 
 
-class Folds:
+class Folds(ABC):
+    #: The model, in the precision of fits that are only scored.
+    _sample: Sample
+    #: The summaries of the test sets, if those tile the rows and are kept as QR factors.
+    _factors: list[Summary]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def whole(self) -> Sample:
+        """All rows, with their statistics."""
+
+    @abstractmethod
+    def _counts(self, number: int) -> Counts:
+        """Of the distinct values among a fold's training rows."""
+
+    def __iter__(self) -> Iterator[tuple[Sample, Sample]]:
+        """The training and the test sample of each fold."""
+        for number, (train, test) in enumerate(self._pairs()):
+            if self._sample.spec.terms:
+                check_summarised_terms(train, self._counts(number))
+            yield train, test
+
+    def stacked(self) -> Iterator[tuple[Sample, Sample]]:
+        """The same with a few folds along a leading axis, where they are alike. That saves calls."""
+        backend, dims, pairs = self._sample.backend, self._sample.dims, iter(self)
+        heights = {part.factor.r.shape[0] for part in self._factors}
+        if heights != {dims.n_features} or dims.n_targets > 1:
+            yield from pairs
+            return
+        at_once = min(_FEW_FOLDS, count_per_block(backend, dims.n_features**2))
+        while group := list(itertools.islice(pairs, at_once)):
+            yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
+
+    def _pairs(self) -> Iterator[tuple[Sample, Sample]]:
+        sample = self._sample
+        for part, others in zip(self._factors, self._others(self._factors, []), strict=True):
+            train = merge_all(sample.backend, others, "score")
+            yield sample.summarised_as(train), sample.summarised_as(part)
+
+    def _others(self, parts: list[Summary], outside: list[Summary]) -> Iterator[list[Summary]]:
+        """For each part, summaries of all other rows. Halving keeps the merges to k·log k."""
+        if len(parts) <= _FEW_FOLDS:
+            yield from (outside + parts[:at] + parts[at + 1 :] for at in range(len(parts)))
+            return
+        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
+        for own, other in (halves, halves[::-1]):
+            yield from self._others(
+                own, [merge_all(self._sample.backend, outside + other, "score")]
+            )
+
+
+class StreamedFolds(Folds):
+    """The rows are gone. `parts` are the moments of each test set, and `whole` is their sum."""
+
+    def __init__(self, whole: Sample, parts: list[Moments]) -> None:
+        backend, beside = whole.backend, whole.any_array
+        self._whole, self._parts = whole, parts
+        self._sample = whole._replace(precision=whole.precision._replace(goal="score"))
+        summaries = [given(part._in_columns(whole.spec)._summary) for part in parts]
+        self._factors = [adopt(backend, summary, beside) for summary in summaries]
+
+    def __len__(self) -> int:
+        return len(self._parts)
+
+    def whole(self) -> Sample:
+        return self._whole.measured()
+
+    def _counts(self, number: int) -> Counts:
+        others = self._parts[:number] + self._parts[number + 1 :]
+        return lambda term: add_up(others)._in_columns(self._sample.spec)._count_values(term)
+
+
+class RowFolds(Folds):
     """The folds of a tall dataset are summaries. If the test sets tile it, one pass makes them all.
 
     With many features they stay rows, and the summaries only save their first pass.
@@ -42,9 +117,9 @@ class Folds:
         self._whole, self._data = sample, sample.dataset.with_precision(precision)
         self._sample = sample._replace(precision=precision, data=self._data)
         self._present = self._data.present_rows()
-        self._tests, self._trains = _split(self._data, folds, groups, self._present)
-        #: The summaries of the test sets, if those tile the rows. At most one kind is kept.
-        self._factors: list[Summary] = []
+        self._tests, self._trains = split_rows(self._data, folds, groups, self._present)
+        self._factors = []
+        #: In place of the factors, the sums of products of the test sets.
         self._sums: list[Summary] = []
         if self._trains is None and summary_is_smaller(*sample.dims[:2]):
             tests = [self._data.part(test) for test in self._tests]
@@ -71,25 +146,10 @@ class Folds:
     def __len__(self) -> int:
         return len(self._tests)
 
-    def __iter__(self) -> Iterator[tuple[Sample, Sample]]:
-        """The training and the test sample of each fold."""
-        for number, (train, test) in enumerate(self._pairs()):
-            if self._sample.spec.terms:
-                check_summarised_terms(train, counts_in(self._data, self._train(number)))
-            yield train, test
-
-    def stacked(self) -> Iterator[tuple[Sample, Sample]]:
-        """The same with a few folds along a leading axis, where they are alike. That saves calls."""
-        backend, dims, pairs = self._data.backend, self._data.dims, iter(self)
-        if len({part.factor.r.shape[0] for part in self._factors}) != 1 or dims.n_targets > 1:
-            yield from pairs
-            return
-        at_once = min(_FEW_FOLDS, count_per_block(backend, dims.n_features**2))
-        while group := list(itertools.islice(pairs, at_once)):
-            yield map_arrays(lambda *arrays: backend.xp.stack(arrays), *group)
+    def _counts(self, number: int) -> Counts:
+        return counts_in(self._data, self._train(number))
 
     def whole(self) -> Sample:
-        """All rows, with their statistics."""
         if not self._factors:
             return self._whole.measured()
         # Their summary is as good as a Gram matrix, but not as a QR factor.
@@ -99,13 +159,9 @@ class Folds:
         return sample._replace(summary=None, stats=stats._replace(factor=None, eps=eps))
 
     def _pairs(self) -> Iterator[tuple[Sample, Sample]]:
-        sample, backend = self._sample, self._data.backend
+        sample = self._sample
         if self._factors:
-            for part, others in zip(self._factors, self._others(self._factors, []), strict=True):
-                yield (
-                    sample.summarised_as(merge_all(backend, others, "score")),
-                    sample.summarised_as(part),
-                )
+            yield from super()._pairs()
             return
         if self._sums:
             for number, others in enumerate(self._others(self._sums, [])):
@@ -128,15 +184,6 @@ class Folds:
         others[self._tests[number]] = False
         return np.flatnonzero(others)
 
-    def _others(self, parts: list[Summary], outside: list[Summary]) -> Iterator[list[Summary]]:
-        """For each part, summaries of all other rows. Halving keeps the merges to k·log k."""
-        if len(parts) <= _FEW_FOLDS:
-            yield from (outside + parts[:at] + parts[at + 1 :] for at in range(len(parts)))
-            return
-        halves = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-        for own, other in (halves, halves[::-1]):
-            yield from self._others(own, [merge_all(self._data.backend, outside + other, "score")])
-
 
 def _with_sums(sample: Sample, parts: list[Summary]) -> Sample:
     """With the statistics of its rows, which these parts hold, unless only rows can tell what varies."""
@@ -145,58 +192,4 @@ def _with_sums(sample: Sample, parts: list[Summary]) -> Sample:
     stats = statistics_from_scatter(backend, total, sample.intercept, stored_eps(sample.dataset))
     return (
         sample if backend.any(is_faint(stats.var_x, stats.noise)) else sample._replace(stats=stats)
-    )
-
-
-def _split(
-    data: Dataset, folds: Any, groups: Any, present: Any
-) -> tuple[list[Any], list[Any] | None]:
-    """The present rows of each test set, and of each training set unless it is all the others."""
-    rows, trains = np.flatnonzero(present), None
-    if groups is not None and not hasattr(folds, "split"):
-        raise ValueError("groups is for a splitter. To make each group a fold, pass it as folds.")
-    if isinstance(folds, (str, bool, float)) or folds is None:
-        raise ValueError(
-            f'folds must be a count, "loo", a label per row or a splitter, but is {folds!r}.'
-        )
-    if isinstance(folds, numbers.Integral):
-        if not 2 <= int(folds) <= len(rows):
-            raise ValueError(f"folds must be from 2 to the {len(rows)} rows, but is {folds}.")
-        tests = np.array_split(rows, int(folds))
-    elif hasattr(folds, "split") or is_list_of_splits(folds):
-        pairs = folds
-        if hasattr(folds, "split"):
-            y = data.backend.to_host(data.backend.upcast(given(data.y).to_dense(data.backend)))
-            labels = () if groups is None else (backend_of(groups).to_host(groups),)
-            pairs = list(
-                folds.split(
-                    np.empty((data.dims.n_rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels
-                )
-            )
-        every = np.arange(data.dims.n_rows)
-        trains, tests = [
-            [every[pair[side]][present[pair[side]]] for pair in pairs] for side in (0, 1)
-        ]
-        tiled = pairs and np.array_equal(np.sort(np.concatenate(tests)), rows)
-        if tiled and all(
-            np.array_equal(np.sort(np.append(*pair)), rows)
-            for pair in zip(trains, tests, strict=True)
-        ):
-            trains = None
-    else:
-        _, codes = read_labels(folds, "folds", data.dims.n_rows, present)
-        tests = np.split(
-            rows[np.argsort(codes[rows], kind="stable")], np.cumsum(np.bincount(codes[rows]))[:-1]
-        )
-    kept = [at for at, test in enumerate(tests) if len(test)]
-    if len(kept) < (2 if trains is None else 1) or not all(
-        len(trains[at]) for at in kept if trains
-    ):
-        raise ValueError("folds leaves no rows to train on, or none to test on.")
-    return [tests[at] for at in kept], trains and [trains[at] for at in kept]
-
-
-def is_list_of_splits(folds: Any) -> bool:
-    return isinstance(folds, list) and all(
-        isinstance(pair, (tuple, list)) and len(pair) == 2 for pair in folds
     )

@@ -13,8 +13,8 @@ from xpfit._backend import Backend, kernel
 from xpfit._backend.batches import count_per_block, in_order
 from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import MAX_CONTRACTION
-from xpfit._model.prediction import model_of
-from xpfit._model.scoring import mean_squares
+from xpfit._model import tally
+from xpfit._model.prediction import Model, about_anchor, model_of
 from xpfit._objective.penalty import Grid
 from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import ridge_path
@@ -32,7 +32,21 @@ def held_out_errors(train: Sample, test: Sample, grid: Grid, progress: bool | No
     errors = _without_coefficients(train, test, grid) if grid.is_smooth else None
     if errors is not None:
         return errors
-    return mean_squares(test, model_of(solve_path(train, grid, progress), train.spec))
+    model = model_of(solve_path(train, grid, progress), train.spec)
+    if test.data is None:
+        return _from_summary(test, model)
+    return tally.of_errors(test.dataset, model).squares
+
+
+@kernel
+def _from_summary(test: Sample, model: Model) -> Array:
+    """The variance of the errors, and the square of their mean."""
+    backend, summary = test.backend, given(test.summary)
+    origin, params = about_anchor(test.precision, model)
+    (x_shift, y_shift), (mean_x, mean_y) = summary.sides(summary.shift), summary.sides(summary.mean)
+    coef, offset = backend.upcast(params.coef), x_shift if origin is None else x_shift - origin
+    mean = (offset + mean_x) @ coef + (backend.upcast(params.centred_intercept) - y_shift) - mean_y
+    return summary.factor.residual_square(backend, coef) + mean * mean
 
 
 def _without_coefficients(train: Sample, test: Sample, grid: Grid) -> Array | None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import numbers
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Unpack, overload
 
@@ -14,21 +16,24 @@ from xpfit._backend.batches import broadcast_batch
 from xpfit._data.spec import Features
 from xpfit._errors import warn
 from xpfit._inputs.arrays import refuse_live
-from xpfit._inputs.options import check_flag
+from xpfit._inputs.options import check_choice, check_count, check_flag
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
-from xpfit._model.observations import Observations, RowOptions, observe
+from xpfit._model.observations import Observations, RowOptions, is_in_memory, observe, summarised
 from xpfit._model.result import Fit
 from xpfit._objective.penalty import Grid
 from xpfit._progress import track
-from xpfit._selection.folds import Folds, is_list_of_splits
+from xpfit._selection.folds import Folds, RowFolds, StreamedFolds
 from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._selection.held_out import held_out_errors
 from xpfit._selection.loo import LeaveOneOut, for_leverages
+from xpfit._selection.splits import is_list_of_splits
 from xpfit._solvers.base import Outcome, across_targets
 from xpfit._solvers.path import solve_path
 from xpfit._solvers.pipeline import minimise
+from xpfit._stats.moments import Moments, add_up
 from xpfit._stats.sample import Sample
+from xpfit._stats.streaming import moments_of_stream
 from xpfit._types import A, Array, HostArray, given
 
 #: An automatic grid depends on the data, whose summary saves it a pass.
@@ -116,13 +121,13 @@ def cross_validate(
     Parameters
     ----------
     X, y
-        Arrays or frames, without leading axes.
+        As for `fit`, without leading axes and not moments. Chunks and Dask blocks are read once.
     l1_grid, l2_grid, l1, l2
         As for `path`.
     folds
         A count of consecutive, unshuffled folds; a label per row; a scikit-learn splitter, or a
         list of its (train, test) pairs; or "loo" for exact leave-one-out of ridge, which keeps
-        λ = l2·Σw fixed.
+        λ = l2·Σw fixed. Chunks and Dask blocks take only a count: chunk i goes to fold i % folds.
     groups
         A label per row, for a splitter that takes them.
     per_target
@@ -153,9 +158,9 @@ def cross_validate(
     """
     require_grid(l1_grid, l2_grid)
     folds = list(folds) if isinstance(folds, Iterator) else folds
-    labels = folds if groups is None and not is_list_of_splits(folds) else groups
+    per_target = check_flag("per_target", per_target)
     options = RowOptions(features, fit_intercept, missing, progress)
-    with observe("xpfit.cross_validate", X, y, sample_weight, options, True, labels) as observed:
+    with _observe(X, y, sample_weight, options, folds, groups) as (observed, folds):
         fixed = observed.read_penalty(l1, l2, positive, standardize, bounds)
 
         def make_grid(sample: Sample) -> Grid:
@@ -163,7 +168,6 @@ def cross_validate(
             refuse_live(sample.backend, grid, "xpfit.cross_validate")
             return grid
 
-        per_target = check_flag("per_target", per_target)
         trials = try_grid(observed.sample, make_grid, folds, groups, per_target, progress)
         result = choose(
             observed, trials, per_target, grid_arrays(observed.sample, trials.grid, fixed, l1, l2)
@@ -171,6 +175,45 @@ def cross_validate(
     if result.at_edge:
         warn("The best penalty lies at the edge of the grid. A wider grid may hold a better one.")
     return result
+
+
+@contextmanager
+def _observe(
+    X: Any, y: Any, weights: Any, options: RowOptions, folds: Any, groups: Any
+) -> Iterator[tuple[Observations, Any]]:
+    """The observations, and the folds. Those of a stream must be made as it is read."""
+    if is_in_memory(X, y):
+        labels = folds if groups is None and not is_list_of_splits(folds) else groups
+        with observe("xpfit.cross_validate", X, y, weights, options, True, labels) as observed:
+            yield observed, folds
+        return
+    intercept = check_flag("fit_intercept", options.intercept)
+    parts = _moments_by_fold(X, y, weights, options, folds, groups)
+    observed = summarised(add_up(parts), intercept, X, options.missing)
+    with observed.sample.backend.full_precision():
+        yield observed, StreamedFolds(observed.sample, parts)
+
+
+def _moments_by_fold(
+    X: Any, y: Any, weights: Any, options: RowOptions, folds: Any, groups: Any
+) -> list[Moments]:
+    features, _, missing, progress = options
+    if isinstance(X, Moments):
+        raise TypeError("xpfit.cross_validate needs the rows or their chunks, not moments.")
+    if groups is not None or not isinstance(folds, numbers.Integral):
+        raise TypeError(
+            "Chunks and Dask blocks are read once, so folds must be a count, without groups: "
+            "chunk i goes to fold i % folds."
+        )
+    count = check_count("folds", folds, least=2)
+    check_choice("missing", missing, ("raise", "drop"))
+    parts = moments_of_stream(X, y, weights, features, missing, progress, count)
+    if (filled := sum(part.count > 0 for part in parts)) < count:
+        raise ValueError(
+            f"Only {filled} of the {count} folds have rows. Chunk i goes to fold i % folds, so take "
+            "fewer folds or smaller chunks. A generator that was read before is empty."
+        )
+    return parts
 
 
 class Trials(NamedTuple):
@@ -194,7 +237,8 @@ def try_grid(
 ) -> Trials:
     if isinstance(folds, str) and folds == "loo":
         return _leave_one_out(for_leverages(sample), make_grid, per_target)
-    backend, xp, splits = sample.backend, sample.backend.xp, Folds(sample, folds, groups)
+    backend, xp = sample.backend, sample.backend.xp
+    splits = folds if isinstance(folds, Folds) else RowFolds(sample, folds, groups)
     whole, parts = splits.whole(), []
     grid = make_grid(whole)
     # The many small steps of a lasso path are shared among the folds, as a batch.

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable
 from typing import Any
 
 from xpfit._backend import backend_of
 from xpfit._data.alignment import unite
-from xpfit._data.chunks import in_chunk, numbered, read_chunk
+from xpfit._data.chunks import in_chunk, numbered, read_chunk, refuse_weights
+from xpfit._data.dask import Blocks, is_dask
 from xpfit._data.limits import check_memory
 from xpfit._data.pieces import Pieces
 from xpfit._data.read import Read
@@ -36,23 +38,35 @@ def moments_of(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Mom
         return Moments(count, summary, spec, flat, is_double, log_weights, values)
 
 
-def moments_of_chunks(
-    chunks: Iterable[Any], features: Any, missing: str, progress: bool | None
-) -> Moments:
-    pending: list[Moments] = []
-    for number, chunk in numbered(chunks, progress):
+def moments_of_stream(
+    X: Any,
+    y: Any,
+    weights: Any,
+    features: Any,
+    missing: str,
+    progress: bool | None,
+    groups: int = 1,
+) -> list[Moments]:
+    """Of chunks or Dask blocks. Chunk i counts in group i % groups, so few chunks give fewer groups."""
+    if is_dask(X):
+        of_block = functools.partial(moments_of, features=features, missing=missing)
+        return Blocks(X, y, weights).reduce(of_block, add_up, groups)
+    refuse_weights(weights)
+    pending: dict[int, list[Moments]] = {}
+    earlier = None
+    for number, chunk in numbered(X, progress):
+        waiting = pending.setdefault(number % groups, [])
         with in_chunk(number):
             part = moments_of(*chunk, features, missing)
-            if part.count and pending:
-                check_alike(pending[0], part)
-        if not part.count:
-            continue
-        pending.append(part)
+            if not part.count:
+                continue
+            check_alike(earlier := earlier or part, part)
+        waiting.append(part)
         n_features = part._spec.n_features
-        n_rows = sum(min(one.count, n_features) + 1 for one in pending)
+        n_rows = sum(min(one.count, n_features) + 1 for one in waiting)
         if n_rows > _WAITING_TRIANGLES * n_features + _WAITING_ROWS:
-            pending = [add_up(pending)]
-    return add_up(pending)
+            waiting[:] = [add_up(waiting)]
+    return [add_up(waiting) for waiting in pending.values()]
 
 
 def checked_pieces(

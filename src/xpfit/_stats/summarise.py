@@ -98,10 +98,8 @@ def _as_scatter(data: Dataset, stats: Statistics) -> Summary:
 
 def _weight_and_means(data: Dataset, stats: Statistics) -> tuple[Array, Array, Array]:
     xp, coordinates = data.backend.xp, stats.coordinates
-    weight = data.backend.full((1, 1), 1) * data.n_samples
-    weight = weight if data.weights is None else weight * data.weights.mean
     shift = xp.concat([given(coordinates.x_shift), given(coordinates.y_shift)], axis=-1)
-    return weight, shift, xp.concat([stats.mean_x, stats.mean_y], axis=-1)
+    return data.total_weight, shift, xp.concat([stats.mean_x, stats.mean_y], axis=-1)
 
 
 @kernel
