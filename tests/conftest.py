@@ -9,6 +9,7 @@ from tests.libraries import Library
 
 os.environ.setdefault("MPLBACKEND", "agg")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")  # for meshes
 
 ALL = [
     "numpy-float64",

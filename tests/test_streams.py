@@ -2,8 +2,6 @@
 
 import itertools
 import pickle
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -210,21 +208,6 @@ def test_memory_does_not_grow_with_the_stream():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
-
-
-def test_a_sharded_jax_array_points_to_the_recipe():
-    code = (
-        "import jax, xpfit; jax.config.update('jax_num_cpu_devices', 2);"
-        "mesh = jax.make_mesh((2,), ('rows',), devices=jax.devices('cpu'));"
-        "rows = jax.NamedSharding(mesh, jax.P('rows'));"
-        "x = jax.device_put(jax.numpy.arange(8.0), rows);"
-        "shards = [shard.data for shard in x.addressable_shards];"
-        "print(xpfit.fit(sum(xpfit.moments(one, 2 * one) for one in shards)).coef);"
-        "xpfit.fit(x, x)"
-    )
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert float(done.stdout.strip("[]\n")) == pytest.approx(2)
-    assert "xpfit.moments of each shard" in done.stderr
 
 
 def test_host_moments_follow_the_device(lib):

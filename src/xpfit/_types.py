@@ -71,6 +71,7 @@ class Namespace(Functions, Protocol):
 
     float32: DType
     float64: DType
+    int8: DType
     bool: DType
     linalg: Functions
 

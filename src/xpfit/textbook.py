@@ -78,7 +78,7 @@ class LinearRegression:
         self.features_mean: Any = mean if self._normalize else 0 * mean
         self.features_deviation: Any = deviation if self._normalize else 0 * mean + 1
         terms = [term(degree) for term, degree in degrees if degree]
-        self._spec = read_spec(terms, None, rows.precision, rows.X)
+        self._spec = read_spec(terms, None, rows)
         n_features = self._spec.n_features
         check_memory(
             backend, rows.dims._replace(n_features=n_features, is_computed=bool(terms)), gram=False

@@ -12,6 +12,7 @@ import numpy as np
 from xpfit._backend.flow import Flow
 from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
+from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import Sizes, gpu_sizes, host_memory
 from xpfit._backend.trees import batch_shape
 from xpfit._types import Array, DType, Index, Namespace, Operand, Shape, T
@@ -111,8 +112,9 @@ class Backend:
         """The name of the device that `array` is bound to."""
         return str(array.device)
 
-    def check_placement(self, X: Array) -> None:
-        """Raise if blocks of rows cannot be read from X where it is."""
+    def shards_of(self, X: Array, y: Array | None = None) -> Shards | None:
+        """How the rows of X are split among devices, if they are. Raises for any other split."""
+        return None
 
     def from_host(self, values: Any, dtype: DType = None) -> Array:
         if dtype is None and self.accum_dtype != self.xp.float64:

@@ -14,11 +14,13 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
+from xpfit._backend import jax_shards
 from xpfit._backend.base import Backend, fits_int32
 from xpfit._backend.jax_flow import JaxFlow
 from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
 from xpfit._backend.pytrees import register_with_imported
+from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import NARROW
 from xpfit._backend.trees import batch_shape, map_arrays
 from xpfit._types import DType, T
@@ -82,12 +84,8 @@ class JaxBackend(Backend):
             return None
         return ", ".join(sorted(str(device) for device in array.devices()))
 
-    def check_placement(self, X: Any) -> None:
-        if not isinstance(X, jax.core.Tracer) and not X.is_fully_replicated:
-            raise ValueError(
-                "X is sharded over several devices. Take xpfit.moments of each shard, add them and "
-                'fit the sum: see "Several devices" in docs/large-data.md.'
-            )
+    def shards_of(self, X: Any, y: Any = None) -> Shards | None:
+        return jax_shards.shards_of(self, X, y)
 
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         host = np.asarray(values, dtype)
@@ -105,7 +103,10 @@ class JaxBackend(Backend):
         return array if stays else self.from_host(self.to_host(array))
 
     def pin(self, array: Any, beside: Any) -> Any:
-        return array if self.traced else jax.device_put(array, beside.device)
+        if self.traced:
+            return array
+        is_on_mesh = isinstance(place := beside.device, jax.NamedSharding)
+        return jax.device_put(array, place.update(spec=jax.P()) if is_on_mesh else place)
 
     def slice_rows(self, matrix: Any, start: Any, count: int) -> Any:
         return lax.dynamic_slice_in_dim(matrix, start, count, -2, allow_negative_indices=False)
@@ -148,7 +149,15 @@ class _Linalg(Linalg):
         return functools.partial(solve_triangular, lower=True, unit_diagonal=True)
 
     def qr_r(self, matrix: Any) -> Any:
-        return jnp.linalg.qr(matrix, mode="r")
+        return jnp.linalg.qr(_without_layout(matrix), mode="r")
+
+    def qr(self, matrix: Any) -> tuple[Any, Any]:
+        return super().qr(_without_layout(matrix))
+
+
+def _without_layout(matrix: Any) -> Any:
+    """QR wants its columns contiguous, and XLA would pass that wish back to a copy of all of X."""
+    return lax.optimization_barrier(matrix.reshape(-1)).reshape(matrix.shape)
 
 
 _backend = functools.cache(JaxBackend)

@@ -14,6 +14,12 @@ import numpy as np
 from jax import lax
 
 from xpfit._backend.flow import Flow
+from xpfit._backend.jax_shards import (
+    made_varying,
+    tracks_varying_axes,
+    varying_axes,
+    with_auto_axes,
+)
 from xpfit._backend.trees import leaves, map_arrays
 from xpfit._types import T
 
@@ -59,11 +65,10 @@ class JaxFlow(Flow):
         if not self.backend.traced:
             return super().cond(mask, compute, otherwise)
         arrays, static = _partition(_broadcast(mask, otherwise))
-        chosen = lax.cond(
-            mask.any(),
-            lambda: _partition(self.select(mask, compute(), otherwise))[0],
-            lambda: arrays,
+        update, arrays = _of_one_type(
+            lambda _: _partition(self.select(mask, compute(), otherwise))[0], arrays
         )
+        chosen = lax.cond(mask.any(), lambda: update(arrays), lambda: arrays)
         return _combine(chosen, static)  # type: ignore[no-any-return]
 
     def while_loop(
@@ -71,7 +76,7 @@ class JaxFlow(Flow):
     ) -> T:
         if not self.backend.traced:
             return super().while_loop(step, state, going, limit)
-        return lax.while_loop(
+        return _while_loop(
             lambda carry: (carry[0] < limit) & going(carry[1]).any(),
             lambda carry: (carry[0] + 1, self.select(going(carry[1]), step(carry[1]), carry[1])),
             (0, _broadcast(going(state), state)),
@@ -80,10 +85,11 @@ class JaxFlow(Flow):
     def fori_loop(self, step: Callable[[T, Any], T], state: T, count: int) -> T:
         if not self.backend.traced or count <= 1:
             return super().fori_loop(step, state, count)
+        step, state = _of_one_type(step, state, 0)
         return lax.fori_loop(0, count, lambda index, state: step(state, index), state)  # type: ignore[no-any-return]
 
     def scan(self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
-        return lax.scan(lambda state, items: step(state, *items), state, stacks)
+        return _scan(lambda state, items: step(state, *items), state, stacks)
 
     def scan_while(
         self,
@@ -97,7 +103,7 @@ class JaxFlow(Flow):
         items = list(inputs)
         if items[0] is not None:  # given rates: a loop of fixed length, which has derivatives
             stack = np.stack if isinstance(items[0], np.ndarray) else jnp.stack
-            state, outputs = lax.scan(step, state, stack(items))
+            state, outputs = _scan(step, state, stack(items))
         else:
             blank = jax.eval_shape(lambda: step(state, None)[1])
 
@@ -106,7 +112,7 @@ class JaxFlow(Flow):
                 state, output = step(state, None)
                 return index + 1, state, outputs.at[index].set(output)
 
-            count, state, outputs = lax.while_loop(
+            count, state, outputs = _while_loop(
                 lambda carry: (carry[0] < len(items)) & going(carry[1]).any(),
                 advance,
                 (jnp.int32(0), state, jnp.full((len(items), *blank.shape), jnp.nan, blank.dtype)),
@@ -133,6 +139,25 @@ class JaxFlow(Flow):
             rows,
             size,
         )
+
+
+def _while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+    return lax.while_loop(going, *_of_one_type(step, state))
+
+
+def _scan(step: Callable[[T, Any], tuple[T, Any]], state: T, stacks: Any) -> tuple[T, Any]:
+    if not tracks_varying_axes():
+        return lax.scan(step, state, stacks)
+    return lax.scan(*_of_one_type(step, state, jax.tree.map(lambda one: one[0], stacks)), stacks)
+
+
+def _of_one_type(step: Callable[..., Any], state: T, *sample: Any) -> tuple[Callable[..., Any], T]:
+    """Within `shard_map`, a state must differ among devices from the start if a step makes it so."""
+    if not tracks_varying_axes():
+        return step, state
+    results = jax.make_jaxpr(step)(state, *sample).out_avals
+    axes = varying_axes(state).union(*[one.manual_axis_type.varying for one in results])
+    return lambda *arguments: made_varying(step(*arguments), axes), made_varying(state, axes)
 
 
 def _broadcast(mask: Any, tree: T) -> T:
@@ -177,9 +202,10 @@ def _compiled(function: Callable[..., Any], static: _Static, shapes: tuple[Any, 
     """One jitted function for each program, because JAX frees programs only with their function."""
     if next(_programs_made) % _PROGRAMS_PER_CLEARING == 0:
         jax.clear_caches()
+    traceable = with_auto_axes(function, static.leaves)
 
     def run(arrays: list[Any]) -> tuple[list[Any], _Layout]:
-        results, structure = _partition(function(*_combine(arrays, static)))
+        results, structure = _partition(traceable(*_combine(arrays, static)))
         # A program would copy each argument that it returns, and that may be all of X.
         given = {id(array): at for at, array in enumerate(arrays) if shapes[at] is not None}
         passed_on = tuple(given.get(id(result)) for result in results)

@@ -17,6 +17,7 @@ from xpfit._backend.flow import Flow
 from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import AddProduct, Products
 from xpfit._backend.pytrees import register_with_imported
+from xpfit._backend.shards import Shards
 from xpfit._backend.torch_transforms import is_batched, is_live, is_transforming
 from xpfit._backend.trees import batch_shape, leaves, map_arrays
 from xpfit._types import DType, T
@@ -83,6 +84,15 @@ class TorchBackend(Backend):
         if self.device.type == "cuda":
             return int(torch.cuda.get_device_properties(self.device).total_memory)
         return super().memory()
+
+    def shards_of(self, X: Any, y: Any = None) -> Shards | None:
+        if _is_distributed(X):
+            from xpfit._backend import torch_shards  # noqa: PLC0415
+
+            return torch_shards.shards_of(self, X)
+        if _is_distributed(y):
+            raise ValueError("y is a DTensor, but X is not. Distribute both, or neither.")
+        return None
 
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():
@@ -155,6 +165,11 @@ class TorchBackend(Backend):
 
     def moveaxis(self, array: Any, source: int, destination: int) -> Any:
         return array.movedim(source, destination)  # `vmap` has no rule for the other name
+
+
+def _is_distributed(array: Any) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(array, module.DTensor)
 
 
 def _rounds_products(kind: str) -> bool:

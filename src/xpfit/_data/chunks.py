@@ -76,6 +76,7 @@ def read_chunk(X: Any, y: Any, weights: Any, features: Any, missing: str) -> Rea
         return None
     refuse_stack(read.data, "xpfit.moments")
     refuse_live(backend, read.data, "xpfit.moments")
+    read.data.on_one_device("xpfit.moments, or a chunk,")
     return read._replace(data=backend.detach(read.data))
 
 

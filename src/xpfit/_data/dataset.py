@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from xpfit._backend import NARROW, Backend, batch_shape, leaves
+from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import PARTIAL_SUM_ROWS
 from xpfit._data import source
 from xpfit._data.coordinates import Coordinates
@@ -69,6 +70,10 @@ class Dataset(Source):
         return self.precision.backend
 
     @property
+    def shards(self) -> Shards:
+        return Shards(self.backend)
+
+    @property
     def n_samples(self) -> Operand:
         return float(self.dims.n_rows) if self.weights is None else self.weights.n_positive
 
@@ -101,6 +106,13 @@ class Dataset(Source):
         """Of a single problem's positive weights, as they were given."""
         return 1.0 if self.weights is None else float(self.weights.mean[0, 0])
 
+    def any_in_rows(self, mask: Array) -> bool:
+        """`backend.any`, of a mask with a row for each row."""
+        backend = self.backend
+        if not self.dims.is_sharded:
+            return backend.any(mask)
+        return backend.any(self.shards.reduce(backend.count, mask) > 0)
+
     def present_rows(self) -> Any:
         """On the host, whether each row has a positive weight."""
         if self.weights is None or not self.weights.has_zeros:
@@ -108,6 +120,10 @@ class Dataset(Source):
         return self.backend.to_host(self.backend.upcast(self.weights.values) != 0)[..., 0].ravel()
 
     # Other views of the same arrays
+
+    def on_one_device(self, caller: str) -> Dataset:
+        """For a `caller` that reads rows by their position. Raises if they are sharded."""
+        return self
 
     def parts(self) -> Iterator[Dataset]:
         yield self
@@ -172,6 +188,12 @@ class Dataset(Source):
         values = self.X.row_block(backend, everything, self.precision.working).to_dense(backend)
         return replace(self, X=Dense(values, self.X.input_eps(self.precision)))
 
+    def first_rows(self, count: int) -> Array:
+        """Of X, in the type of the results."""
+        backend, dtype = self.backend, self.precision.result
+        rows = RowRange(0, min(count, self.dims.n_rows))
+        return backend.cast(self.X.row_block(backend, rows, dtype).to_dense(backend), dtype)
+
     # Passes
 
     def block(self, rows: Rows | None = None) -> Block:
@@ -208,12 +230,12 @@ class Dataset(Source):
             self.repays_threads(gram, copies),
         )
 
-    def fold(self, step: Callable[[T, Block], T], state: T) -> T:
+    def carry(self, step: Callable[[T, Block], T], state: T, copies: int) -> T:
         return self.backend.flow.fold_blocks(
             lambda state, start, count: step(state, self.block(RowRange(start, count))),
             state,
             self.dims.n_rows,
-            self.block_rows(gram=True),
+            self.block_rows(gram=True, copies=copies),
         )
 
     def map(self, compute: Callable[[Block], Array], copies: int = 1) -> Array:

@@ -6,12 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from xpfit._backend import Backend
+from xpfit._backend import kernel
 from xpfit._data.dataset import Dataset
+from xpfit._data.source import Block
 from xpfit._data.spec import ModelSpec
 from xpfit._matrix import RowRange
 from xpfit._matrix.subsets import RowSubset
-from xpfit._types import Array
+from xpfit._types import Array, HostArray
 
 
 class NoRows(ValueError):
@@ -28,17 +29,30 @@ def refuse_stack(data: Dataset, caller: str) -> None:
 
 def raise_on_bad_value(data: Dataset, spec: ModelSpec, allow_missing: bool = False) -> None:
     """Raise for the first row that is present and holds a NaN or an infinity, if any does."""
-    backend, xp, n_rows = data.backend, data.backend.xp, data.dims.n_rows
-    data = replace(data, in_one_block=False)
-    size = data.block_rows()
-    for start in range(0, n_rows, size):
-        block = data.block(RowRange(start, min(size, n_rows - start)))  # absent rows are finite
+    data = replace(data.backend.detach(data), in_one_block=False)
+    found = data.shards.to_host(_first_in_each_row(data, allow_missing), data.dims.n_rows)
+    if (is_bad := found[..., 0] >= 0).any():
+        *problem, row = first = _first(is_bad)
+        column, value = found[first]
+        place = f"row {_number_in_whole(data, row)}{_of(problem)}"
+        raise _explain(data, spec, float(value), place, int(column))
+
+
+@kernel
+def _first_in_each_row(data: Dataset, allow_missing: bool) -> Array:
+    """The column of its first bad value, or −1, and that value."""
+    backend, xp = data.backend, data.backend.xp
+
+    def of_block(block: Block) -> Array:  # absent rows are finite
         values = block.x if block.targets is None else backend.concat([block.x, block.y], -1)
-        bad = xp.isinf(values) if allow_missing else ~xp.isfinite(values)
-        if backend.any(bad):
-            *problem, row, column = first = _first(backend, bad)
-            place = f"row {_number_in_whole(data, start + row)}{_of(problem)}"
-            raise _explain(data, spec, float(backend.detach(values)[first]), place, column)
+        is_bad = xp.isinf(values) if allow_missing else ~xp.isfinite(values)
+        column = xp.argmax(backend.cast(is_bad, xp.int8), axis=-1, keepdims=True)
+        found = xp.where(xp.any(is_bad, axis=-1, keepdims=True), backend.upcast(column), -1.0)
+        return xp.concat(
+            [found, backend.upcast(xp.take_along_axis(values, column, axis=-1))], axis=-1
+        )
+
+    return data.map(of_block, copies=2)
 
 
 def _number_in_whole(data: Dataset, row: int) -> int:
@@ -64,22 +78,19 @@ def _explain(data: Dataset, spec: ModelSpec, value: float, place: str, column: i
     )
 
 
-def raise_on_bad_weight(backend: Backend, weights: Array) -> None:
-    xp = backend.xp
-    weights = backend.upcast(backend.detach(weights))
-    bad = ~(xp.isfinite(weights) & (weights >= 0))
-    if not backend.any(bad):
+def raise_on_bad_weight(weights: HostArray) -> None:
+    is_bad = ~(np.isfinite(weights) & (weights >= 0))
+    if not is_bad.any():
         raise NoRows("sample_weight is zero for every row. At least one must be positive.")
-    *problem, row, _ = first = _first(backend, bad)
+    *problem, row, _ = first = _first(is_bad)
     value, place = float(weights[first]), f"row {row}{_of(problem)}"
     if np.isfinite(value):
         raise ValueError(f"sample_weight is {value:g} at {place}. Weights must not be negative.")
     raise _bad_value("sample_weight", value, place, droppable=True)
 
 
-def _first(backend: Backend, mask: Array) -> tuple[int, ...]:
-    host = backend.to_host(mask)
-    return tuple(int(index) for index in np.unravel_index(host.argmax(), host.shape))
+def _first(mask: HostArray) -> tuple[int, ...]:
+    return tuple(int(index) for index in np.unravel_index(mask.argmax(), mask.shape))
 
 
 def _of(problem: list[int]) -> str:

@@ -19,7 +19,7 @@ _FEW_COLUMNS = 512
 
 def check_memory(backend: Backend, dims: Dims, gram: bool, *penalties: Array | None) -> None:
     """`gram` says that the solver holds d × d matrices."""
-    n_rows, n_features, n_targets, batch, x_batch, is_computed = dims
+    n_rows, n_features, n_targets, batch, x_batch, is_computed, _ = dims
     stacked = batch_shape(*penalties) if penalties else ()
     if max(n_features, n_targets) < _FEW_COLUMNS and not batch and not stacked:
         return

@@ -98,7 +98,7 @@ def _joined(source: Iterable[Any], seen: list[Any]) -> tuple[Array, Array, Array
 def _copied(backend: Backend, X: Any, y: Any, weights: Any) -> _Chunk:
     """A source may fill the same buffer with its next chunk."""
     data, _, flat = read_data(backend, X, y)
-    refuse_stack(data, "A chunk")
+    refuse_stack(data.on_one_device("A chunk"), "A chunk")
     # Integers stay as they are, so that they can be centred before they are narrowed.
     y = given(data.y).to_dense(backend)
     y = y if data.has_integer_targets else backend.cast(y, data.precision.result)

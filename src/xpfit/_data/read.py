@@ -13,6 +13,7 @@ from xpfit._backend.base import fits_int32
 from xpfit._data.dataset import Dataset
 from xpfit._data.faults import NoRows
 from xpfit._data.limits import check_memory
+from xpfit._data.sharded import sharded
 from xpfit._data.spec import ModelSpec, read_spec
 from xpfit._data.weights import checked_weights, read_weights, without_missing
 from xpfit._features.function import Function
@@ -61,16 +62,17 @@ def read_data(
         check_indexes(X=X, y=y, sample_weight=weights, groups=labels)
     known = features if isinstance(features, ModelSpec) else None
     inputs, columns = _read_matrix(backend, X, known)
-    backend.check_placement(inputs.any_array)
     names = column_names(y)
     data, flat = _with_targets(backend, inputs, y, names, known)
 
     if weights is not None:
         weights = row_weights(data, weights, comparable)
+    if (data := _placed(data)).dims.is_sharded and weights is not None:
+        weights = data.shards.hold(weights)
     if missing == "drop":
         weights = without_missing(data, _schema(columns), weights, labels)
     if weights is not None:
-        data = replace(data, weights=checked_weights(backend, weights))
+        data = replace(data, weights=checked_weights(data, weights))
 
     data, spec = _with_features(data, columns, features, intercept)
     if known is None and names:
@@ -81,9 +83,29 @@ def read_data(
 def read_inputs(backend: Backend, X: Any, spec: ModelSpec) -> Dataset:
     """New rows for a fit, without targets."""
     inputs, columns = _read_matrix(backend, X, spec)
-    precision = _precision(backend, inputs)
-    read_spec(spec, _schema(columns), precision, inputs)
-    return Dataset(precision, spec.matrix(inputs))
+    data = _placed(Dataset(_precision(backend, inputs), inputs))
+    read_spec(spec, _schema(columns), data)
+    if not spec.terms:
+        return data
+    data = replace(data, X=spec.matrix(data.X))
+    has_function = any(isinstance(term, Function) for term in spec.terms)
+    return data.materialised() if has_function and data.dims.is_sharded else data
+
+
+def _placed(data: Dataset) -> Dataset:
+    """As a sharded dataset, if its rows are split among devices."""
+    if data.backend is HOST:
+        return data
+    shards = data.backend.shards_of(data.X.any_array, None if data.y is None else data.y.any_array)
+    if shards is None:
+        return data
+    if isinstance(data.X, Dense) and not data.dims.batch:
+        return sharded(data, shards)
+    if shards.is_certain:
+        raise ValueError(
+            f"{type(data.X).__name__} holds sharded arrays. Only a plain X may be sharded."
+        )
+    return data
 
 
 def _read_matrix(
@@ -161,13 +183,13 @@ def _with_features(
     inputs = data.X
     is_new = not isinstance(features, ModelSpec)
     if columns is None:
-        spec = read_spec(features, None, data.precision, inputs)
+        spec = read_spec(features, None, data)
     else:
         if data.has_absent_rows and is_new:
             columns = columns.observed(data.present_rows())
         if not columns.n_columns:
             raise ValueError("X has no columns but categorical ones with a single level.")
-        spec = read_spec(features, columns.schema, data.precision, matrix_of(columns))
+        spec = read_spec(features, columns.schema, replace(data, X=matrix_of(columns)))
         if is_new and not intercept:
             spec = spec.without_intercept()
             columns = columns.recoded(spec.schema or ())
@@ -184,7 +206,7 @@ def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
     if not data.precision.is_widest and (is_small or _has_long_integers(data)):
         data = data.upcast()
     functions = [term for term in spec.terms if isinstance(term, Function)]
-    if functions and (is_small or any(term.live for term in functions)):
+    if functions and (is_small or data.dims.is_sharded or any(term.live for term in functions)):
         return data.materialised()  # as plain arrays they can be compiled and differentiated
     return data.materialised() if is_small and type(data.X) is Frame else data
 
@@ -197,7 +219,7 @@ def _has_long_integers(data: Dataset) -> bool:
         return False
     if backend.traced or not xp.isdtype(y.dtype, "signed integer"):
         return True
-    return backend.any((xp.max(y) > _WHOLE_IN_FLOAT32) | (xp.min(y) < -_WHOLE_IN_FLOAT32))
+    return data.any_in_rows((y > _WHOLE_IN_FLOAT32) | (y < -_WHOLE_IN_FLOAT32))
 
 
 def _beside(x_shape: Shape, other: Array, name: str, flat: bool) -> Array:

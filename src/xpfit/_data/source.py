@@ -8,7 +8,7 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple, Self
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self
 
 from xpfit._backend import Backend, Node, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
@@ -35,6 +35,8 @@ class Dims(NamedTuple):
     x_batch: Shape = ()
     #: Whether the features are computed as they are read.
     is_computed: bool = False
+    #: Whether the rows are split among devices.
+    is_sharded: bool = False
 
     @property
     def row_elements(self) -> int:
@@ -50,7 +52,8 @@ class Dims(NamedTuple):
 
     @property
     def is_wide(self) -> bool:
-        return self.n_features > self.n_rows
+        """Whether n × n matrices serve better than d × d ones. They need all rows in one place."""
+        return self.n_features > self.n_rows and not self.is_sharded
 
 
 class Block(NamedTuple):
@@ -90,6 +93,14 @@ class Block(NamedTuple):
         return xp.where(xp.isnan(largest), math.inf, largest)
 
 
+class Fold(NamedTuple, Generic[T]):
+    """A state without rows, how a block enters it, and how those of several devices become one."""
+
+    empty: Callable[[], T]
+    step: Callable[[T, Block], T]
+    join: Callable[[list[T]], T]
+
+
 class Source(Node, ABC):
     """A `Dataset`, or `Chunks` that yield one at a time. Methods that give a source copy no rows."""
 
@@ -117,6 +128,10 @@ class Source(Node, ABC):
     def backend(self) -> Backend:
         return self.meta.precision.backend
 
+    def combine(self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
+        """Merge `measure` of all parts."""
+        return functools.reduce(functools.partial(map_arrays, merge), map(measure, self.parts()))
+
     def reduce(
         self,
         measure: Callable[[Block], T],
@@ -125,13 +140,13 @@ class Source(Node, ABC):
         copies: int = 1,
     ) -> T:
         """Merge `measure` of all blocks. It may build a `gram` matrix, or `copies` of its block."""
-        totals = (part.reduce(measure, merge, gram, copies) for part in self.parts())
-        return functools.reduce(functools.partial(map_arrays, merge), totals)
+        return self.combine(lambda part: part.reduce(measure, merge, gram, copies), merge)
 
-    def fold(self, step: Callable[[T, Block], T], state: T) -> T:
+    def fold(self, fold: Fold[T], copies: int = 1) -> T:
         """Carry a d × d state through the blocks, in order."""
+        state = fold.empty()
         for part in self.parts():
-            state = part.fold(step, state)
+            state = part.carry(fold.step, state, copies)
         return state
 
     def subsample(self, n_rows: int) -> Dataset:

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from xpfit._data.dataset import Dataset
 from xpfit._features.function import PROBE_ROWS, Function
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
 from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
-from xpfit._linalg.tolerances import Precision
-from xpfit._matrix import DesignMatrix, RowRange
+from xpfit._matrix import DesignMatrix
 from xpfit._matrix.terms import WithTerms
 
 #: Each is a column, and the covariances of this many take 80 GB.
@@ -75,12 +75,10 @@ class ModelSpec:
         return self
 
 
-def read_spec(
-    features: Any, schema: Schema | None, precision: Precision, X: DesignMatrix
-) -> ModelSpec:
-    """Bind the `features` option to the inputs X. If it is an earlier spec, they must match it."""
+def read_spec(features: Any, schema: Schema | None, inputs: Dataset) -> ModelSpec:
+    """Bind the `features` option to the inputs. If it is an earlier spec, they must match it."""
     if isinstance(features, ModelSpec):
-        _check_inputs(features, schema, X.shape[-1])
+        _check_inputs(features, schema, inputs.dims.n_features)
         return features
     if features is None or callable(features):
         features = () if features is None else (features,)
@@ -88,18 +86,15 @@ def read_spec(
         raise TypeError(
             f"features must be a term, a function or a list of them, but is {features!r}."
         )
-    bare = ModelSpec(X.shape[-1], (), schema)
+    bare = ModelSpec(inputs.dims.n_features, (), schema)
     terms: list[Term] = []
     for feature in features:
         if isinstance(feature, Term):
             labels = None if schema is None else bare.labels
             terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
-            backend = precision.backend
-            rows = RowRange(0, min(PROBE_ROWS, X.shape[-2]))
-            first = X.row_block(backend, rows, precision.result).to_dense(backend)
             function = Function(feature).bind(None, bare.inputs)
-            terms.append(function.probed(backend, backend.cast(first, precision.result)))
+            terms.append(function.probed(inputs.backend, inputs.first_rows(PROBE_ROWS)))
         else:
             raise TypeError(
                 f"features holds {feature!r}. Each must be a term, such as Polynomial(2), "

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of, kernel
 from xpfit._backend.batches import count_per_block
+from xpfit._backend.shards import Shards
 from xpfit._data.dataset import Dataset, Weights
 from xpfit._data.faults import NoRows, raise_on_bad_value, raise_on_bad_weight
 from xpfit._data.source import Block, Source
@@ -17,7 +19,7 @@ from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import read_array, read_host
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.labels import missing_labels
-from xpfit._types import Array, Index, Operand, given
+from xpfit._types import Array, Index, Merge, Operand, T, given
 
 #: Well within the range of float32, whose largest value is 3e38.
 _LARGE_IN_FLOAT32 = 1e30
@@ -33,35 +35,42 @@ def read_weights(backend: Backend, weights: Any, beside: Array, comparable: bool
     return read_array(backend, weights, "sample_weight", beside)
 
 
-def checked_weights(backend: Backend, values: Array) -> Weights:
-    mean, n_positive, usable = _weigh(backend, values)
-    if not backend.traced and backend.any(~usable):
-        raise_on_bad_weight(backend, values)
-    has_zeros = backend.traced or backend.any(n_positive < values.shape[-2])
-    return Weights(values, mean, n_positive, has_zeros)
+def checked_weights(data: Dataset, values: Array) -> Weights:
+    backend, n_rows = data.backend, data.dims.n_rows
+    mean, n_positive, usable, has_zeros = _weigh(data.shards, values)
+    if backend.traced:
+        return Weights(values, mean, n_positive, True)
+    if not backend.all(usable):
+        raise_on_bad_weight(data.shards.to_host(backend.upcast(values), n_rows))
+    return Weights(values, mean, n_positive, backend.any(has_zeros))
 
 
 @kernel
-def _weigh(backend: Backend, weights: Array) -> tuple[Array, Array, Array]:
-    """The mean and the count of the positive weights, and whether the weights are usable."""
-    xp, n_rows = backend.xp, weights.shape[-2]
+def _weigh(shards: Shards, weights: Array) -> tuple[Array, Array, Array, Array]:
+    """The mean and the count of the positive weights, whether they are usable, and if any is zero."""
+    backend, xp = shards.backend, shards.backend.xp
     size = count_per_block(backend, 2)  # a weight, and what is made of it
 
-    def read(start: Index, count: int) -> Array:
-        return backend.upcast(backend.slice_rows(weights, start, count))
+    def reduce(measure: Callable[[Array], T], merge: Merge) -> T:
+        def of_shard(own: Array) -> T:
+            def of_block(start: Index, count: int) -> T:
+                return measure(backend.upcast(backend.slice_rows(own, start, count)))
 
-    def extremes(start: Index, count: int) -> tuple[Array, Array]:
-        block = backend.detach(read(start, count))
+            return backend.flow.reduce_blocks(of_block, own.shape[-2], size, merge)
+
+        return shards.reduce(of_shard, weights, merge=merge)
+
+    def extremes(block: Array) -> tuple[Array, Array]:
+        block = backend.detach(block)
         return backend.max(block), -xp.min(block, axis=-2, keepdims=True)
 
-    def sums(start: Index, count: int) -> tuple[Array, Array]:
-        block = read(start, count)
-        return backend.sum(block / top), backend.count(block > 0)
-
-    top, negative = backend.flow.reduce_blocks(extremes, n_rows, size, xp.maximum)
-    total, n_positive = backend.flow.reduce_blocks(sums, n_rows, size)
+    top, negative = reduce(extremes, xp.maximum)
+    total, n_positive = reduce(
+        lambda block: (backend.sum(block / top), backend.count(block > 0)), operator.add
+    )
     usable = (negative <= 0) & (total >= 1)
-    return xp.where(usable, total / n_positive * top, math.nan), n_positive, usable
+    mean = xp.where(usable, total / n_positive * top, math.nan)
+    return mean, n_positive, usable, negative == 0
 
 
 def effective_rows(data: Source) -> Operand:
@@ -69,17 +78,26 @@ def effective_rows(data: Source) -> Operand:
     backend, weights = data.backend, data.meta.weights
     if weights is None:
         return data.dims.n_rows
-    each = [backend.upcast(backend.max(given(part.weights).values)) for part in data.parts()]
-    return data.n_samples * (weights.mean / functools.reduce(backend.xp.maximum, each))
+    top = data.combine(
+        lambda part: backend.upcast(backend.max(given(part.weights).values)), backend.xp.maximum
+    )
+    return data.n_samples * (weights.mean / top)
 
 
 def log_weight_sum(data: Dataset) -> float:
     """The sum of the logarithms of the positive weights, scaled to average one."""
-    if data.weights is None:
-        return 0.0
-    xp = data.backend.xp
-    values = data.backend.upcast(data.weights.values)
-    return float(xp.sum(xp.log(xp.where(values > 0, values / data.weights.mean, 1.0))))
+    return 0.0 if data.weights is None else float(_log_sum(data))
+
+
+@kernel
+def _log_sum(data: Dataset) -> Array:
+    backend, xp, mean = data.backend, data.backend.xp, given(data.weights).mean
+
+    def of_part(part: Dataset) -> Array:
+        values = backend.upcast(given(part.weights).values)
+        return xp.sum(xp.log(xp.where(values > 0, values / mean, 1.0)))
+
+    return data.combine(of_part)
 
 
 def without_missing(
@@ -89,7 +107,7 @@ def without_missing(
     backend, xp = data.backend, data.backend.xp
     flags = _flag_rows(data)
     gaps, infinite = flags[..., :1], flags[..., 1:]
-    if not backend.traced and backend.any(infinite):
+    if not backend.traced and data.any_in_rows(infinite):
         raise_on_bad_value(data, ModelSpec(data.dims.n_features, (), schema), allow_missing=True)
     gaps = gaps & ~infinite
     if labels is not None and np.shape(unlabelled := missing_labels(labels)) == (data.dims.n_rows,):
@@ -98,9 +116,11 @@ def without_missing(
         weights = backend.upcast(weights)
         gaps = gaps | xp.isnan(weights)
         weights = xp.where(gaps, 0.0, weights)
-    elif backend.traced or backend.any(gaps):
+    elif backend.traced or data.any_in_rows(gaps):
         weights = ~gaps
-    if not backend.traced and weights is not None and backend.any(backend.all_per_problem(gaps)):
+    if backend.traced or weights is None:
+        return weights
+    if backend.any(data.shards.reduce(backend.count, ~gaps) == 0):
         raise NoRows('Every row has a missing value, so missing="drop" leaves none to fit.')
     return weights
 

@@ -120,7 +120,7 @@ def as_matrix(X: Array, name: str = "X") -> Array:
     """A 1-D array is one column."""
     if X.ndim == 0:
         raise ValueError(f"{name} is a single number. It needs one row per sample: (n,) or (n, d).")
-    return X[:, None] if X.ndim == 1 else X
+    return X[..., None] if X.ndim == 1 else X
 
 
 def broadcasts(left: tuple[int, ...], right: tuple[int, ...]) -> bool:

@@ -42,7 +42,6 @@ def converted(fit: Fit[Any], like: Any) -> Fit[Any]:
     if not is_array(like):
         raise TypeError(f"like must be an array, but is {type(like).__name__}.")
     source, backend = backend_of(fit.coef, fit._model()), backend_of(like, fit._model())
-    backend.check_placement(like)
     dtype = result_dtype(backend, like)
     narrows = backend.eps(dtype) > source.eps(fit.coef.dtype)
     if narrows and not source.traced:

@@ -130,6 +130,9 @@ def fit(
         backend = backend_of(first, y, sample_weight, l1, l2, sides(bounds), pair, chosen.inputs)
         with backend.full_precision():
             observed = streamed or read_rows(backend, X, y, sample_weight, options)
+            observed = (
+                observed if chosen.takes_shards else observed.on_one_device(type(chosen).__name__)
+            )
             sample = observed.sample
             layout = CoefLayout.of(backend, observed.sample, observed.flat)
             penalty = read_penalty(layout, l1, l2, positive, standardize, bounds)

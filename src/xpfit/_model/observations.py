@@ -118,6 +118,12 @@ class Observations(NamedTuple):
             return log_weight_sum(self.sample.dataset)
         return self.moments._log_of_scaled_weights()
 
+    def on_one_device(self, caller: str) -> Observations:
+        if not self.sample.dims.is_sharded:
+            return self
+        data = self.sample.dataset.on_one_device(caller)
+        return self._replace(sample=self.sample._replace(data=data))
+
     def read_penalty(
         self,
         l1: Any,
@@ -220,4 +226,4 @@ def observe(
         refuse_stack(observed.sample.dataset, caller)
         if live is None:
             refuse_live(backend, observed.sample.dataset, caller)
-        yield observed
+        yield observed.on_one_device(caller) if needs_rows else observed

@@ -49,7 +49,7 @@ def take_in(
 ) -> tuple[Observations, Seen]:
     backend = backend_of(X)
     with backend.full_precision():
-        observed = read_rows(backend, X, y, weights, options)
+        observed = read_rows(backend, X, y, weights, options).on_one_device("partial_fit")
         data = backend.detach(observed.sample.dataset)
         mean, variance, _ = feature_moments(data, observed.sample.spec)
     seen = Seen(data.count() * data.mean_weight(), mean, variance)

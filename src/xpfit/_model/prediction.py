@@ -62,13 +62,13 @@ def predict(model: Model, X: Any) -> Array:
         data, model = prepare(read_inputs(backend, X, model.spec), model)
         shape = (*batch_shape(data.X, model.coef), data.dims.n_rows, model.coef.shape[-1])
         if data.dims.n_rows == 0:
-            return backend.full(shape, 0, data.precision.result)
+            return data.shards.release(backend.full(shape, 0, data.precision.result), 0)
         remedy = "Predict fewer rows, or with fewer members"
         check_size(backend, math.prod(shape), "The predictions", remedy, copies=1)
         values, is_spoiled = _predict(data, model)
         if not backend.traced and backend.any(is_spoiled):
             raise_on_bad_value(data, model.spec)
-        return values
+        return data.shards.release(values, data.dims.n_rows)
 
 
 @kernel
@@ -80,7 +80,9 @@ def _predict(data: Dataset, model: Model) -> tuple[Array, Array]:
         values = backend.cast(values, data.precision.result)
     else:
         values = rows.map(lambda block: backend.cast(block.predict(params), data.precision.result))
-    return values, ~backend.xp.isfinite(backend.xp.sum(values[..., :1]))
+    first = values[..., :1] if values.ndim == 2 else backend.moveaxis(values[..., :1], -2, 0)
+    total = data.shards.reduce(backend.xp.sum, first)
+    return values, ~backend.xp.isfinite(total)
 
 
 def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:
@@ -88,6 +90,7 @@ def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:
     backend, accum = data.backend, data.backend.accum_dtype
     if given_model.coef.ndim > 2 and data.dims.x_batch:
         check_batches(data.X.shape, given_model.coef.shape, "X", "the fit")
+    data.shards.refuse_derivatives((data, given_model))
     model = adopt(backend, given_model, data.X.any_array)
     if data.precision.result != accum and result_dtype(backend, model.coef) == accum:
         data = replace(data, precision=Precision(backend, accum, accum))

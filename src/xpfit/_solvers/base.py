@@ -90,6 +90,11 @@ class Solver(ABC):
         return int(problem.dims.n_features ** (2 if problem.has_gram else 1))
 
     @property
+    def takes_shards(self) -> bool:
+        """Whether it asks only for sums over the rows, which several devices can share."""
+        return self.needs == "statistics"
+
+    @property
     def is_unrolled(self) -> bool:
         """Whether derivatives follow its steps. If not, they are those of the minimum."""
         return False

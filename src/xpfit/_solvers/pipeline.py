@@ -33,6 +33,7 @@ def minimise(
     is_differentiable = backend.may_differentiate((sample, penalty, start, solver.inputs))
     is_implicit = is_differentiable and not solver.is_unrolled
     if is_differentiable and sample.data is not None:
+        sample.data.meta.shards.refuse_derivatives((sample, penalty, start, solver.inputs))
         live = sample._replace(
             data=sample.data.apply(lambda part: replace(part, in_one_block=True))
         )

@@ -7,9 +7,10 @@ from dataclasses import replace
 from xpfit._backend import Backend, map_arrays
 from xpfit._data.pieces import Chunks
 from xpfit._data.source import Source
+from xpfit._matrix.subsets import ColumnSubset
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import across_targets
-from xpfit._types import T
+from xpfit._types import T, given
 
 
 def have_own_hessians(problem: Problem) -> bool:
@@ -31,11 +32,11 @@ def apart(problem: Problem) -> Problem:
 
 
 def _apart(data: Source) -> Source:
-    meta = replace(_with_axis(data.meta), y=columns_apart(data.meta.y))
-    if not isinstance(data, Chunks):
-        return meta
     index = data.backend.arange(data.dims.n_targets)[:, None, None]
-    return replace(data, template=meta, target_index=index)
+    if data.dims.is_sharded:  # y stays as it is, so that to pick some targets moves no rows
+        return data.apply(lambda part: replace(part, y=ColumnSubset(given(part.y), index)))
+    meta = replace(_with_axis(data.meta), y=columns_apart(data.meta.y))
+    return replace(data, template=meta, target_index=index) if isinstance(data, Chunks) else meta
 
 
 def together(backend: Backend, solution: Solution) -> Solution:

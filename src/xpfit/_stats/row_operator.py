@@ -15,7 +15,7 @@ from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import count_per_block
 from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset, in_memory
-from xpfit._data.source import Block, Source
+from xpfit._data.source import Block, Fold, Source
 from xpfit._data.weights import effective_rows
 from xpfit._linalg.qr import QRFactor
 from xpfit._matrix import Dense, RowRange
@@ -27,6 +27,8 @@ from xpfit._types import Array, Index, Operand, given
 
 #: Each block of columns adds an n × n matrix, so it has at least this many, or 1/32 of them all.
 _FEWEST_COLUMNS, _MOST_COLUMN_BLOCKS = 2048, 32
+#: For QR a block is held as it is widened, centred, given its ones, stacked, joined and factored.
+_QR_COPIES = 6
 
 
 class RowOperator(NamedTuple):
@@ -231,13 +233,18 @@ def _qr(rows: Source, intercept: bool) -> tuple[QRFactor, Array, Array]:
         x, y = backend.concat([state.r, x], -2), backend.concat([state.c, y], -2)
         return QRFactor(x, y, state.rest).reduced(backend)
 
+    def join(factors: list[QRFactor]) -> QRFactor:
+        r, c, rest = [xp.concat(parts, axis=-2) for parts in zip(*factors, strict=True)]
+        return QRFactor(r, c, backend.norm(rest)).reduced(backend)
+
     size, n_targets = dims.n_features + lead, max(1, dims.n_targets)
     shapes = (
         (*dims.x_batch, size, size),
         (*dims.batch, size, n_targets),
         (*dims.batch, 1, n_targets),
     )
-    r, c, rest = rows.upcast().fold(absorb, QRFactor(*[backend.full(shape, 0) for shape in shapes]))
+    fold = Fold(lambda: QRFactor(*[backend.full(shape, 0) for shape in shapes]), absorb, join)
+    r, c, rest = rows.upcast().fold(fold, _QR_COPIES)
     tops = r[..., :1, lead:], c[..., :1, :]
     mean_x, mean_y = [top / r[..., :1, :1] if lead else 0 * top for top in tops]
     scale = rows.n_samples**-0.5

@@ -166,7 +166,12 @@ def _measure_in_place(
     """None unless the columns lie about zero. The pilot rows guess that, and all rows confirm it."""
     backend, shift = data.backend, given(coordinates.x_shift)
     # A compiler makes no copy, and a GPU would rather make one than wait for the answer.
-    if backend.traced or not backend.on_cpu or coordinates.x_scale is not None:
+    if (
+        backend.traced
+        or not backend.on_cpu
+        or data.dims.is_sharded
+        or coordinates.x_scale is not None
+    ):
         return None
     is_large = gram and data.dims.n_features > LARGE
     near = _NEAR_FOR_LARGE_GRAM if is_large else _NEAR_FOR_GRAM if gram else _NEAR_FOR_VARIANCES
@@ -194,17 +199,17 @@ class _Sums(NamedTuple):
     y: Array | None
     #: In float32, the largest square of y in each block.
     peaks: Array | None
+    #: The roundings that repeated values cause, where they matter.
+    repeats: Array | None = None
 
 
 @kernel
 def measure(data: Source, coordinates: Coordinates, gram: bool) -> Statistics:
     """The statistics about shifts that are near the means."""
     backend, precision = data.backend, data.meta.precision
-    xx, xy, yy, mean_x, mean_y, peaks = _averages(data, coordinates, gram)
+    xx, xy, yy, mean_x, mean_y, peaks, repeats = _averages(data, coordinates, gram)
     roundings = None if peaks is None else rounding.from_dominance(backend, peaks, yy)
-    # Float64 can spare the roundings of repeated values, unless many columns add them up.
-    if gram and not data.dims.is_small and (precision.is_float32 or data.dims.n_features > LARGE):
-        repeats = rounding.from_repeats(_as_read(data, coordinates))
+    if repeats is not None:
         roundings = repeats if roundings is None else roundings + repeats
     eps = None if roundings is None else precision.working_eps * (1 + backend.detach(roundings))
     if mean_x is None or mean_y is None:
@@ -225,7 +230,7 @@ def storage_noise(variance: Array, mean: Array, eps: Operand) -> Array:
 
 def _can_join(data: Source) -> bool:
     """Several targets would need their products with each other, and integers and float32 more care."""
-    if not isinstance(data, Dataset) or not data.dims.is_small or data.precision.is_float32:
+    if type(data) is not Dataset or not data.dims.is_small or data.precision.is_float32:
         return False
     return data.dims.n_targets == 1 and not data.dims.batch and not data.has_integer_targets
 
@@ -268,13 +273,23 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
             backend.upcast(backend.max(weighted_y * y)) if is_float32 else None,
         )
 
-    xx, xy, yy, *optional = _as_read(data, coordinates).reduce(sums, gram=gram)
+    # Float64 can spare the roundings of repeated values, unless many columns add them up.
+    minds_repeats = gram and not data.dims.is_small and (is_float32 or data.dims.n_features > LARGE)
+
+    def of_part(part: Dataset) -> _Sums:
+        totals = part.reduce(sums, gram=gram)
+        if not minds_repeats:
+            return totals
+        return totals._replace(repeats=part.dims.n_rows * rounding.from_repeats(part))
+
+    xx, xy, yy, *optional, repeats = _as_read(data, coordinates).combine(of_part)
     x, y, peaks = [None if total is None else total / n_samples for total in optional]
+    repeats = None if repeats is None else repeats / data.dims.n_rows
     if gram:
         xx = products.covariances(products.mirror(xx, data.dims.n_rows), n_samples, x)
     else:
         xx = xx / n_samples if x is None else xx / n_samples - x * x
-    return _Sums(xx, xy / n_samples, yy / n_samples, x, y, peaks)
+    return _Sums(xx, xy / n_samples, yy / n_samples, x, y, peaks, repeats)
 
 
 # The range of the squares

@@ -167,5 +167,5 @@ def _stack(
     if data.weights is not None:
         values = values * backend.upcast(stacked(Dense(data.weights.values)).to_dense(backend))
     return replace(
-        stack, weights=checked_weights(backend, values)._replace(has_zeros=_keeps_absent_rows(data))
+        stack, weights=checked_weights(stack, values)._replace(has_zeros=_keeps_absent_rows(data))
     )

@@ -67,6 +67,7 @@ class BatchGD(Descent):
 
     needs = "products"
     takes_l1 = True
+    takes_shards = True
     default_tol: ClassVar[float] = 1e-6
     is_gradual: ClassVar[bool] = True
 
@@ -78,7 +79,8 @@ class BatchGD(Descent):
             )
         if not problem.penalty.is_smooth:
             return objective, _Fista()
-        if not self.precondition or problem.dims.n_features <= _FEW_FEATURES:
+        lacks_sample = problem.dims.is_sharded and not problem.has_gram  # it would gather rows
+        if not self.precondition or problem.dims.n_features <= _FEW_FEATURES or lacks_sample:
             preconditioner = Preconditioner(objective.scaling[..., :-1, :])
         elif problem.stats.gram is not None:
             preconditioner = curvature.from_gram(problem, problem.stats.gram)
