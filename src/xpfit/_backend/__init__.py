@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from xpfit._backend import sizes
 from xpfit._backend.base import Backend
 from xpfit._backend.numpy import NumpyBackend
 from xpfit._backend.sizes import NARROW
@@ -59,11 +60,14 @@ def _conforming(array: Any) -> Backend:
 
     if not array_api_compat.is_array_api_obj(array) or not hasattr(array, "device"):
         return HOST
+    is_cupy = array_api_compat.is_cupy_array(array)
+    if is_cupy and not hasattr(type(array), "mT"):
+        raise TypeError("xpfit needs CuPy 14 or later, whose arrays have .mT. Upgrade CuPy.")
     xp = array_api_compat.array_namespace(array)
     floats = xp.__array_namespace_info__().dtypes(device=array.device, kind="real floating")
     name = type(array).__module__.partition(".")[0]
     widest = floats.get("float64", xp.float32)
-    return Backend(xp, array.device, name, widest, on_cpu=not array_api_compat.is_cupy_array(array))
+    return Backend(xp, array.device, name, widest, sizes.is_cpu("gpu" if is_cupy else "cpu"))
 
 
 def kernel(function: Function) -> Function:

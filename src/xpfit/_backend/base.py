@@ -14,6 +14,7 @@ from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
 from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import Sizes, gpu_sizes, host_memory
+from xpfit._backend.transfers import Prefetched
 from xpfit._backend.trees import batch_shape
 from xpfit._types import Array, DType, Index, Namespace, Operand, Shape, T
 
@@ -30,6 +31,7 @@ class Backend:
 
     #: False where a loop cannot end on the value of an array.
     can_stop = True
+    _prefetched: Prefetched | None = None
 
     def __init__(
         self, xp: Any, device: Any, name: str, accum_dtype: DType, on_cpu: bool = True
@@ -44,7 +46,7 @@ class Backend:
         self.flow = Flow(self)
         self.products = Products(self)
         self.linalg = Linalg(self)
-        self.sizes = Sizes() if on_cpu else gpu_sizes()
+        self.sizes = Sizes() if on_cpu else gpu_sizes(self.memory())
 
     @property
     def backend(self) -> Backend:
@@ -64,12 +66,27 @@ class Backend:
     def may_differentiate(self, inputs: Any) -> bool:
         return False
 
+    # Reading values, for which the host waits
+
+    def prefetch(self, *arrays: Array | None) -> None:
+        """Wait once for these flags and counts. `any`, `all` and `largest` then have them at hand."""
+        if not self.on_cpu and not self.traced:
+            self._prefetched = Prefetched(self, tuple([one for one in arrays if one is not None]))
+
     def any(self, mask: Array) -> bool:
-        """Read a flag from the device."""
-        return bool(self.xp.any(mask))
+        copy = self._at_hand(mask)
+        return bool(self.xp.any(mask) if copy is None else copy.any())
 
     def all(self, mask: Array) -> bool:
-        return not self.any(~mask)
+        copy = self._at_hand(mask)
+        return bool(self.xp.all(mask) if copy is None else copy.all())
+
+    def largest(self, counts: Array) -> int:
+        copy = self._at_hand(counts)
+        return int((self.to_host(counts) if copy is None else copy).max())
+
+    def _at_hand(self, array: Array) -> Any:
+        return None if self._prefetched is None else self._prefetched.get(array)
 
     # Precision
 
@@ -106,7 +123,8 @@ class Backend:
 
     def memory(self) -> int:
         """Bytes that the device holds."""
-        return host_memory()
+        free_and_total = getattr(self.device, "mem_info", None)  # as CuPy has it
+        return host_memory() if free_and_total is None else int(free_and_total[1])
 
     def locate(self, array: Array) -> str | None:
         """The name of the device that `array` is bound to."""
@@ -285,6 +303,16 @@ class Backend:
 
     def moveaxis(self, array: Array, source: int, destination: int) -> Array:
         return self.xp.moveaxis(array, source, destination)
+
+
+def exponent_bits(itemsize: int) -> tuple[str, int]:
+    """The integer type of a float's size, and the bits that hold its exponent."""
+    return ("int32", 0xFF << 23) if itemsize == 4 else ("int64", 0x7FF << 52)
+
+
+def safe_range(info: Any) -> tuple[float, float]:
+    """Where a power of two and its inverse are both normal floats."""
+    return 2 * float(info.smallest_normal), 1 / (2 * float(info.smallest_normal))
 
 
 def fits_int32(host: Any) -> bool:

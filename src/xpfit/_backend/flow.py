@@ -26,6 +26,10 @@ class Flow:
         """Run a kernel, compiled if the library compiles."""
         return function(*arguments)
 
+    def sequentially(self, function: Callable[..., T], *arguments: Any) -> T:
+        """Run many small steps that each branch on the last. A GPU may leave them to the host."""
+        return function(*arguments)
+
     def untraced(self, function: Callable[[], T], instead: str) -> T:
         """Run a loop that stops on a value where `can_stop` is false, or say what to pass."""
         raise ValueError(
@@ -52,6 +56,12 @@ class Flow:
         if not self.backend.traced and not self.backend.any(mask):
             return otherwise
         return self._update(mask, compute(), otherwise)
+
+    def cheap_cond(self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
+        """`cond`, for work that costs less than a wait for a GPU or a branch in a program."""
+        if self.backend.on_cpu and not self.backend.traced:
+            return self.cond(mask, compute, otherwise)
+        return self.select(mask, compute(), otherwise)
 
     def either(self, mask: Array, compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
         """`cond`, where the other branch is work too."""

@@ -14,8 +14,8 @@ import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
 
-from xpfit._backend import jax_shards
-from xpfit._backend.base import Backend, fits_int32
+from xpfit._backend import jax_shards, sizes
+from xpfit._backend.base import Backend, exponent_bits, fits_int32, safe_range
 from xpfit._backend.jax_flow import JaxFlow
 from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
@@ -54,6 +54,10 @@ class JaxBackend(Backend):
 
     def may_differentiate(self, inputs: Any) -> bool:
         return self.traced  # `grad` may yet be applied to a function that is already compiled
+
+    def prefetch(self, *arrays: Any) -> None:
+        if not self.on_cpu and not self.traced:
+            jax.device_get(arrays)  # each array keeps its copy
 
     def any(self, mask: Any) -> bool:
         return bool(np.asarray(mask if mask.size < _FEW_FLAGS else mask.any()).any())
@@ -107,6 +111,11 @@ class JaxBackend(Backend):
             return array
         is_on_mesh = isinstance(place := beside.device, jax.NamedSharding)
         return jax.device_put(array, place.update(spec=jax.P()) if is_on_mesh else place)
+
+    def power_of_two(self, size: Any) -> Any:
+        whole, exponent = exponent_bits(size.dtype.itemsize)
+        usable = jnp.clip(jnp.where(size > 0, size, 1.0), *safe_range(self.xp.finfo(size.dtype)))
+        return (lax.stop_gradient(usable).view(whole) & exponent).view(size.dtype)
 
     def slice_rows(self, matrix: Any, start: Any, count: int) -> Any:
         return lax.dynamic_slice_in_dim(matrix, start, count, -2, allow_negative_indices=False)
@@ -168,4 +177,4 @@ def backend_of(array: Any) -> JaxBackend:
         platform = jax.default_backend()
     else:
         platform = next(iter(array.devices())).platform
-    return _backend(bool(jax.config.jax_enable_x64), platform == "cpu")  # type: ignore[attr-defined]
+    return _backend(bool(jax.config.jax_enable_x64), sizes.is_cpu(platform))  # type: ignore[attr-defined]

@@ -28,6 +28,8 @@ _MOST_PROGRAMS = 256
 #: Single operations between the kernels leave a few mappings for each program, in JAX's own caches.
 #: Emptying those makes the caller's functions compile again too, so it is done this seldom.
 _PROGRAMS_PER_CLEARING = 4096
+#: These halve the time to compile a kernel, and were measured to leave its speed as it is.
+_QUICK_TO_COMPILE = {"xla_cpu_use_fusion_emitters": False, "xla_backend_optimization_level": 1}
 _programs_made = itertools.count(1)
 
 
@@ -38,7 +40,8 @@ class JaxFlow(Flow):
             return function(*arguments)
         arrays, static = _partition(arguments)
         shapes = tuple([getattr(array, "shape", None) for array in arrays])
-        made, layout = _compiled(function, static, shapes)(arrays)
+        is_own_program = self.backend.on_cpu and not self.backend.traced
+        made, layout = _compiled(function, static, shapes, is_own_program)(arrays)
         fresh = iter(made)
         results = [next(fresh) if at is None else arrays[at] for at in layout.passed_on]
         return _combine(results, layout.static)  # type: ignore[no-any-return]
@@ -198,7 +201,9 @@ def _combine(arrays: list[Any], static: _Static) -> Any:
 
 
 @functools.lru_cache(maxsize=_MOST_PROGRAMS)
-def _compiled(function: Callable[..., Any], static: _Static, shapes: tuple[Any, ...]) -> Any:
+def _compiled(
+    function: Callable[..., Any], static: _Static, shapes: tuple[Any, ...], is_own_program: bool
+) -> Any:
     """One jitted function for each program, because JAX frees programs only with their function."""
     if next(_programs_made) % _PROGRAMS_PER_CLEARING == 0:
         jax.clear_caches()
@@ -213,4 +218,18 @@ def _compiled(function: Callable[..., Any], static: _Static, shapes: tuple[Any, 
         return made, _Layout(structure, passed_on)
 
     run.__name__ = function.__name__
-    return jax.jit(run)
+    return jax.jit(run, compiler_options=_quick_options() if is_own_program else None)
+
+
+@functools.cache
+def _quick_options() -> dict[str, Any]:
+    """For the CPU: those of `_QUICK_TO_COMPILE` that this version of XLA knows."""
+    options = dict(_QUICK_TO_COMPILE)
+    if jax.config.values.get("jax_disable_most_optimizations"):  # which is quicker still
+        del options["xla_backend_optimization_level"]
+    for name, value in list(options.items()):
+        try:
+            jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+        except jax.errors.JaxRuntimeError:
+            del options[name]
+    return options

@@ -12,6 +12,9 @@ from xpfit._types import Array
 if TYPE_CHECKING:
     from xpfit._backend.base import Backend
 
+#: For each term, how far the squares of a factor's row may add up from the matrix's diagonal.
+_FACTOR_ROUNDINGS = 4
+
 
 class Linalg:
     def __init__(self, backend: Backend) -> None:
@@ -19,12 +22,18 @@ class Linalg:
 
     def cholesky(self, matrix: Array) -> Array:
         """The lower factor."""
+        backend, xp = self.backend, self.backend.xp
         try:
-            return self.backend.xp.linalg.cholesky(matrix)
+            lower = xp.linalg.cholesky(matrix)
         except ValueError:
             if matrix.ndim == 2:
                 return matrix * math.nan
             return self.one_by_one(self.cholesky, matrix)
+        # CuPy does not raise, and leaves the rows from the failed pivot on unfinished, yet finite.
+        diagonal, rounding = backend.diagonal(matrix), _FACTOR_ROUNDINGS * backend.eps(matrix.dtype)
+        miss = xp.abs(backend.sum(lower * lower, -1) - diagonal)
+        is_sound = (backend.diagonal(lower) > 0) & (miss <= rounding * matrix.shape[-1] * diagonal)
+        return xp.where(backend.all_per_problem(is_sound), lower, math.nan)
 
     def solve_lower(self, lower: Array, right: Array, transposed: bool = False) -> Array:
         xp = self.backend.xp

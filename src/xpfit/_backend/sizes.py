@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 #: Assumed where the system does not say: 16 GB.
 _TYPICAL_MEMORY = 2**34
+#: A pass holds a few blocks at once, beside the caller's data and model. Longer ones save no time.
+_GPU_BLOCKS_IN_MEMORY, _LARGEST_GPU_BLOCK = 64, 2**29
 #: Up to this many columns a product is bound by memory, and beyond it by arithmetic.
 NARROW = 128
 #: A partial sum of a product has this many rows. It fits the cache, and rounds little.
@@ -31,9 +33,15 @@ class Sizes:
         return max(NARROW, 1 << (size - 1).bit_length()) if self.compiles else size
 
 
-def gpu_sizes() -> Sizes:
+def is_cpu(platform: str) -> bool:
+    """Every choice between a CPU's ways and a GPU's starts here, so that tests can make it."""
+    return platform == "cpu"
+
+
+def gpu_sizes(memory: int) -> Sizes:
     """A call costs far more than arithmetic there, so all is large. They are not measured."""
-    return Sizes(block_bytes=2**29, gram_rows=8192, run_rows=2048)
+    block_bytes = min(_LARGEST_GPU_BLOCK, memory // _GPU_BLOCKS_IN_MEMORY)
+    return Sizes(block_bytes, gram_rows=8192, run_rows=2048)
 
 
 def host_memory() -> int:

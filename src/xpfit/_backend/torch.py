@@ -12,34 +12,41 @@ import numpy as np
 import torch
 from array_api_compat import torch as xp
 
-from xpfit._backend.base import Backend
+from xpfit._backend import sizes
+from xpfit._backend.base import Backend, exponent_bits, safe_range
 from xpfit._backend.flow import Flow
 from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import AddProduct, Products
 from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.shards import Shards
 from xpfit._backend.torch_transforms import is_batched, is_live, is_transforming
-from xpfit._backend.trees import batch_shape, leaves, map_arrays
+from xpfit._backend.transfers import packed, unpacked
+from xpfit._backend.trees import batch_shape, is_array, leaves, map_arrays, replace_leaf
 from xpfit._types import DType, T
 
 #: A call costs several times what NumPy's does, so blocks and runs are about twice as long.
 _CPU_BLOCK_BYTES, _CPU_RUN_ROWS = 2**23, 224
 #: A tracer would unroll any loop over blocks, so there one block holds everything.
 _TRACED_BLOCK_BYTES = 2**44
+#: Up to this many values, a matrix of 700 rows, the host factors faster than a GPU is called.
+_MOST_MOVED = 2**19
+#: CUDA factors the matrices of a stack one by one, and each takes it about a millisecond. The host is
+#: faster for at least this many, of at most this many columns.
+_LONG_STACK, _FEW_COLUMNS = 8, 64
 
 register_with_imported()
 
 
 class TorchBackend(Backend):
-    def __init__(self, device: torch.device, inputs: tuple[Any, ...]) -> None:
-        widest = torch.float32 if device.type == "mps" else torch.float64
-        super().__init__(xp, device, "PyTorch", widest, on_cpu=device.type == "cpu")
-        self.flow, self.products, self.linalg = _Flow(self), _Products(self), _Linalg(self)
+    def __init__(self, device: torch.device, inputs: tuple[Any, ...], on_cpu: bool = False) -> None:
         self.can_stop = not (
             torch.compiler.is_compiling()
             or device.type == "meta"
             or any(is_batched(value) for value in leaves(inputs))
         )
+        widest = torch.float32 if device.type == "mps" else torch.float64
+        super().__init__(xp, device, "PyTorch", widest, on_cpu or sizes.is_cpu(device.type))
+        self.flow, self.products, self.linalg = _Flow(self), _Products(self), _Linalg(self)
         if self.on_cpu:
             self.sizes.block_bytes, self.sizes.run_rows = _CPU_BLOCK_BYTES, _CPU_RUN_ROWS
         if self.traced:
@@ -117,9 +124,13 @@ class TorchBackend(Backend):
     # The standard's wrappers take several times as long as these small operations do.
 
     def any(self, mask: Any) -> bool:
+        if self._prefetched:
+            return super().any(mask)
         return bool(mask if mask.numel() == 1 else mask.any())
 
     def all(self, mask: Any) -> bool:
+        if self._prefetched:
+            return super().all(mask)
         return bool(mask if mask.numel() == 1 else mask.all())
 
     def any_per_problem(self, mask: Any) -> Any:
@@ -143,6 +154,13 @@ class TorchBackend(Backend):
 
     def sign(self, array: Any) -> Any:
         return array.sign()  # the wrapper assigns through a mask, which `vmap` refuses
+
+    def power_of_two(self, size: Any) -> Any:
+        whole, exponent = exponent_bits(size.dtype.itemsize)
+        usable = torch.where(size > 0, size.detach(), 1.0).clamp(
+            *safe_range(torch.finfo(size.dtype))
+        )
+        return (usable.view(getattr(torch, whole)) & exponent).view(size.dtype)
 
     def at_least(self, array: Any, floor: float) -> Any:
         return array.clamp(min=floor)
@@ -178,6 +196,18 @@ def _rounds_products(kind: str) -> bool:
 
 
 class _Flow(Flow):
+    def sequentially(self, function: Callable[..., T], *arguments: Any) -> T:
+        backend = self.backend
+        if backend.on_cpu or backend.traced:
+            return function(*arguments)
+        if sum(leaf.numel() for leaf in leaves(arguments) if is_array(leaf)) > _MOST_MOVED:
+            return function(*arguments)
+        host = TorchBackend(torch.device("cpu"), (), on_cpu=True)
+        host.accum_dtype, host.index_dtype = backend.accum_dtype, backend.index_dtype
+        moved = unpacked(host, packed(backend, arguments).cpu(), arguments)  # type: ignore[attr-defined]
+        results = function(*replace_leaf(moved, backend, host))
+        return unpacked(backend, packed(host, results).to(backend.device), results)  # type: ignore[attr-defined]
+
     def untraced(self, function: Callable[[], T], instead: str) -> T:
         if torch.compiler.is_compiling():
             from xpfit._backend.dynamo import run_eagerly  # noqa: PLC0415
@@ -226,12 +256,20 @@ class _Linalg(Linalg):
         return self._factorize("qr", matrix, mode="r")[1]
 
     def _svd(self, matrix: Any) -> Any:
-        driver = "gesvd" if matrix.device.type == "cuda" else None  # the default is less accurate
+        is_by_cuda = matrix.device.type == "cuda" and not self._is_for_the_host(matrix)
+        driver = "gesvd" if is_by_cuda else None  # the default is less accurate
         return self._factorize("svd", matrix, full_matrices=False, driver=driver)
 
     def _factorize(self, name: str, matrix: Any, **options: Any) -> Any:
         function = getattr(torch.linalg, name)
-        if matrix.device.type != "mps":
+        is_batched_by_cuda = options.get("mode") == "r" and matrix.device.type != "mps"
+        if is_batched_by_cuda or not self._is_for_the_host(matrix):
             return function(matrix, **options)
-        # Apple's GPUs have no SVD, and QR only in recent versions.
         return [factor.to(matrix.device) for factor in function(matrix.cpu(), **options)]
+
+    def _is_for_the_host(self, matrix: Any) -> bool:
+        if matrix.device.type == "mps":  # which has no SVD, and QR only in recent versions
+            return True
+        is_eager_gpu = not self.backend.on_cpu and not self.backend.traced
+        is_long = math.prod(matrix.shape[:-2]) >= _LONG_STACK
+        return is_eager_gpu and is_long and matrix.shape[-1] <= _FEW_COLUMNS

@@ -55,6 +55,13 @@ def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
+def replace_leaf(tree: T, old: object, new: object) -> T:
+    if not isinstance(tree, (tuple, Node)):
+        return new if tree is old else tree  # type: ignore[return-value]
+    items = [replace_leaf(branch, old, new) for branch in _branches(tree)]
+    return tuple(items) if type(tree) is tuple else type(tree)(*items)  # type: ignore[return-value]
+
+
 def leaves(tree: object) -> list[Any]:
     if isinstance(tree, (tuple, Node)):
         return [leaf for branch in _branches(tree) for leaf in leaves(branch)]

@@ -103,7 +103,8 @@ def _copied(backend: Backend, X: Any, y: Any, weights: Any) -> _Chunk:
     y = given(data.y).to_dense(backend)
     y = y if data.has_integer_targets else backend.cast(y, data.precision.result)
     # Weights are checked once they are joined. Those of a whole chunk may be zero, yet have derivatives.
-    weights = None if weights is None else row_weights(data, weights, comparable=True)
+    if weights is not None:
+        weights = row_weights(backend, data.X, y.shape, weights, comparable=True)
     chunk = _Chunk(data.X.to_dense(backend), y, weights, flat)
     return map_arrays(lambda array: backend.xp.astype(array, array.dtype, copy=True), chunk)
 

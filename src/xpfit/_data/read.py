@@ -13,6 +13,7 @@ from xpfit._backend.base import fits_int32
 from xpfit._data.dataset import Dataset
 from xpfit._data.faults import NoRows
 from xpfit._data.limits import check_memory
+from xpfit._data.padding import padded
 from xpfit._data.sharded import sharded
 from xpfit._data.spec import ModelSpec, read_spec
 from xpfit._data.weights import checked_weights, read_weights, without_missing
@@ -50,11 +51,13 @@ def read_data(
     missing: str = "raise",
     labels: Any = None,
     comparable: bool = False,
+    pads: bool = False,
 ) -> Read:
     """Check shapes, types and weights. Bad values show later, in the first pass over the rows.
 
     `features` may be the spec of an earlier fit, which X must then match. Rows whose `labels`
     are missing are dropped along with the others. `comparable` keeps the scale of the weights.
+    A caller that takes only sums over the rows may say that it `pads` them with absent ones.
     """
     check_choice("missing", missing, ("raise", "drop"))
     check_flag("fit_intercept", intercept)
@@ -63,17 +66,25 @@ def read_data(
     known = features if isinstance(features, ModelSpec) else None
     inputs, columns = _read_matrix(backend, X, known)
     names = column_names(y)
-    data, flat = _with_targets(backend, inputs, y, names, known)
-
+    y, precision = _checked_targets(backend, inputs, y, names, known)
+    flat = y.ndim < len(inputs.shape)
     if weights is not None:
-        weights = row_weights(data, weights, comparable)
-    if (data := _placed(data)).dims.is_sharded and weights is not None:
+        weights = row_weights(
+            backend, inputs, (*y.shape, 1) if flat else y.shape, weights, comparable
+        )
+    if pads and (filled := padded(backend, inputs, y, weights)):
+        is_final = weights is None and missing != "drop"
+        data = Dataset(precision, filled.X, Dense(filled.y), filled.weights if is_final else None)
+        weights = None if is_final else filled.weights.values
+    else:
+        data = _placed(Dataset(precision, inputs, Dense(y[..., None] if flat else y)))
+    check_memory(backend, data.dims, gram=False)
+    if weights is not None:
         weights = data.shards.hold(weights)
     if missing == "drop":
         weights = without_missing(data, _schema(columns), weights, labels)
     if weights is not None:
         data = replace(data, weights=checked_weights(data, weights))
-
     data, spec = _with_features(data, columns, features, intercept)
     if known is None and names:
         spec = replace(spec, targets=names)
@@ -129,9 +140,9 @@ def _precision(backend: Backend, *typed: Any) -> Precision:
     return Precision(backend, result, backend.working_dtype(result))
 
 
-def _with_targets(
+def _checked_targets(
     backend: Backend, X: DesignMatrix, given_y: Any, names: tuple[str, ...], known: ModelSpec | None
-) -> tuple[Dataset, bool]:
+) -> tuple[Array, Precision]:
     y = _read_targets(backend, given_y, X.any_array)
     shape = tuple(X.shape)
     if known and names != known.targets and sorted(names) == sorted(known.targets):
@@ -144,10 +155,8 @@ def _with_targets(
     # A list takes the type of X, and so do labels and counts.
     has_a_say = not isinstance(given_y, (list, tuple)) and backend.is_float(y.dtype)
     precision = _precision(backend, X, y) if has_a_say else _precision(backend, X)
-    flat = y.ndim < len(shape)
-    data = Dataset(precision, X, Dense(_beside(shape, y, "y", flat)))
-    check_memory(backend, data.dims, gram=False)
-    return data, flat
+    _check_beside(shape, tuple(y.shape), "y")
+    return y, precision
 
 
 def _read_targets(backend: Backend, y: Any, beside: Array) -> Array:
@@ -164,15 +173,18 @@ def _read_targets(backend: Backend, y: Any, beside: Array) -> Array:
     return read_array(backend, y, "y", beside)
 
 
-def row_weights(data: Dataset, value: Any, comparable: bool) -> Array:
-    shape = tuple(data.X.shape)
-    weights = read_weights(data.backend, value, data.X.any_array, comparable)
-    if weights.ndim == 1:
+def row_weights(
+    backend: Backend, X: DesignMatrix, y_shape: Shape, value: Any, comparable: bool
+) -> Array:
+    """As a column."""
+    shape, weights = tuple(X.shape), read_weights(backend, value, X.any_array, comparable)
+    if weights.ndim == 1 and len(shape) > 2:
         weights = weights[(None,) * (len(shape) - 2) + (...,)]
-    weights = _beside(shape, weights, "sample_weight", weights.ndim < len(shape))
+    _check_beside(shape, tuple(weights.shape), "sample_weight")
+    weights = weights[..., None] if weights.ndim < len(shape) else weights
     if weights.shape[-1] != 1:
         raise ValueError(f"sample_weight has shape {tuple(weights.shape)}. Give one per row.")
-    check_batches(given(data.y).shape, weights.shape, "y", "sample_weight")
+    check_batches(y_shape, weights.shape, "y", "sample_weight")
     return weights
 
 
@@ -222,25 +234,23 @@ def _has_long_integers(data: Dataset) -> bool:
     return data.any_in_rows((y > _WHOLE_IN_FLOAT32) | (y < -_WHOLE_IN_FLOAT32))
 
 
-def _beside(x_shape: Shape, other: Array, name: str, flat: bool) -> Array:
-    """`other` as a matrix with the rows of X."""
-    shape = tuple(other.shape)
-    if len(x_shape) - other.ndim not in (0, 1):
+def _check_beside(x_shape: Shape, shape: Shape, name: str) -> None:
+    """That an array of this shape has the rows of X, with or without an axis of columns."""
+    if len(x_shape) - len(shape) not in (0, 1):
         raise ValueError(
             f"X has shape {x_shape} and {name} has shape {shape}: {name} needs as many axes "
             "as X, or one fewer. To share an array among problems, give it a leading axis of size 1."
         )
-    other = other[..., None] if flat else other
-    if other.shape[-2] != x_shape[-2]:
+    whole = (*shape, 1) if len(shape) < len(x_shape) else shape
+    if whole[-2] != x_shape[-2]:
         raise ValueError(
-            f"X has {x_shape[-2]} rows but {name} has {other.shape[-2]}: "
+            f"X has {x_shape[-2]} rows but {name} has {whole[-2]}: "
             f"their shapes are {x_shape} and {shape}."
         )
     if 0 in shape:
         raise ValueError(f"{name} is empty: its shape is {shape}.")
     if len(x_shape) > 2:
-        check_batches(x_shape, other.shape, "X", name)
-    return other
+        check_batches(x_shape, whole, "X", name)
 
 
 def check_batches(first: Shape, second: Shape, first_name: str, second_name: str) -> None:

@@ -40,6 +40,7 @@ def checked_weights(data: Dataset, values: Array) -> Weights:
     mean, n_positive, usable, has_zeros = _weigh(data.shards, values)
     if backend.traced:
         return Weights(values, mean, n_positive, True)
+    backend.prefetch(usable, has_zeros)
     if not backend.all(usable):
         raise_on_bad_weight(data.shards.to_host(backend.upcast(values), n_rows))
     return Weights(values, mean, n_positive, backend.any(has_zeros))

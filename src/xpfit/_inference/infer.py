@@ -95,7 +95,7 @@ def infer(
     check_kind(cov_type, groups, maxlags)
     needs_rows = check_flag("influence", influence) or cov_type != "nonrobust"
     caller = "xpfit.infer" + f" with {'influence' if influence else cov_type}" * needs_rows
-    options = RowOptions(features, fit_intercept, missing, progress)
+    options = RowOptions(features, fit_intercept, missing, progress, pads=not needs_rows)
     with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
         problem = _least_squares(observed, needs_rows)
         found = normal.estimate(problem, problem.determined)

@@ -116,7 +116,7 @@ def fit(
     [2.] 1.0
     """
     chosen = read_solver(solver)
-    options = RowOptions(features, fit_intercept, missing, progress)
+    options = RowOptions(features, fit_intercept, missing, progress, chosen.needs_only_sums)
     if progress is not None:
         check_flag("progress", progress)
     if not is_in_memory(X, y):
@@ -131,7 +131,9 @@ def fit(
         with backend.full_precision():
             observed = streamed or read_rows(backend, X, y, sample_weight, options)
             observed = (
-                observed if chosen.takes_shards else observed.on_one_device(type(chosen).__name__)
+                observed
+                if chosen.needs_only_sums
+                else observed.on_one_device(type(chosen).__name__)
             )
             sample = observed.sample
             layout = CoefLayout.of(backend, observed.sample, observed.flat)

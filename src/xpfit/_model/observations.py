@@ -89,6 +89,8 @@ class RowOptions(NamedTuple):
     intercept: bool = True
     missing: Missing = "raise"
     progress: bool | None = None
+    #: Whether absent rows may be added, since only sums over the rows are taken.
+    pads: bool = False
 
 
 class Observations(NamedTuple):
@@ -145,8 +147,10 @@ class Observations(NamedTuple):
 def read_rows(
     backend: Backend, X: Any, y: Any, weights: Any, options: RowOptions, labels: Any = None
 ) -> Observations:
-    features, intercept, missing, _ = options
-    data, spec, flat = read_data(backend, X, y, weights, features, intercept, missing, labels)
+    features, intercept, missing, _, pads = options
+    data, spec, flat = read_data(
+        backend, X, y, weights, features, intercept, missing, labels, pads=pads
+    )
     return Observations(Sample(data.precision, spec, bool(intercept), data), flat)
 
 
@@ -154,7 +158,7 @@ def read_stream(
     X: Any, y: Any, weights: Any, options: RowOptions, solver: Solver = SOLVERS["normal"]
 ) -> Observations:
     """Chunks, Dask or `Moments`. Their moments serve every solver but one that needs the rows."""
-    features, intercept, missing, progress = options
+    features, intercept, missing, progress, _ = options
     intercept = check_flag("fit_intercept", intercept)
     if solver.is_descent or solver.needs == "rows":
         check_reiterable(X)

@@ -56,23 +56,29 @@ def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
     return Model(coef, intercept, anchor, penalty, spec)
 
 
-def predict(model: Model, X: Any) -> Array:
+def predict(model: Model, X: Any, flat: bool = False) -> Array:
+    """Without the axis of the targets, if `flat`."""
     backend = backend_of(X, model)
     with backend.full_precision():
         data, model = prepare(read_inputs(backend, X, model.spec), model)
         shape = (*batch_shape(data.X, model.coef), data.dims.n_rows, model.coef.shape[-1])
         if data.dims.n_rows == 0:
-            return data.shards.release(backend.full(shape, 0, data.precision.result), 0)
+            return _released(data, backend.full(shape, 0, data.precision.result), flat)
         remedy = "Predict fewer rows, or with fewer members"
         check_size(backend, math.prod(shape), "The predictions", remedy, copies=1)
-        values, is_spoiled = _predict(data, model)
+        values, is_spoiled = _predict(data, model, flat)
         if not backend.traced and backend.any(is_spoiled):
             raise_on_bad_value(data, model.spec)
-        return data.shards.release(values, data.dims.n_rows)
+        return _released(data, values, flat) if data.dims.is_sharded else values
+
+
+def _released(data: Dataset, values: Array, flat: bool) -> Array:
+    values = data.shards.release(values, data.dims.n_rows)
+    return values[..., 0] if flat else values
 
 
 @kernel
-def _predict(data: Dataset, model: Model) -> tuple[Array, Array]:
+def _predict(data: Dataset, model: Model, flat: bool) -> tuple[Array, Array]:
     """The predictions, and whether any is not finite."""
     backend, (rows, params) = data.backend, anchored(data, model)
     if rows.is_read_in_place:
@@ -80,9 +86,10 @@ def _predict(data: Dataset, model: Model) -> tuple[Array, Array]:
         values = backend.cast(values, data.precision.result)
     else:
         values = rows.map(lambda block: backend.cast(block.predict(params), data.precision.result))
-    first = values[..., :1] if values.ndim == 2 else backend.moveaxis(values[..., :1], -2, 0)
-    total = data.shards.reduce(backend.xp.sum, first)
-    return values, ~backend.xp.isfinite(total)
+    xp, first = backend.xp, values[..., 0]
+    if data.dims.is_sharded:
+        return values, ~xp.isfinite(data.shards.reduce(xp.sum, backend.moveaxis(first, -1, 0)))
+    return first if flat else values, ~xp.isfinite(xp.sum(first))
 
 
 def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:

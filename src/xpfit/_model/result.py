@@ -160,8 +160,7 @@ class Fit(Generic[A]):
         """
         if is_dask(X):
             return self._predict_lazily(X)
-        values = prediction.predict(self._model(), X)
-        return values[..., 0] if self._flat else values
+        return prediction.predict(self._model(), X, self._flat)
 
     def cost(self, X: Any, y: Any = None, sample_weight: Any = None, missing: str = "raise") -> Any:
         """J on these rows, with the fit's penalties, summed over the targets.

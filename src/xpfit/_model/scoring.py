@@ -78,7 +78,7 @@ def _read(
     backend: Backend, model: Model, rows: tuple[Any, ...], missing: Any, comparable: bool = False
 ) -> tuple[Dataset, Model]:
     X, y, weights = rows
-    data = read_data(backend, X, y, weights, model.spec, True, missing, comparable=comparable).data
+    data, *_ = read_data(backend, X, y, weights, model.spec, True, missing, None, comparable, True)
     if (n_targets := data.dims.n_targets) != model.coef.shape[-1]:
         raise ValueError(f"y has {n_targets} targets, but the fit has {model.coef.shape[-1]}.")
     return prepare(data, model)

@@ -12,11 +12,12 @@ them a batch of problems before a solver sees them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
+from xpfit._data.outline import Outline
 from xpfit._data.source import Dims, Source
 from xpfit._linalg.factorization import Rounding
 from xpfit._linalg.tolerances import Precision
@@ -66,6 +67,11 @@ class Problem(NamedTuple):
     @property
     def dims(self) -> Dims:
         return factor_dims(given(self.stats.factor)) if self.data is None else self.data.dims
+
+    @property
+    def n_samples(self) -> Operand:
+        """The rows that its sums run over."""
+        return float(self.dims.n_rows) if self.data is None else self.data.n_samples
 
     @property
     def batch(self) -> Shape:
@@ -123,6 +129,23 @@ class Problem(NamedTuple):
 
     def with_data(self, change: Callable[[Dataset], Dataset]) -> Problem:
         return self if self.data is None else self._replace(data=self.data.apply(change))
+
+    def without_rows(self) -> Problem:
+        """For work on its Gram matrix, which can then move to the host or share a compiled program."""
+        backend = self.backend
+        if (
+            self.data is None
+            or (backend.on_cpu and not backend.sizes.compiles)
+            or not self.has_gram
+        ):
+            return self
+        return self._replace(data=Outline.of(self.data))
+
+    def on_gram(self, function: Callable[..., T], *arguments: Any) -> T:
+        """`function(self, ...)`: many small steps, which read no rows if there is a Gram matrix."""
+        if not self.has_gram or self.dims.is_wide:
+            return function(self, *arguments)
+        return self.backend.flow.sequentially(function, self.without_rows(), *arguments)
 
     def take_columns(self, index: Array) -> Problem:
         """Of the features at `index`, (..., m, 1), alone. It must have no Gram matrix and no start."""

@@ -120,7 +120,7 @@ def path(
     """
     require_grid(l1_grid, l2_grid)
     X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
-    options = RowOptions(features, fit_intercept, missing, progress)
+    options = RowOptions(features, fit_intercept, missing, progress, pads=True)
     live = (l1, l2, l1_grid, l2_grid, sides(bounds))
     with observe("xpfit.path", X, y, sample_weight, options, live=live) as observed:
         sample, backend = observed.sample, observed.sample.backend

@@ -197,7 +197,7 @@ def _observe(
 def _moments_by_fold(
     X: Any, y: Any, weights: Any, options: RowOptions, folds: Any, groups: Any
 ) -> list[Moments]:
-    features, _, missing, progress = options
+    features, _, missing, progress, _ = options
     if isinstance(X, Moments):
         raise TypeError("xpfit.cross_validate needs the rows or their chunks, not moments.")
     if groups is not None or not isinstance(folds, numbers.Integral):

@@ -90,8 +90,8 @@ class Solver(ABC):
         return int(problem.dims.n_features ** (2 if problem.has_gram else 1))
 
     @property
-    def takes_shards(self) -> bool:
-        """Whether it asks only for sums over the rows, which several devices can share."""
+    def needs_only_sums(self) -> bool:
+        """Whether it asks only for sums over the rows, which may then be sharded, or padded."""
         return self.needs == "statistics"
 
     @property

@@ -60,7 +60,7 @@ def minimise(
             solution = solution._replace(iterates=iterates)
     if doubts is not None:
         solution = doubts.applied_to(backend, solution)
-    return in_users_units(problem, solution, users_penalty)
+    return in_users_units(problem.without_rows(), solution, users_penalty)
 
 
 def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:

@@ -67,11 +67,14 @@ def error_scale(
     return xp.where(size < standardised * worst, size / worst, standardised)
 
 
-def rounded_terms(stats: Statistics, n_rows: int, explained: Array) -> Array:
+def rounded_terms(backend: Backend, stats: Statistics, n_rows: Operand, explained: Array) -> Array:
     """The size of the terms that round in the normal equations, given that of Σ Hⱼⱼ·coefⱼ²."""
-    if n_rows <= _AVERAGING_ROWS:
+    if isinstance(n_rows, float) and n_rows <= _AVERAGING_ROWS:
         return explained + stats.var_y
-    return explained + (stats.var_y + stats.mean_y * stats.mean_y) * (_AVERAGING_ROWS / n_rows)
+    averaged = (stats.var_y + stats.mean_y * stats.mean_y) * (_AVERAGING_ROWS / n_rows)
+    if not isinstance(n_rows, float):
+        averaged = backend.xp.where(n_rows <= _AVERAGING_ROWS, stats.var_y, averaged)
+    return explained + averaged
 
 
 def refinement_floor(

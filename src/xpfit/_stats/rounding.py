@@ -19,8 +19,10 @@ def from_dominance(backend: Backend, peaks: Array, mean_square: Array) -> Array:
 
 def from_repeats(rows: Source) -> Array:
     """In eps: a column of few values, such as an indicator, gives equal terms. Zeros add nothing."""
-    backend, x = rows.backend, rows.without_targets().subsample(_PILOT_ROWS).block().x
-    is_term = x[..., 1:, :] != 0
+    backend, block = rows.backend, rows.without_targets().subsample(_PILOT_ROWS).block()
+    x = block.x
+    is_term = block.weighted(x)[..., 1:, :] != 0
     is_repeat = is_term & (x[..., 1:, :] == x[..., :-1, :])
-    shares = backend.count(is_repeat) / (backend.count(is_term) + 1)
+    repeats, terms = [backend.sum(backend.cast(mask, x.dtype)) for mask in (is_repeat, is_term)]
+    shares = backend.upcast(repeats / (terms + 1))
     return _ALIKE_ROUNDINGS * backend.xp.sqrt(backend.sum(shares * shares, -1))

@@ -69,7 +69,7 @@ def _cholesky(data: Dataset, stats: Statistics) -> tuple[QRFactor, Params, Array
     coef, error = factorization.root @ c, factorization.error
 
     def is_accurate() -> Array:
-        terms = accuracy.rounded_terms(stats, data.dims.n_rows, var_x.mT @ (coef * coef))
+        terms = accuracy.rounded_terms(backend, stats, data.n_samples, var_x.mT @ (coef * coef))
         scale = accuracy.error_scale(backend, stats, var_x, var_x, coef, var_x > 0)
         return backend.all_per_problem(error * error * terms <= precision.tolerance**2 * scale)
 

@@ -67,7 +67,7 @@ class BatchGD(Descent):
 
     needs = "products"
     takes_l1 = True
-    takes_shards = True
+    needs_only_sums = True
     default_tol: ClassVar[float] = 1e-6
     is_gradual: ClassVar[bool] = True
 

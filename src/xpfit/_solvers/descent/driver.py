@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import abstractmethod
 from typing import Any, ClassVar
@@ -20,8 +21,9 @@ from xpfit._solvers.descent import curvature
 from xpfit._solvers.descent.objective import Objective
 from xpfit._solvers.descent.scaling import Scaling, restored, restored_iterates, scaled
 from xpfit._solvers.descent.schedule import Rate, rates
-from xpfit._solvers.descent.state import Method, State, advance, begin
-from xpfit._solvers.descent.stopping import Rule, add_unstable, check, judge
+from xpfit._solvers.descent.state import Method, State, begin
+from xpfit._solvers.descent.step import Plan, advance
+from xpfit._solvers.descent.stopping import Rule, add_unstable, judge
 from xpfit._types import Array
 
 #: The documented defaults: epochs at a given rate, and the most for a descent that tunes itself.
@@ -122,7 +124,8 @@ class Descent(Solver):
         tol = float(self.tol or self.default_tol)
         start = begin(objective, method, self.is_unrolled)
         rule = Rule(tol, self.is_gradual, not self.is_unrolled) if self.stops_itself else None
-        end, history = self._run(objective, method, start, rule, progress)
+        plan = Plan(method, rule, bool(self.keep_iterates))
+        end, history = self._run(objective, plan, start, progress)
         iterates = None
         if self.keep_iterates:
             history, thetas = history[..., :1, :], history[..., 1:, :]
@@ -147,36 +150,21 @@ class Descent(Solver):
         )
 
     def _run(
-        self,
-        objective: Objective,
-        method: Method,
-        start: State,
-        rule: Rule | None,
-        progress: bool | None,
+        self, objective: Objective, plan: Plan, start: State, progress: bool | None
     ) -> tuple[State, Array]:
         """The last state, and what `advance` has recorded of each epoch."""
         backend = objective.backend
-        at_once = 1 if rule else self.epochs_at_once(objective)
-
-        def step(
-            carry: tuple[State, Array], rates: Array | None
-        ) -> tuple[tuple[State, Array], Array]:
-            state, epoch, record = advance(
-                objective, method, *carry, rates, bool(self.keep_iterates)
-            )
-            state = state if rule is None else check(objective, carry[0], state, rule)
-            return (state, epoch), record
+        at_once = 1 if plan.rule else self.epochs_at_once(objective)
 
         n_steps = self.steps_per_epoch(objective)
         each = rates(backend, self.learning_rate, self.epoch_limit, n_steps, at_once)
         unit = "epoch" if at_once == 1 else f" × {at_once} epochs"
-        (end, _), history = backend.flow.scan_while(
-            step,
-            (start, backend.from_host([0], backend.index_dtype)),
+        return backend.flow.scan_while(
+            functools.partial(advance, objective, plan),
+            start,
             track(each, -(-self.epoch_limit // at_once), unit, backend, progress),
-            lambda carry: carry[0].going,
+            lambda state: state.going,
         )
-        return end, history
 
     def _report(
         self, objective: Objective, history: Array, failed: Array, converged: Array

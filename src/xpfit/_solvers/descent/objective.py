@@ -75,20 +75,18 @@ class Objective(NamedTuple):
         gradient = self.centred(point.gradient)
         return self.backend.sum(gradient * self.preconditioner.times(gradient)) / 2
 
-    def anchored(self, point: Point) -> tuple[Objective, Point]:
-        """Read the rows again if the cost is so small beside its terms that their rounding shows."""
-        if not self.infers:
-            return self, point
-        backend = self.backend
+    def is_stale(self, point: Point) -> Array:
+        """Whether an inferred cost is so small beside its terms that their rounding shows."""
         offset = (point.theta - self.anchor.theta)[..., :-1, :]
         terms = self.anchor.cost + self.problem.size(offset) / 2
         share = self.problem.precision.working_eps ** (1 / 3) / 8  # about a third of the digits
-        anchor, point = backend.flow.cond(
-            backend.any_per_problem(point.cost < share * terms),
-            lambda: (self._by_pass(point.theta),) * 2,
-            (self.anchor, point),
+        return self.backend.any_per_problem(point.cost < share * terms)
+
+    def anchored(self, point: Point, is_stale: Array) -> tuple[Point, Point]:
+        """The anchor and the point, both read from the rows again where that `is_stale`."""
+        return self.backend.flow.cond(
+            is_stale, lambda: (self._by_pass(point.theta),) * 2, (self.anchor, point)
         )
-        return self._replace(anchor=anchor), point
 
     def full_cost(self, point: Point) -> Array:
         l1 = self.problem.penalty._replace(l2=None).value(self.backend, point.theta[..., :-1, :])

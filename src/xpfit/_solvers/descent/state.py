@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any, NamedTuple, Protocol
 
 from xpfit._backend import kernel
 from xpfit._data.coordinates import Params
-from xpfit._objective.iterates import flattened
 from xpfit._solvers.descent.objective import Objective, Point, with_intercept
 from xpfit._types import Array
 
@@ -21,6 +19,8 @@ class State(NamedTuple):
     #: A cost that the minimum is known not to exceed.
     lowest: Array
     going: Array
+    #: The number of the next epoch, (1,), which all problems share.
+    epoch: Array
 
 
 class Method(Protocol):
@@ -53,11 +53,10 @@ def begin(objective: Objective, method: Method, from_zero: bool) -> State:
         coef = penalty.project(backend, coef)
         theta = xp.broadcast_to(backend.concat([coef, intercept], -2), point.theta.shape)
         point = objective.at(theta)
-        objective, point = (
-            objective.anchored(point)
-            if problem.has_gram
-            else (objective._replace(anchor=point), point)
-        )
+        anchor = point
+        if problem.has_gram:
+            anchor, point = objective.anchored(point, objective.is_stale(point))
+        objective = objective._replace(anchor=anchor)
     elif from_zero and y_shift is not None:
         # Only the intercept differs from the anchor, so the statistics tell the rest.
         drop = -point.theta[..., -1:, :] - y_shift
@@ -68,39 +67,5 @@ def begin(objective: Objective, method: Method, from_zero: bool) -> State:
         )
     zero = backend.full((*problem.batch, 1, 1), 0, backend.index_dtype)
     memory = method.begin(objective, point)
-    return State(point, memory, objective.anchor, zero, objective.full_cost(point), zero == 0)
-
-
-@kernel
-def advance(
-    objective: Objective,
-    method: Method,
-    state: State,
-    epoch: Array,
-    rates: Array | None,
-    keeps: bool,
-) -> tuple[State, Array, Array]:
-    """The next state, the next epoch's number, and a column for each epoch with its cost.
-
-    If it `keeps` the iterates, `flattened` θ stands below that.
-    """
-    backend = objective.backend
-    objective = objective._replace(anchor=state.anchor)
-    point, memory, iterates = method.advance(objective, state.point, state.memory, epoch, rates)
-    objective, point = objective.anchored(point)
-    count = 1 if iterates is None else iterates.shape[0]
-    going = backend.all_per_problem(backend.xp.isfinite(point.cost))
-    new = State(point, memory, objective.anchor, state.n_epochs + count, state.lowest, going)
-    if backend.traced or math.prod(going.shape) > 1:  # problems that have stopped stay put
-        new = backend.flow.select(state.going, new, state)
-    if iterates is None:
-        costs = objective.full_cost(new.point)
-    else:
-        costs = backend.moveaxis(objective.full_cost(objective.at(iterates))[..., 0, :], 0, -2)
-    if (scale := objective.problem.coordinates.y_scale) is not None:
-        costs = costs * scale * scale
-    record = backend.sum(costs, -1).mT
-    if keeps:
-        thetas = new.point.theta[None, ...] if iterates is None else iterates
-        record = backend.concat([record, flattened(backend, thetas)], -2)
-    return new, epoch + count, record
+    cost, epoch = objective.full_cost(point), backend.full((1,), 0, backend.index_dtype)
+    return State(point, memory, objective.anchor, zero, cost, zero == 0, epoch)

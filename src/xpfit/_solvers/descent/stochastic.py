@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import kernel
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Block, Source
 from xpfit._inputs.options import check_count, check_flag
@@ -132,7 +132,7 @@ class MiniBatchGD(Descent):
     def _textbook_run(self, objective: Objective) -> int:
         """In steps. Any length gives the same result."""
         backend, problem = objective.backend, objective.problem
-        fastest = _run_rows(backend, problem.dims.n_features) // self._size(objective)
+        fastest = _run_rows(problem) // self._size(objective)
         longest = min(fastest, self.steps_per_epoch(objective))
         has_l2 = problem.penalty.l2 is not None
         if self.heavy_ball and (has_l2 or self.average):
@@ -170,10 +170,18 @@ class SGD(MiniBatchGD):
     batch_size: int = field(default=1, init=False, repr=False)
 
 
-def _run_rows(backend: Backend, n_features: int) -> int:
-    """Wider rows cost more to couple, so their runs are shorter, unless calls cost more."""
-    share = min(1, math.sqrt(_CHEAP_FEATURES / n_features)) if backend.on_cpu else 1
-    return max(1, int(backend.sizes.run_rows * share) // _REGISTER * _REGISTER)
+def _run_rows(problem: Problem) -> int:
+    """Wider rows cost more to couple, so on a CPU their runs are shorter.
+
+    On a GPU calls cost more than that, so a run only keeps its work the same as the problems grow many.
+    """
+    backend = problem.backend
+    crowding = (
+        problem.dims.n_features / _CHEAP_FEATURES if backend.on_cpu else math.prod(problem.batch)
+    )
+    return max(
+        1, int(backend.sizes.run_rows / math.sqrt(max(1, crowding))) // _REGISTER * _REGISTER
+    )
 
 
 def _fastest_decay(objective: Objective) -> Array:

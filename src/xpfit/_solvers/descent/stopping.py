@@ -30,17 +30,22 @@ class Rule(NamedTuple):
     thorough: bool
 
 
-def check(objective: Objective, old: State, new: State, rule: Rule) -> State:
-    """`new`, with the problems stopped whose gap is within the tolerance."""
+class Hope(NamedTuple):
+    #: Whether the gap is worth measuring, and how large it may be.
+    is_near: Array
+    allowed: Array
+
+
+def stopped_if_near(objective: Objective, state: State, hope: Hope) -> State:
+    """With the problems stopped whose gap is within the tolerance."""
     backend = objective.backend
-    objective, old, fixed = backend.detach((objective, old, new))
-    asking, allowed = _is_hopeful(objective, old, fixed, rule)
-    lowest, going, _ = backend.flow.cond(
-        asking,
-        lambda: _measure(objective, fixed, allowed, True),
-        (fixed.lowest, fixed.going, asking),
-    )
-    return new._replace(lowest=lowest, going=going)
+
+    def measured() -> tuple[Array, Array]:
+        return _measure(*backend.detach((objective, state)), hope.allowed, True)[:2]
+
+    current = backend.detach(state.lowest), state.going
+    lowest, going = backend.flow.cond(hope.is_near, measured, current)
+    return state._replace(lowest=lowest, going=going)
 
 
 def judge(
@@ -50,6 +55,7 @@ def judge(
     backend = objective.backend
     objective, start, end = backend.detach((objective, start, end))
     failed, settled, unknown, allowed = _review(objective, start, end, tol, stopped)
+    backend.prefetch(failed, settled, unknown)
     return failed, backend.flow.cond(
         unknown, lambda: _measure(objective, end, allowed, stopped)[2], settled
     )
@@ -67,9 +73,8 @@ def _measure(
     return lowest, ~near, near
 
 
-@kernel
-def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tuple[Array, Array]:
-    """Whether the gap is worth measuring, and how large it may be."""
+def hope_of(objective: Objective, old: State, new: State, rule: Rule) -> Hope:
+    objective, old, new = objective.backend.detach((objective, old, new))
     backend, cost = objective.backend, objective.full_cost(new.point)
     eps = objective.problem.precision.eps
     allowed = _allowed(objective, cost, rule.tol)
@@ -86,7 +91,7 @@ def _is_hopeful(objective: Objective, old: State, new: State, rule: Rule) -> tup
         hopeful = hopeful & ((guess <= _WELL_WITHIN * allowed) | (decrease <= _STALLED * allowed))
     elif rule.gradual:
         hopeful = hopeful & (decrease <= blurred)
-    return backend.all_per_problem(hopeful) & new.going, allowed
+    return Hope(backend.all_per_problem(hopeful) & new.going, allowed)
 
 
 @kernel

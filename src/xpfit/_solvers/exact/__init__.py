@@ -42,7 +42,7 @@ class ActiveSet(Solver):
 
     needs = "products"
     takes_l1 = True
-    takes_shards = True
+    needs_only_sums = True
     methods: ClassVar[lasso_path.Methods] = lasso_path.DIRECT
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:

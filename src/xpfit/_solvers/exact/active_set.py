@@ -107,6 +107,12 @@ def minimise(
     backend: Backend, quadratic: Quadratic, penalty: Penalty, most_rank: Array | None
 ) -> tuple[Array, FaceFactor]:
     """The minimiser, and the factor of its face. `most_rank` bounds the rank of the Hessian."""
+    return backend.flow.sequentially(_minimise, backend, quadratic, penalty, most_rank)
+
+
+def _minimise(
+    backend: Backend, quadratic: Quadratic, penalty: Penalty, most_rank: Array | None
+) -> tuple[Array, FaceFactor]:
     xp, (hessian, gradient, coef, noise) = backend.xp, quadratic
     # The last factor. Its shape changes from step to step, so a loop's state can carry it only under
     # a trace, where it is fixed, and where nothing else leaves the loop.

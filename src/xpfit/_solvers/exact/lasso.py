@@ -70,7 +70,7 @@ def solve_prepared(problem: Problem) -> tuple[Solution, Point]:
         # A dense solution needs most of the Gram matrix in every round, and a trace cannot tell.
         is_dense = backend.traced or backend.any(state.wanted > problem.dims.n_features / 2)
         problem = problem.with_gram() if is_dense else problem
-    state = _descend(problem, state)
+    state = problem.on_gram(_descend, state)
     return finish(problem, state), state.point
 
 
@@ -83,10 +83,16 @@ def prepared(problem: Problem) -> Problem:
 
 
 def _descend(problem: Problem, state: Search) -> Search:
+    backend = problem.backend
+
     def advance(state: Search) -> Search:
         return _round(problem, state, working_set.common_size(problem, state.wanted))
 
-    return problem.backend.flow.while_loop(advance, state, lambda state: state.going, MOST_ROUNDS)
+    def is_going(state: Search) -> Array:
+        backend.prefetch(state.going, state.wanted)
+        return state.going
+
+    return backend.flow.while_loop(advance, state, is_going, MOST_ROUNDS)
 
 
 @kernel
@@ -241,7 +247,7 @@ def _search_again(problem: Problem, found: _Found, backend: Backend) -> _Found:
     wider = wider.remeasured().starting_at(coef)
 
     def again(wider: Problem) -> _Found:
-        coef, rounds, converged, method = _refined(wider, _descend(wider, _begin(wider)))
+        coef, rounds, converged, method = _refined(wider, wider.on_gram(_descend, _begin(wider)))
         coef, rounds, method = map(problem.backend.upcast, (coef, rounds, method))
         return _Found(coef, rounds, converged, method)
 

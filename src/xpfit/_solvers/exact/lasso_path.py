@@ -111,7 +111,7 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
     grid = grid.take(padded(backend, count))
     problems = problem._replace(penalty=grid.stacked(backend, n_axes))
     ratios = backend.from_host(trail.ratios(grid.l1), backend.accum_dtype)
-    search, passed = _follow(problems, system, trail, ratios)
+    search, passed = problems.on_gram(_follow, system, trail, ratios)
     kept = min(count, count_leading(backend, passed))
     if not kept:
         return None
@@ -122,7 +122,7 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
         search = map_arrays(lambda stack: backend.xp.take(stack, index, axis=0), search)
 
     def shortcut(points: Point) -> tuple[Step, int]:
-        return window.correct(problems, system, points, search.condition), system.size
+        return problems.on_gram(window.correct, system, points, search.condition), system.size
 
     solution = lasso.finish(problems, search, shortcut)
     trail = trail.extended(search.point.coef, _without_l2(problems, search.point), grid.l1[:kept])

@@ -116,7 +116,7 @@ def _needs_refinement(problem: Problem, point: Point, condition: Array, error: A
         alone = backend.sum(xp.where(near, unseen * unseen / diagonal, 0.0)) > allowed
         return alone | backend.any_per_problem(active)
 
-    return backend.flow.cond(
+    return backend.flow.cheap_cond(
         backend.any_per_problem(near), with_unseen, (moved > allowed) & (allowed > 0)
     )
 

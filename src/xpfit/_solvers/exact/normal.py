@@ -17,11 +17,13 @@ A factorisation's `error` is relative. The errors of coef here are squared: see 
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
 from xpfit._backend import kernel
-from xpfit._backend.batches import update_where
+from xpfit._backend.batches import count_per_block, update_where
 from xpfit._data.coordinates import Params
+from xpfit._data.dataset import fewest_block_rows
 from xpfit._linalg.factorization import LARGE, Factorization, Triangular, probe_vectors
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
@@ -83,7 +85,7 @@ def solve(problem: Problem) -> Solution:
 
 def estimate(problem: Problem, keep: Array | None, invert: bool = True) -> Estimate:
     """The minimum over the coefficients in `keep`, or over all if that is None."""
-    first = _by_cholesky(problem, keep, invert)
+    first = _by_cholesky(problem.without_rows(), keep, invert)
     mask = first.iterate.needs_refinement
     return update_where(problem.backend, mask, _improve, (problem, keep, first), first)
 
@@ -93,10 +95,9 @@ def _improve(problem: Problem, keep: Array | None, found: Estimate) -> Estimate:
     found = found._replace(iterate=_refine_if_easy(problem, keep, found))
     unfit = found.iterate.needs_refinement & ~is_fit
     invert = isinstance(found.factorization, Factorization)
-    if problem.can_remeasure:
-        found = update_where(problem.backend, unfit, _in_widest, (problem, keep, invert), found)
-    else:
-        found = update_where(problem.backend, unfit, _by_qr, (problem, keep), found)
+    again, inputs = (_in_widest, (invert,)) if problem.can_remeasure else (_by_qr, ())
+    at_once = _count_at_once(problem)
+    found = update_where(problem.backend, unfit, again, (problem, keep, *inputs), found, at_once)
     return found._replace(iterate=_refine_fully(problem, keep, found))
 
 
@@ -136,12 +137,12 @@ def judge_cholesky(
     problem: Problem, keep: Array | None, factorization: Inverse, coef: Array
 ) -> Estimate:
     """For a solution from the Gram matrix."""
-    backend, stats, n_rows = problem.backend, problem.stats, problem.dims.n_rows
+    backend, stats, n_rows = problem.backend, problem.stats, problem.n_samples
     params = problem.with_best_intercept(coef)
     intercept = problem.coordinates.intercept(params)
     # In tolerances, so that it is compared with plain sizes.
     error = (factorization.error / problem.precision.tolerance) ** 2
-    error = error * rounded_terms(stats, n_rows, problem.size(coef))
+    error = error * rounded_terms(backend, stats, n_rows, problem.size(coef))
     accurate = error <= problem.error_scale(coef, keep, in_data=True)
     if problem.has_cheap_passes:
         # An error within tolerance × the standard error, √(residual variance / n), cannot matter.
@@ -149,7 +150,7 @@ def judge_cholesky(
         doubtful = backend.any_per_problem(
             error * (n_rows / _SHORT_SUMS) > problem.residual_variance(coef)
         )
-        accurate = backend.flow.cond(
+        accurate = backend.flow.cheap_cond(
             doubtful,
             lambda: accurate & _each_is_accurate(problem, params, intercept, error / _SHORT_SUMS),
             accurate,
@@ -245,6 +246,15 @@ def _plain_step(problem: Problem, keep: Array | None, found: Estimate) -> Iterat
 
 
 # Stage 3
+
+
+def _count_at_once(problem: Problem) -> int:
+    """Of a stack. A block holds some rows of every problem, and QR several copies of that."""
+    backend, dims = problem.backend, problem.dims
+    if backend.sizes.compiles or not dims.x_batch:  # groups would be compiled, or would repeat X
+        return sys.maxsize
+    n_rows = min(dims.n_rows, fewest_block_rows(backend, dims, gram=True))
+    return count_per_block(backend, n_rows * (dims.n_features + dims.n_targets))
 
 
 def _in_widest(problem: Problem, keep: Array | None, invert: bool) -> Estimate:

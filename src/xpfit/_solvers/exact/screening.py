@@ -36,22 +36,24 @@ def solve(problem: Problem) -> tuple[Solution, Point]:
     multiple = lasso.first_multiple(problem)
     for rounds in range(1, lasso.MOST_ROUNDS):
         multiple, wanted, n_used, scores = _next_round(problem, point, multiple)
+        backend.prefetch(wanted, n_used, is_last := multiple == 1)
         size = max(working_set.common_size(problem, wanted), backend.sizes.padded(size))
-        is_crowded = size > backend.to_host(n_used).max() + _IDLE_PER_ROW * n_rows + _MOST_IDLE
+        is_crowded = size > backend.largest(n_used) + _IDLE_PER_ROW * n_rows + _MOST_IDLE
         if size >= working_set.NEARLY_ALL * n_features or is_crowded:
             problem = problem if is_crowded else _in_widest(problem)
             break
         chosen = WorkingSet(backend.top_k(scores, size))
         eased = lasso.eased(problem, multiple)
         part, start, solution = _restricted(eased, chosen), chosen.take(backend, point), None
-        if backend.all(multiple == 1):
+        if backend.all(is_last):
             solution, _ = lasso.solve_prepared(part.with_gram().starting_at(start.coef))
         values = _step(part, start) if solution is None else solution.params.coef
         point, passed, n_tied = _point(eased, part, chosen, values)
+        backend.prefetch(passed, n_tied)
         if solution is not None and backend.all(passed):
             solution = solution._replace(n_iter=0 * given(solution.n_iter) + rounds)
             return _with_coef(solution, point.coef), point
-        if backend.any(n_tied > size):  # l1 is lost in rounding
+        if backend.largest(n_tied) > size:  # l1 is lost in rounding
             break
         size = 0 if solution is None else math.ceil(_GROWTH * size)
     return lasso.solve_prepared(problem.starting_at(point.coef))

@@ -93,7 +93,7 @@ def common_size(problem: Problem, wanted: Array) -> int:
     """One size for all problems of a batch."""
     backend, (n_rows, n_features, *_) = problem.backend, problem.dims
     if not backend.traced:
-        size = backend.sizes.padded(int(backend.to_host(wanted).max()))
+        size = backend.sizes.padded(backend.largest(wanted))
     elif problem.has_gram:
         size = n_features
     else:
