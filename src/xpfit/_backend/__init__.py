@@ -100,6 +100,8 @@ def adopt(backend: Backend, tree: T, beside: Any) -> T:
     """Arrays of any library and device, in those of `beside`."""
 
     def convert(array: Array) -> Array:
+        if backend is not HOST and type(array) is type(beside):
+            return backend.move(array, beside)
         source = backend_of(array)
         if source is HOST is backend:
             return array

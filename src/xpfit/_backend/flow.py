@@ -37,12 +37,10 @@ class Flow:
             f"Stack the problems along a leading axis instead, or pass {instead}."
         )
 
-    def with_derivative(self, value: T, model: Callable[[Any, T], T], inputs: Any) -> T:
-        """`value`, with the derivatives that `model(inputs, value)` has in `inputs`."""
-        detach = self.backend.detach
-        return map_arrays(
-            lambda fixed, live: fixed + (live - detach(live)), value, model(inputs, value)
-        )
+    def with_derivative(self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
+        """`value`, with the derivatives that `model(inputs, value, *fixed)` has in `inputs`."""
+        detach, live = self.backend.detach, model(inputs, value, *fixed)
+        return map_arrays(lambda exact, live: exact + (live - detach(live)), value, live)
 
     def select(self, mask: Array, chosen: T, otherwise: T) -> T:
         """`where` over whole trees."""

@@ -46,23 +46,25 @@ class JaxFlow(Flow):
         results = [next(fresh) if at is None else arrays[at] for at in layout.passed_on]
         return _combine(results, layout.static)  # type: ignore[no-any-return]
 
-    def with_derivative(self, value: T, model: Callable[[Any, T], T], inputs: Any) -> T:
-        arrays, static = _partition(inputs)
+    def with_derivative(self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
+        (arrays, static), (constants, settings) = _partition(inputs), _partition(fixed)
 
         # A rule keeps `model` out of programs that take no derivative.
         @jax.custom_jvp
-        def attached(arrays: Any, value: T) -> T:
+        def attached(arrays: Any, value: T, constants: Any) -> T:
             return value
 
         @attached.defjvp
         def _(primals: Any, tangents: Any) -> tuple[T, T]:
+            value, constants = lax.stop_gradient(primals[1:])
+
             def live(arrays: Any) -> T:
                 with self.backend.full_precision():
-                    return model(_combine(arrays, static), lax.stop_gradient(primals[1]))
+                    return model(_combine(arrays, static), value, *_combine(constants, settings))
 
             return attached(*primals), jax.jvp(live, primals[:1], tangents[:1])[1]
 
-        return attached(arrays, value)
+        return attached(arrays, value, constants)
 
     def cond(self, mask: Any, compute: Callable[[], T], otherwise: T) -> T:
         if not self.backend.traced:

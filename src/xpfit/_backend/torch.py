@@ -42,7 +42,7 @@ class TorchBackend(Backend):
         self.can_stop = not (
             torch.compiler.is_compiling()
             or device.type == "meta"
-            or any(is_batched(value) for value in leaves(inputs))
+            or (is_transforming() and any(is_batched(value) for value in leaves(inputs)))
         )
         widest = torch.float32 if device.type == "mps" else torch.float64
         super().__init__(xp, device, "PyTorch", widest, on_cpu or sizes.is_cpu(device.type))
@@ -115,6 +115,8 @@ class TorchBackend(Backend):
         return array.cpu().numpy()
 
     def move(self, array: Any, beside: Any) -> Any:
+        if array.device == self.device:
+            return array
         is_double = array.dtype == torch.float64
         return array.to(self.device, self.accum_dtype if is_double else array.dtype)
 

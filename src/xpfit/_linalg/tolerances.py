@@ -19,8 +19,9 @@ _SCORING_TOLERANCE = 1e-9
 #: are therefore no more likely to agree at another, as they would be at its multiples.
 _SQUARE_FREE = (1, 2, 3, 5, 6, 7, 10, 11)
 
-#: What an answer is for: a result, or a score on other rows.
-Goal = Literal["result", "score"]
+#: What an answer is for: a result, a score on other rows, or a result whose derivatives will be taken
+#: with its factorisation.
+Goal = Literal["result", "score", "derivative"]
 
 
 class Precision(NamedTuple):

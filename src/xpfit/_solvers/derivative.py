@@ -13,26 +13,35 @@ from collections.abc import Callable
 from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import start_vector
-from xpfit._objective.problem import Problem
+from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.exact import dual_system, normal, working_set
 from xpfit._types import Array, given
 
 #: For first and second derivatives.
 _NEWTON_STEPS = 2
-#: One for the value and one for each of two derivatives; twice, since absent rows lag by a step.
-_DUAL_STEPS = 6
+#: One for the value and one for each of two derivatives. Absent rows lag by a step, and double that.
+_DUAL_STEPS = 3
 
 Solve = Callable[[Array], Array]
 
 
-def follow_minimum(fixed: Problem, live: Problem, params: Params) -> Params:
+def solve_and_keep_inverse(problem: Problem) -> tuple[Solution, normal.Inverse]:
+    """By the normal equations, with a factorisation that `follow_minimum` can use."""
+    problem = problem._replace(precision=problem.precision._replace(goal="derivative"))
+    found = normal.estimate(problem, problem.determined)
+    return found.solution(), found.factorization
+
+
+def follow_minimum(
+    fixed: Problem, live: Problem, params: Params, inverse: normal.Inverse | None
+) -> Params:
     """`params`, the minimum of `fixed`, as a function of the arrays of `live`."""
-    penalty, is_wide, active = fixed.penalty, fixed.dims.is_wide, None
+    penalty, is_wide, active = fixed.penalty, fixed.dims.is_wide and inverse is None, None
     if not penalty.is_smooth:  # held coefficients stay at zero, or follow their bounds
         active = penalty.is_free(params.coef) | _is_inside_without_l1(fixed, params.coef)
     if is_wide and active is None:
         return _spoiled_unless(fixed, *_follow_dual(fixed, live))
-    solve, unique = _wide_solve(fixed, active) if is_wide else _tall_solve(fixed, active)
+    solve, unique = _wide_solve(fixed, active) if is_wide else _tall_solve(fixed, active, inverse)
     if active is not None:
         gradient = fixed.gradient(params.coef, fixed.residual_stats(params))
         unique = unique & _are_firmly_held(fixed, params.coef, gradient, ~active)
@@ -44,6 +53,8 @@ def follow_minimum(fixed: Problem, live: Problem, params: Params) -> Params:
 
 def _spoiled_unless(problem: Problem, params: Params, unique: Array) -> Params:
     """Adds nothing to the value. Its derivative is zero, or NaN where the minimum is not unique."""
+    if not problem.backend.traced and problem.backend.all(unique):
+        return params
     sound = problem.backend.upcast(unique)
     return Params(*[part + (problem.backend.xp.sqrt(0 * part + sound) - sound) for part in params])
 
@@ -75,9 +86,11 @@ def _on_live_bounds(fixed: Problem, live: Problem, coef: Array, gradient: Array)
     return coef
 
 
-def _tall_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
+def _tall_solve(
+    problem: Problem, active: Array | None, inverse: normal.Inverse | None
+) -> tuple[Solve, Array]:
     backend = problem.backend
-    factorization = normal.trusted_factorization(problem.with_gram(), active)
+    factorization = inverse or normal.trusted_factorization(problem.with_gram(), active)
     full_rank = problem.dims.n_features if active is None else backend.count(active)
     return lambda right: factorization.solve(backend, right), factorization.rank == full_rank
 
@@ -127,9 +140,10 @@ def _follow_dual(fixed: Problem, live: Problem) -> tuple[Params, Array]:
 
     alpha, scaled_coef = 0 * roots * y, 0 * scale * mean_y
     pull = alpha
-    for _ in range(_DUAL_STEPS):
+    has_absent_rows = live.data is not None and live.data.meta.has_absent_rows
+    for _ in range(2 * _DUAL_STEPS if has_absent_rows else _DUAL_STEPS):
         residual = y - x @ scaled_coef
-        if live.data is not None and live.data.meta.has_absent_rows:
+        if has_absent_rows:
             new_pull = absent_weights * residual
             scaled_coef = scaled_coef + x.mT @ (new_pull - pull)
             pull = new_pull

@@ -11,10 +11,11 @@ from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers import targets
 from xpfit._solvers.base import Outcome, Solver
-from xpfit._solvers.derivative import follow_minimum
+from xpfit._solvers.derivative import follow_minimum, solve_and_keep_inverse
+from xpfit._solvers.exact.normal import Inverse
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pilot import widened_if_needed
-from xpfit._solvers.select import Route, select
+from xpfit._solvers.select import SOLVERS, Route, select
 from xpfit._stats.sample import Sample
 from xpfit._stats.statistics import Statistics
 from xpfit._types import Array, given
@@ -47,13 +48,17 @@ def minimise(
     problem, users_penalty = scale_problem(sample, sample.statistics(gram), penalty, start)
     # A given recurrence is right as it is, whatever its terms.
     doubts = None if solver.is_unrolled else check_terms(problem, sample.spec, solver.is_descent)
-    solution = _solve(solver, problem, progress)
+    inverse = None
+    if is_implicit and solver is SOLVERS["normal"] and not _is_solved_in_groups(problem):
+        solution, inverse = solve_and_keep_inverse(problem)
+    else:
+        solution = _solve(solver, problem, progress)
     if getattr(solution, "method", None) is None:
         solution = _vetted(backend, solver, solution)
     if is_implicit:
         twin, users_penalty = scale_problem(live, problem.stats, live_penalty)
-        fixed = solution.params, solution.intercept
-        params, intercept = backend.flow.with_derivative(fixed, _follow, twin)
+        minimum = solution.params, solution.intercept
+        params, intercept = backend.flow.with_derivative(minimum, _follow, twin, problem, inverse)
         solution = solution._replace(params=params, intercept=intercept)
         if solution.iterates is not None:
             iterates = backend.flow.with_derivative(solution.iterates, _underivable, params.coef)
@@ -63,11 +68,17 @@ def minimise(
     return in_users_units(problem.without_rows(), solution, users_penalty)
 
 
+def _is_solved_in_groups(problem: Problem) -> bool:
+    """Whether many problems share X, and each needs a matrix of its own."""
+    has_stacked_penalty = bool(batch_shape(problem.penalty.l1, problem.penalty.l2))
+    return targets.have_own_hessians(problem) or (has_stacked_penalty and not problem.dims.batch)
+
+
 def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
     if targets.have_own_hessians(problem):
         solution = solver.solve_batch(targets.apart(problem), progress)
         return targets.together(problem.backend, solution)
-    if batch_shape(problem.penalty.l1, problem.penalty.l2) and not problem.dims.batch:
+    if _is_solved_in_groups(problem):
         return solver.solve_batch(problem, progress)
     return solver.solve(problem, progress)
 
@@ -84,13 +95,13 @@ def _vetted(backend: Backend, solver: Solver, solution: Solution) -> Solution:
     return solution._replace(converged=converged, method=name)
 
 
-def _follow(live: Problem, minimum: tuple[Params, Array]) -> tuple[Params, Array]:
+def _follow(
+    live: Problem, minimum: tuple[Params, Array], fixed: Problem, inverse: Inverse | None
+) -> tuple[Params, Array]:
     if targets.have_own_hessians(live):
-        return targets.columns_together(
-            _follow(targets.apart(live), targets.columns_apart(minimum))
-        )
-    fixed = live.backend.detach(live).with_data(lambda part: replace(part, in_one_block=False))
-    params = follow_minimum(fixed, live, minimum[0])
+        each = targets.apart(live), targets.columns_apart(minimum), targets.apart(fixed)
+        return targets.columns_together(_follow(*each, None))
+    params = follow_minimum(fixed._replace(start=None), live, minimum[0], inverse)
     return params, live.coordinates.intercept(params)
 
 
@@ -197,5 +208,6 @@ def _is_representable(problem: Problem, scaled_coef: Array, coef: Array, interce
     vanished = matters & (xp.abs(coef) < xp.finfo(precision.result).smallest_normal)
     sound = backend.all_per_problem(~vanished)
     for array in (stats.var_x, stats.var_y, penalty.l1, penalty.l2, coef, intercept):
-        sound = sound if array is None else sound & backend.all_per_problem(xp.isfinite(array))
+        if array is not None:
+            sound = sound & backend.all_per_problem(xp.abs(array) < math.inf)
     return sound

@@ -5,7 +5,7 @@ much care is taken, and a dataset that `is_small` gets more than is promised, si
 
     penalty        shape          solver            reads
     none or l2     tall           NormalEquations   the Gram matrix
-    none or l2     wide           DualEquations     products
+    none or l2     wide           DualEquations     products; as if tall for a small live ridge
     l1, bounds     tall           ActiveSet         the Gram matrix if it repays, or else products
     l1, bounds     wide           Screening         products
     any            any            BatchGD           the Gram matrix if it repays, or else products
@@ -69,7 +69,8 @@ def select(
             is_at_hand = sample.summary is not None or sample.stats is not None
             is_repaid = is_path or is_at_hand or _lasso_repays_gram(dims, penalty)
             return Route(_ACTIVE_SET, is_repaid, True)
-        return Route(_DUAL, False, False) if dims.is_wide else Route(solver, True, True)
+        is_dual = dims.is_wide and not _is_small_ridge_head(sample, penalty)
+        return Route(_DUAL, False, False) if is_dual else Route(solver, True, True)
     if not penalty.is_smooth and not solver.takes_l1:
         raise ValueError(
             f"{type(solver).__name__} takes neither l1 nor bounds, such as positive=True. "
@@ -79,6 +80,13 @@ def select(
     if isinstance(solver, BatchGD):
         gram = _descent_repays_gram(dims, solver)
     return Route(solver, gram, gram)
+
+
+def _is_small_ridge_head(sample: Sample, penalty: Penalty) -> bool:
+    """Its calls cost more than its arithmetic, and the dual system's derivative takes twice as many."""
+    is_small = sample.dims.is_small and sample.dims.n_features <= NARROW and penalty.l2 is not None
+    backend = sample.backend
+    return is_small and not backend.sizes.compiles and backend.may_differentiate((sample, penalty))
 
 
 def _lasso_repays_gram(dims: Dims, penalty: Penalty) -> bool:

@@ -155,6 +155,8 @@ def judge_cholesky(
             lambda: accurate & _each_is_accurate(problem, params, intercept, error / _SHORT_SUMS),
             accurate,
         )
+    if problem.precision.goal == "derivative":
+        accurate = accurate & factorization.is_trusted
     method = method_code(backend, "cholesky")
     iterate = Iterate(params, intercept, method, ~backend.all_per_problem(accurate))
     return Estimate(iterate, factorization, stats.mean_x)
@@ -182,7 +184,8 @@ def _with_measured_error(problem: Problem, found: Estimate) -> tuple[Estimate, A
     A large Gram matrix costs many passes, so one that the estimate rejects is first put to the test.
     """
     backend, factorization = problem.backend, found.factorization
-    if problem.dims.n_features <= LARGE or not _can_refine_plainly(problem):
+    may_test = _can_refine_plainly(problem) and problem.precision.goal != "derivative"
+    if problem.dims.n_features <= LARGE or not may_test:
         return found, factorization.is_trusted
     doubtful = ~factorization.is_trusted & (factorization.error < math.inf)
     error = backend.flow.cond(
