@@ -30,9 +30,10 @@ bench-full: .venv/test .venv/peers
 sweep: .venv/test
 	$(BIN)/python -m bench.sweep $(ARGS)
 
-# Uses the machine's own Python, whose PyTorch and JAX are built for its GPU.
+# make gpu STEPS="smoke convergence" OUT=folder
+# It uses the machine's own Python, whose PyTorch and JAX are built for its GPU.
 gpu:
-	PYTHON=$(PYTHON) .ci/gpu $(ARGS)
+	PYTHON=$(PYTHON) .ci/gpu "$(STEPS)" $(ARGS)
 
 wheels:
 	$(PYTHON) -m pip download --quiet --only-binary :all: --platform any --no-deps --dest wheels \

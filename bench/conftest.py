@@ -1,8 +1,6 @@
 """Options, honest timing, and what is recorded beside the times."""
 
-import importlib.metadata
 import itertools
-import os
 import statistics
 import time
 from pathlib import Path
@@ -11,11 +9,8 @@ import numpy as np
 import pytest
 
 from bench.places import BACKENDS, Place
-
-PACKAGES = ["xpfit", "numpy", "scipy", "torch", "jax", "scikit-learn", "scikit-learn-intelex"]
-PACKAGES += ["optax", "statsmodels", "skglm", "celer", "himalaya", "lineax", "glmstar"]
-PACKAGES += ["pandas", "polars", "polars-ds", "dask", "dask-ml"]
-_skipped = set()
+from bench.recorder import Recorder
+from xpfit._backend import sizes
 
 
 def add_options(add):
@@ -25,6 +20,11 @@ def add_options(add):
     add("--scale", type=float, default=1.0, help="multiplies the rows of every made-up table")
     add("--data", type=Path, help="an .npz file with arrays X and y: time the solvers on it alone")
     add("--l2", type=float, default=0.0, help="a ridge penalty for --data")
+    add("--output", type=Path, default=Path("output/bench"), help="the report's folder")
+    add("--minutes", type=float, default=np.inf, help="skip what has not begun by then")
+    add("--no-plots", action="store_true", help="leave them to python -m bench.report FOLDER")
+    add("--as-gpu", action="store_true", help="let the CPU stand in for a GPU, to rehearse")
+    add("--headline", action="store_true", help="only the races that a GPU has floors for")
     add("--races", action="store_true", help="the races against peers, in place of convergence")
     add("--full", action="store_true", help="both, with large tables and all peers")
 
@@ -47,6 +47,9 @@ def pytest_configure(config):
         raise pytest.UsageError(
             f"--data needs a file from numpy.savez(name, X=X, y=y), and {file} is not one"
         )
+    if config.getoption("as_gpu"):
+        Place.rehearses, sizes.is_cpu = True, lambda platform: False
+    config.pluginmanager.register(Recorder(config))
 
 
 def _chosen(config, option):
@@ -75,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
     def wanted(item):
         if config.getoption("data"):
             return item.originalname == "test_convergence"
+        if config.getoption("headline"):
+            return bool(item.get_closest_marker("headline"))
         is_race = item.path.name != "test_convergence.py"
         is_chosen = is_race == config.getoption("races") and not item.get_closest_marker("full")
         return config.getoption("full") or is_chosen
@@ -91,33 +96,6 @@ def pytest_collection_modifyitems(config, items):
 
 def _has_place(item):
     return "place" not in item.fixturenames or isinstance(item.callspec.params["place"], Place)
-
-
-def pytest_runtest_logreport(report):
-    if report.skipped:
-        _skipped.add(report.longrepr[2].removeprefix("Skipped: "))
-    elif report.failed:
-        _skipped.add(f"{report.nodeid} failed, and its time does not count")
-
-
-@pytest.hookimpl(optionalhook=True)
-def pytest_benchmark_update_json(config, benchmarks, output_json):
-    import threadpoolctl
-
-    installed = {
-        one.name.lower().replace("_", "-"): one.version
-        for one in importlib.metadata.distributions()
-    }
-    gpus = [Place(backend, "gpu", "float32") for backend in BACKENDS]
-    output_json["xpfit"] = {
-        "versions": {name: installed[name] for name in PACKAGES if name in installed},
-        "cores": len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else os.cpu_count(),
-        "blas": [pool for pool in threadpoolctl.threadpool_info() if pool["user_api"] == "blas"],
-        "gpus": sorted({place.gpu_name() for place in gpus if not place.absence()}),
-        "skipped": sorted(_skipped),
-    }
 
 
 @pytest.fixture
@@ -175,10 +153,12 @@ def timed(place, benchmark, request):
 
 
 @pytest.fixture
-def race(place, timed, benchmark):
+def race(place, timed, benchmark, request):
     """Time one contender for a job. The report divides its time by that of "xpfit"."""
 
     def run(job, case, contender, function, check):
+        if (mark := request.node.get_closest_marker("headline")) and place.device == "gpu":
+            benchmark.extra_info["floor"] = mark.args[0].get(contender)
         benchmark.group = f"{job}: {case}, {place}"
         return timed(function, check, kind="race", job=job, case=case, contender=contender)
 

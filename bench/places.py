@@ -6,6 +6,7 @@ import importlib.util
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,6 +18,8 @@ class Place:
     backend: str
     device: str = "cpu"
     dtype: str = "float64"
+    #: Whether the CPU stands in for a GPU, with a GPU's sizes and choices.
+    rehearses: ClassVar[bool] = False
 
     def __str__(self):
         return f"{self.backend}-{self.device}-{self.dtype}"
@@ -48,9 +51,8 @@ class Place:
         if self.backend == "jax":
             import jax
 
-            return self.wait(
-                [jax.device_put(array, jax.devices(self.device)[0]) for array in arrays]
-            )
+            device = self._gpu() if self.device == "gpu" else jax.devices("cpu")[0]
+            return self.wait([jax.device_put(array, device) for array in arrays])
         return arrays
 
     def wait(self, result):
@@ -59,7 +61,7 @@ class Place:
             import jax
 
             jax.block_until_ready(vars(result) if hasattr(result, "coef") else result)
-        elif self.device == "gpu":
+        elif self.device == "gpu" and not self.rehearses:
             import torch
 
             torch.accelerator.synchronize()
@@ -103,11 +105,12 @@ class Place:
         if self.backend == "torch":
             import torch
 
-            return torch.accelerator.current_accelerator(check_available=True)
+            found = torch.accelerator.current_accelerator(check_available=True)
+            return torch.device("cpu") if self.rehearses else found
         if self.backend == "jax":
             import jax
 
-            return jax.devices()[0] if jax.default_backend() == "gpu" else None
+            return jax.devices()[0] if jax.default_backend() == "gpu" or self.rehearses else None
         return None
 
 

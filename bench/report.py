@@ -1,23 +1,28 @@
-"""From pytest-benchmark's JSON to a Markdown report."""
+"""From the results.json of a folder to a Markdown report with plots: python -m bench.report FOLDER"""
 
+import json
 import statistics
+import sys
 from collections import defaultdict
+from pathlib import Path
 
 from bench import figures, textbook
 
 
-def write_report(results, folder):
+def write_report(results, folder, plots=True):
     runs = defaultdict(list)
-    for entry in results["benchmarks"]:
-        run = entry["extra_info"] | {"time": entry["stats"]["median"]}
+    for run in results["runs"]:
         run["place"] = run["backend"] + " gpu" * (run["device"] == "gpu")
         runs[run["kind"]].append(run)
-    pictures = [f"![{name}]({name}.png)" for name in figures.draw_all(runs, folder)]
+    names = figures.draw_all(runs, folder) if plots else []
+    pictures = [f"![{name}]({name}.png)" for name in names]
     tables = figures.grouped(runs["convergence"], figures.table_name)
     sections = {
-        "Which solver to use": tables and f"{_answer(tables)}\n\n{pictures.pop(0)}",
+        "Which solver to use": tables
+        and f"{_answer(tables)}\n\n{pictures.pop(0) if plots else ''}",
         "Every solver": _convergence(tables),
         "Plots": "\n\n".join(pictures),
+        "Floors": _floors(runs["race"]),
         "Beside the peers": _ratios(runs["race"]),
         "Start-up": _table(
             ["backend", "import xpfit", "first small fit"],
@@ -53,16 +58,15 @@ def write_report(results, folder):
             ],
         ),
         "Every race": _races(runs["race"]),
-        "Machine": _machine(results),
-        "Skipped": "\n".join(f"- {reason}" for reason in results["xpfit"]["skipped"]),
+        "Machine": _machine(results["machine"]),
+        "Skipped": "\n".join(f"- {reason}" for reason in results["skipped"]),
     }
     text = "".join(f"\n## {title}\n\n{body}\n" for title, body in sections.items() if body)
     (folder / "report.md").write_text(f"# xpfit benchmarks\n{text}", encoding="utf-8")
     return folder / "report.md"
 
 
-def _machine(results):
-    machine, own = results["machine_info"], results["xpfit"]
+def _machine(own):
     blas = {
         f"{pool['internal_api']} {pool['version']} "
         f"({pool.get('architecture', 'own')} kernel, {pool['num_threads']} threads)"
@@ -70,10 +74,10 @@ def _machine(results):
     }
     versions = ", ".join(f"{name} {version}" for name, version in own["versions"].items())
     return (
-        f"- CPU: {machine['cpu'].get('brand_raw', machine['machine'])}, {own['cores']} cores\n"
+        f"- CPU: {own['cpu']}, {own['cores']} cores\n"
         f"- GPU: {', '.join(own['gpus']) or 'none'}\n"
         f"- BLAS: {'; '.join(sorted(blas))}\n"
-        f"- Python {machine['python_version']}, {versions}"
+        f"- Python {own['python']}, {versions}"
     )
 
 
@@ -103,6 +107,18 @@ def _ratios(races):
     ]
     note = "The peer's time over xpfit's: a geometric mean over cases. Below 1, the peer wins."
     return _table(["job", "backend", "peer", "ratio", "range"], rows, note)
+
+
+def _floors(races):
+    rows = []
+    for run, ours in _paired(races):
+        if floor := run.get("floor"):
+            ratio = run["time"] / ours["time"]
+            names = [run[key] for key in ("job", "case", "place", "contender")]
+            rows.append(
+                [*names, _ratio(ratio), _ratio(floor), "met" if ratio >= floor else "missed"]
+            )
+    return _table(["job", "case", "backend", "peer", "ratio", "floor", ""], rows)
 
 
 def _races(races):
@@ -204,3 +220,9 @@ def _time(seconds):
 
 def _size(count):
     return "not measured" if count is None else f"{count / 1e6:,.1f} MB"
+
+
+if __name__ == "__main__":
+    for folder in map(Path, sys.argv[1:]):
+        saved = json.loads((folder / "results.json").read_text(encoding="utf-8"))
+        print(f"Wrote {write_report(saved, folder)}")

@@ -96,17 +96,19 @@ def test_sgd_defaults(race, scaled, place, case, contender):
     race("SGD to within 1e-3", label(problem), contender, run, near_minimum(problem, gap))
 
 
+@pytest.mark.headline({"torch.optim": 10})
 @pytest.mark.places(backends="torch jax", dtypes="float32")
-@pytest.mark.parametrize("contender", ["xpfit", "optimiser loop"])
-def test_minibatch(race, scaled, place, contender):
+@pytest.mark.parametrize("side", ["xpfit", "optimiser loop"])
+def test_minibatch(race, scaled, place, side):
     rows, columns, size, epochs = (
-        (100_000, 50, 32, 5) if place.device == "cpu" else (10_000_000, 100, 256, 1)
+        (100_000, 50, 32, 5) if place.device == "cpu" else (1_000_000, 100, 256, 1)
     )
-    rows = scaled(rows, large=place.device == "gpu", least=size) // size * size
+    rows = scaled(rows, least=size) // size * size
     problem = z_scored(problems.ordinary(rows, columns, place.dtype))
     X, y = place.put(problem.X, problem.y)
     solver = xpfit.MiniBatchGD(size, 0.01, epochs)
-    loop = {"torch": torch_loop, "jax": optax_loop}[place.backend]
+    name, loop = {"torch": ("torch.optim", torch_loop), "jax": ("optax", optax_loop)}[place.backend]
+    contender = side if side == "xpfit" else name
     run = ours(X, y, solver) if contender == "xpfit" else loop(X, y, solver)
     race(
         f"MiniBatchGD({size}), {epochs} epochs",

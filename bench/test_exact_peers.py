@@ -9,7 +9,8 @@ from bench.conftest import peer
 from bench.places import host
 
 SHAPES = [(2_000_000, 10), (500_000, 100), (50_000, 1_000)]
-GPU_SHAPES = [(20_000_000, 100), (1_000_000, 2_000)]
+#: 2 GB each in float32, which the host makes and checks in well under a minute.
+GPU_SHAPES = [(5_000_000, 100), (250_000, 2_000)]
 BARE = "bare X.T @ X"
 
 
@@ -92,11 +93,13 @@ def test_normal_native(race, scaled, place, case, contender):
     run_exact(race, "fit", place, large_table(scaled, place, *case), contender)
 
 
+@pytest.mark.headline({"lstsq": 5, BARE: 0.7})
 @pytest.mark.places(devices="gpu", dtypes="float32")
 @pytest.mark.parametrize("case", GPU_SHAPES, ids=str)
 @pytest.mark.parametrize("contender", ["xpfit", "lstsq", BARE])
 def test_normal_large(race, scaled, place, case, contender):
-    run_exact(race, "fit", place, large_table(scaled, place, *case), contender)
+    problem = problems.ordinary(scaled(case[0], least=2 * case[1]), case[1], place.dtype)
+    run_exact(race, "fit", place, problem, contender)
 
 
 @pytest.mark.places(backends="numpy", dtypes="float64")

@@ -11,10 +11,11 @@ from bench.places import host
 pytestmark = pytest.mark.places(backends="torch jax")
 
 
+@pytest.mark.headline({"lstsq": 2})
 @pytest.mark.parametrize("contender", ["xpfit", "lstsq"])
 def test_many_small_fits(race, scaled, place, contender):
-    rng = np.random.default_rng(0)
-    X, coef = rng.normal(1, 1, (scaled(10_000), 100, 8)), rng.normal(size=(scaled(10_000), 8))
+    rng, count = np.random.default_rng(0), scaled(100_000 if place.device == "gpu" else 10_000)
+    X, coef = rng.normal(1, 1, (count, 100, 8)), rng.normal(size=(count, 8))
     y = np.einsum("bnd,bd->bn", X, coef) + 0.1 * rng.normal(size=X.shape[:2])
     X, design, y = place.put(X, np.concatenate([X, np.ones_like(X[..., :1])], axis=-1), y)
     if contender == "xpfit":

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -57,11 +58,22 @@ def test_a_users_own_table_with_targets_and_a_ridge(tmp_path):
     np.savez(tmp_path / "mine.npz", X=X, y=y)
     options = f"--data={tmp_path / 'mine.npz'}", "--l2=0.1", "--backends=numpy"
     run("bench", "--output", tmp_path, *options)
-    results = json.loads((tmp_path / "results.json").read_text())
-    runs = [entry["extra_info"] for entry in results["benchmarks"]]
+    runs = json.loads((tmp_path / "results.json").read_text())["runs"]
     assert [(one["shape"], one["l2"]) for one in runs] == [([60, 4], 0.1)] * 7
     assert all(one["reached"]["1e-06"] for one in runs if "rate" not in one)
     assert all(np.all(np.diff(one["times"]) > 0) for one in runs)
+
+
+def test_the_first_step_on_a_gpu_can_be_rehearsed(tmp_path):
+    settings = {"PYTHON": sys.executable, "OUT": str(tmp_path), "REHEARSE": "1"}
+    environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
+    script = Path(__file__).parents[1] / ".ci" / "gpu"
+    subprocess.run(
+        [script, "smoke", "-k", "torch and 5000000"], env=environment | settings, check=True
+    )
+    report = (tmp_path / "smoke" / "report.md").read_text(encoding="utf-8")
+    assert re.search(r"\| lstsq \| [\d.]+× \| 5.0× \| (met|missed) \|", report)
+    assert "passed" in (tmp_path / "log.txt").read_text(encoding="utf-8")
 
 
 def test_the_sweep_draws_its_heat_map(tmp_path):
