@@ -16,6 +16,7 @@ ALL = [
     "numpy-float32",
     "torch-float64",
     "torch-float32",
+    "as-gpu-torch-float32",  # with the sizes and the choices of a GPU
     "jax-float64",
     "jax-float32",  # with x64 off, as JAX starts
     "strict-float64",  # on a device that is not the default
@@ -25,6 +26,7 @@ ALL = [
 
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="put PyTorch and JAX arrays on the GPU")
+    parser.addoption("--as-gpu", action="store_true", help="make a GPU's choices on the CPU")
     parser.addoption("--seeds", type=int, default=480, help="tables for the differential test")
 
 
@@ -39,7 +41,9 @@ def pytest_configure(config):
 
 @contextlib.contextmanager
 def _library(request):
-    library = Library(*request.param.split("-"), gpu=request.config.getoption("--gpu"))
+    *prefix, name, dtype = request.param.split("-")
+    gpu, as_gpu = map(request.config.getoption, ("--gpu", "--as-gpu"))
+    library = Library(name, dtype, gpu, as_gpu or bool(prefix))
     with library.scope():
         yield library
 

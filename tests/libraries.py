@@ -2,22 +2,29 @@
 
 import contextlib
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
+
+from xpfit._backend import sizes
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 
 
 class Library:
-    def __init__(self, name, dtype, gpu=False):
-        self.name, self.dtype, self.gpu = name, np.dtype(dtype), gpu
+    def __init__(self, name, dtype, gpu=False, as_gpu=False):
+        self.name, self.dtype, self.gpu, self.as_gpu = name, np.dtype(dtype), gpu, as_gpu
         self.double = self.dtype == np.float64
 
+    @contextlib.contextmanager
     def scope(self):
-        if self.name != "jax":
-            return contextlib.nullcontext()
-        return pytest.importorskip("jax").enable_x64(self.double)
+        with contextlib.ExitStack() as stack:
+            if self.name == "jax":
+                stack.enter_context(pytest.importorskip("jax").enable_x64(self.double))
+            if self.as_gpu:  # a GPU's sizes and choices, on the CPU
+                stack.enter_context(mock.patch.object(sizes, "is_cpu", lambda platform: False))
+            yield
 
     def __call__(self, values, dtype=None):
         """`values` in this library, as its float type unless another is named."""

@@ -4,16 +4,15 @@ import datetime
 import decimal
 from pathlib import Path
 
-import dask.array as da
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
-import xarray
 
 import xpfit
 from tests import oracles
+
+da, pl, xarray = map(pytest.importorskip, ("dask.array", "polars", "xarray"))
 
 X, y = oracles.table(30, 2)
 COEF, INTERCEPT = oracles.exact(X, y)

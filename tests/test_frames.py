@@ -5,7 +5,6 @@ import tracemalloc
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pyarrow as pa
 import pytest
 import statsmodels.formula.api as smf
@@ -14,6 +13,8 @@ from matplotlib import pyplot
 import xpfit
 from tests import oracles
 from tests.libraries import shared
+
+pl = pytest.importorskip("polars")
 
 RNG = np.random.default_rng(0)
 AREA, ROOMS, NEW = RNG.uniform(30, 200, 40), RNG.integers(1, 6, 40), RNG.random(40) < 0.5

@@ -91,14 +91,35 @@ def test_an_absurd_request_is_refused(call):
         call()
 
 
+@pytest.mark.parametrize(
+    ("shape", "new"),
+    [((70, 3), {"_pad"}), ((7, 30), {"_pad"}), ((40_000, 3), {"centre_and_measure", "measure"})],
+)
+def test_a_new_row_count_compiles_little(shape, new, monkeypatch):
+    compile_, compiled = jax_backend._compiled.__wrapped__, set()
+
+    def spy(function, *key):
+        compiled.add(function.__name__)
+        return compile_(function, *key)
+
+    monkeypatch.setattr(jax_backend, "_compiled", functools.cache(spy))
+    for rows in (shape[0], shape[0] + 1):
+        compiled.clear()
+        X, y = oracles.table(rows, shape[1], noise=3)
+        fit = xpfit.fit(*map(jax.device_put, (X, y)), l2=0.1)
+        np.testing.assert_allclose(fit.coef, reference.fit(X, y, l2=0.1).coef, atol=1e-5)
+        assert fit.nobs == rows
+    assert compiled == new
+
+
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="counts Linux's memory mappings")
 def test_jax_programs_do_not_pile_up(monkeypatch):
     few = functools.lru_cache(maxsize=4)(jax_backend._compiled.__wrapped__)
     assert jax_backend._compiled.cache_parameters()["maxsize"] <= 512
     monkeypatch.setattr(jax_backend, "_compiled", few)
     counts = []
-    for rows in range(71, 76):
-        xpfit.fit(*map(jax.device_put, oracles.table(rows)))
+    for columns in range(3, 8):
+        xpfit.fit(*map(jax.device_put, oracles.table(columns=columns)))
         counts.append(len(Path("/proc/self/maps").read_text().splitlines()))
     assert counts[-1] - counts[1] < 100  # each shape takes twice that
 
