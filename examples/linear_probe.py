@@ -1,22 +1,37 @@
-"""A linear probe on bfloat16 embeddings, with a ridge penalty chosen for each target."""
+"""A linear probe on a network's activations, which are never held: from a loader to an nn.Linear."""
 
 import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 
 import xpfit
 
 device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-generator = torch.Generator().manual_seed(0)
+torch.manual_seed(0)
 
-# Made-up embeddings, and three properties that they predict well, poorly and barely.
-embeddings = torch.randn(3000, 256, generator=generator)
-signal = embeddings @ torch.randn(256, 3, generator=generator) / 16
-properties = signal + torch.randn(3000, 3, generator=generator) * torch.tensor([0.1, 1.0, 4.0])
-X, y = embeddings.to(device, torch.bfloat16), properties.to(device)
+# A frozen network, and three properties of its inputs that it shows well, poorly and barely.
+backbone = nn.Sequential(nn.Linear(32, 256), nn.GELU()).to(device, torch.bfloat16)
+inputs = torch.randn(4000, 32)
+properties = inputs[:, :3] + torch.randn(4000, 3) * torch.tensor([0.1, 1.0, 4.0])
+train = DataLoader(TensorDataset(inputs[:3000], properties[:3000]), batch_size=200, shuffle=True)
+test = DataLoader(TensorDataset(inputs[3000:], properties[3000:]), batch_size=200)
 
-# X stays in bfloat16: each block is widened as it is read.
-search = xpfit.cross_validate(X[:2000], y[:2000], l2_grid="auto", folds="loo", per_target=True)
-errors = (search.best.predict(X[2000:]) - y[2000:]).square().mean(dim=0)
-for target, point in enumerate(search.best_index):
-    explained = 1 - errors[target] / y[2000:, target].var()
-    print(f"target {target}: l2 = {search.l2[point]:.2g}, held-out R² = {explained:.2f}")
+
+@torch.no_grad()
+def activations(loader):
+    for batch, targets in loader:
+        yield backbone(batch.to(device, torch.bfloat16)), targets.to(device)
+
+
+# One forward pass. Batch i goes to fold i % 5, and each fold keeps only its moments.
+search = xpfit.cross_validate(activations(train), l2_grid="auto", folds=5, per_target=True)
+probe = search.best
+print("l2 for each target:", search.l2[search.best_index])
+print(f"held-out R²: {probe.score(activations(test)):.2f}")
+
+head = nn.Linear(256, 3, device=device)
+head.load_state_dict({"weight": probe.coef.T, "bias": probe.intercept})
+
+features, _ = next(activations(test))
+torch.testing.assert_close(head(features.float()), probe.predict(features), rtol=1e-4, atol=1e-4)
 assert search.l2[search.best_index[0]] < search.l2[search.best_index[2]]
