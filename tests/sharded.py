@@ -57,6 +57,11 @@ def check_other_calls(spread):
     )
 
 
+def check_an_estimator(spread):
+    model = xpfit.sklearn.Ridge(40.0).fit(spread(X), spread(Y[:, 0]))
+    close(model.coef_, oracles.exact(X, Y[:, 0], l2=0.1)[0])
+
+
 def check_missing_values(spread):
     spoiled, y = X.copy(), spread(Y[:, 0])
     spoiled[333, 2] = np.nan
@@ -78,6 +83,7 @@ def check_refusals(spread):
         lambda: xpfit.moments(rows, y),
         lambda: xpfit.cross_validate(rows, y, l2_grid=[1.0]),
         lambda: xpfit.infer(rows, y, cov_type="HC1"),
+        lambda: xpfit.infer(rows, y).interval(rows),
         lambda: xpfit.rolling(rows, y, window=20),
         lambda: xpfit.grouped(rows, y, np.arange(400) % 2),
         lambda: xpfit.sklearn.GDRegressor().partial_fit(rows, y),
@@ -89,4 +95,4 @@ def check_refusals(spread):
 
 
 CHECKS = [check_large_float32, check_hard_tables, check_other_calls]
-CHECKS += [check_missing_values, check_refusals]
+CHECKS += [check_an_estimator, check_missing_values, check_refusals]

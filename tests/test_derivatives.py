@@ -158,3 +158,13 @@ def test_wide_ridge_with_unequal_units(lib, l2):
     lib.assert_close(
         gradient, [oracles.exact(X, row, l2=l2 + 1e-30)[0][-1] for row in np.eye(8)], 1e-8, 1e-3
     )
+
+
+@pytest.mark.parametrize(("scale", "l2"), [(1, 0.1), (1e4, 1e-3), (1e8, 1), (1, 1e-16)])
+def test_a_small_wide_ridge_under_a_faint_penalty(scale, l2):
+    X, y = map(torch.asarray, oracles.table(5, 20))
+    X = (scale * X).requires_grad_()
+    coef = xpfit.fit(X, y, l2=l2, fit_intercept=False).coef
+    dual = X.T @ torch.linalg.solve(X @ X.T + 5 * l2 * torch.eye(5, dtype=X.dtype), y)
+    found, expected = [torch.autograd.grad(one.sum(), X)[0] for one in (coef, dual)]
+    assert (found - expected).norm() < 1e-10 * expected.norm()

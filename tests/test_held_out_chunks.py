@@ -161,3 +161,11 @@ def test_refusals():
     assert fit.score(chunks(spoiled, y), missing="drop") == pytest.approx(
         fit.score(np.delete(X, 33, 0), np.delete(y, 33))
     )
+
+
+def test_weights_whose_sum_overflows():
+    rows, y = oracles.table(400)
+    chunks = [(rows, y, np.full(400, 3e305))] * 2
+    for call in (xpfit.fit, xpfit.fit(rows, y).score):
+        with pytest.raises(ValueError, match="weights of the chunks add up"):
+            call(chunks)

@@ -98,20 +98,35 @@ def test_any_solver_runs_where_the_compiler_places_the_rows():
     close(coef, oracles.descend(X, Y[:, 0], 0.1, 2, 50)[0])
 
 
+def test_what_is_not_sharded_by_rows_stays_where_it_is():
+    mesh, y = mesh_of("Auto"), Y[:, 0]
+    stacks = [spread_over(mesh)(one) for one in (X.reshape(4, 100, 5), y.reshape(4, 100))]
+    program = jax.jit(jax.vmap(lambda X, y: xpfit.fit(X, y).coef)).lower(*stacks).compile()
+    assert "all-to-all" not in program.as_text()
+    values = jax.jit(xpfit.fit(X, y).predict)(spread_over(mesh, None)(X))
+    assert values.is_fully_replicated
+
+
+def test_sharded_targets_beside_a_whole_x():
+    mesh = mesh_of("Explicit")
+    fit = xpfit.fit(spread_over(mesh, None)(X), spread_over(mesh)(Y[:, 0]))
+    close(fit.coef, oracles.exact(X, Y[:, 0])[0])
+
+
 def test_a_stack_within_shard_map_holds_the_problems_of_each_device():
     mesh, y = mesh_of("Auto"), Y[:, 0]
 
-    def run(function, **options):
-        each = jax.shard_map(
-            function, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"), **options
-        )
+    def run(function):
+        each = jax.shard_map(function, mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
         return jax.jit(each)(X, y)
 
     expected = [
         oracles.exact(*part)[0] for part in zip(np.split(X, 4), np.split(y, 4), strict=True)
     ]
     close(run(lambda X, y: xpfit.fit(X[None], y[None]).coef), expected)
-    with pytest.raises(ValueError, match="leave check_vma on"):
-        run(lambda X, y: xpfit.fit(X, y).coef, check_vma=False)
+    close(
+        jax.pmap(lambda X, y: xpfit.fit(X, y).coef)(X.reshape(4, 100, 5), y.reshape(4, 100)),
+        expected,
+    )
     with pytest.raises(ValueError, match="Under vmap within shard_map"):
         run(lambda X, y: jax.vmap(jax.jit(xpfit.fit))(X[None], y[None]).coef)

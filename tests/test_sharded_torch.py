@@ -33,7 +33,7 @@ def on_rank(rank, meeting_place):
 
     with pytest.raises(ValueError, match="takes no derivatives"):
         xpfit.fit(spread(X), spread(Y), l2=torch.tensor(0.1, requires_grad=True))
-    with pytest.raises(ValueError, match="y is a DTensor, but X is not"):
+    with pytest.raises(ValueError, match=r"y is a DTensor, .* X must be one"):
         xpfit.fit(torch.tensor(X), spread(Y))
     own = [DTensor.from_local(torch.tensor(one[: 50 + rank]), mesh, [Shard(0)]) for one in (X, Y)]
     with pytest.raises(ValueError, match="ranks disagree"):

@@ -134,6 +134,10 @@ class Backend:
         """How the rows of X are split among devices, if they are. Raises for any other split."""
         return None
 
+    def whole(self, array: Array, name: str, beside: Array | None = None) -> Array:
+        """Not sharded, or refused, unless it stands `beside` one that is."""
+        return array
+
     def from_host(self, values: Any, dtype: DType = None) -> Array:
         if dtype is None and self.accum_dtype != self.xp.float64:
             host = np.asarray(values)

@@ -91,6 +91,10 @@ class JaxBackend(Backend):
     def shards_of(self, X: Any, y: Any = None) -> Shards | None:
         return jax_shards.shards_of(self, X, y)
 
+    def whole(self, array: Any, name: str, beside: Any = None) -> Any:
+        is_beside_shards = beside is not None and any(jax.typeof(beside).sharding.spec)
+        return array if is_beside_shards else jax_shards.replicated(array)
+
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         host = np.asarray(values, dtype)
         may_wrap = self.accum_dtype == jnp.float32 and host.dtype.kind in "iu"  # without x64

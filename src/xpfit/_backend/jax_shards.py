@@ -19,7 +19,6 @@ from xpfit._backend.shards import Shards, refuse_layout
 from xpfit._backend.trees import leaves, map_arrays
 from xpfit._types import T
 
-_OWN_FITS = "For a fit on each device, give X and y a leading axis, as in X[None] and y[None]."
 #: What `map` has made within a kernel. Those of its results stay sharded, and the others are replicated.
 _row_results: ContextVar[list[Any]] = ContextVar("row_results")
 
@@ -41,9 +40,16 @@ def shards_of(backend: Backend, X: Any, y: Any) -> Shards | None:
     axes = axes if isinstance(axes, tuple) else (axes,)
     count = math.prod(mesh.shape[axis] for axis in axes)
     is_tall_table = X.ndim == 2 and X.shape[0] > X.shape[1] and not X.shape[0] % count
-    if count == 1 or not (first or is_tall_table):
+    is_among_many = hasattr(X, "batch_dim")  # under `vmap`, the problems are what may be split
+    if count == 1 or not (first or (is_tall_table and not is_among_many)):
         return None
     return _OverMesh(backend, count, bool(first), mesh, axes)
+
+
+def replicated(array: Any) -> Any:
+    """On Explicit axes, a sharded array cannot be sliced."""
+    sharding = jax.typeof(array).sharding
+    return reshard(array, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else array
 
 
 @dataclass(frozen=True)
@@ -124,13 +130,8 @@ def _psum(axes: tuple[Any, ...], function: Callable[..., T], rows: Any) -> T:
 
 def _within_shard_map(backend: Backend, X: Any, y: Any) -> Shards | None:
     """The rows span the axes along which both X and y differ. A stack holds a device's own problems."""
-    if y is None or X.ndim > 2:
+    if y is None or X.ndim > 2 or not tracks_varying_axes():  # as under `pmap`
         return None
-    if not tracks_varying_axes():
-        raise ValueError(
-            "Under shard_map(check_vma=False) nothing shows whether the rows of X are split among "
-            f"the devices. For one fit of all rows, leave check_vma on. {_OWN_FITS}"
-        )
     mesh, varying = jax.sharding.get_abstract_mesh(), varying_axes([X]) & varying_axes([y])
     axes = tuple(axis for axis in mesh.axis_names if axis in varying)
     count = math.prod(mesh.shape[axis] for axis in axes)
@@ -161,7 +162,7 @@ def _is_unbatched(array: Any) -> Any:
 def _refuse_vmap(*_: Any) -> Any:
     raise ValueError(
         "Under vmap within shard_map, either the problems or their rows may be split among the "
-        f"devices. {_OWN_FITS}"
+        "devices. For a fit on each device, give X and y a leading axis, as in X[None] and y[None]."
     )
 
 

@@ -28,10 +28,10 @@ from xpfit._types import DType, T
 _CPU_BLOCK_BYTES, _CPU_RUN_ROWS = 2**23, 224
 #: A tracer would unroll any loop over blocks, so there one block holds everything.
 _TRACED_BLOCK_BYTES = 2**44
-#: Up to this many values, a matrix of 700 rows, the host factors faster than a GPU is called.
+#: Up to this many values, a matrix of 700 rows, the host is expected to factor sooner than a GPU.
 _MOST_MOVED = 2**19
-#: CUDA factors the matrices of a stack one by one, and each takes it about a millisecond. The host is
-#: faster for at least this many, of at most this many columns.
+#: CUDA factors the matrices of a stack one by one, with many launches for each. So the host takes a
+#: stack of at least this many, of at most this many columns.
 _LONG_STACK, _FEW_COLUMNS = 8, 64
 
 register_with_imported()
@@ -97,9 +97,15 @@ class TorchBackend(Backend):
             from xpfit._backend import torch_shards  # noqa: PLC0415
 
             return torch_shards.shards_of(self, X)
-        if _is_distributed(y):
-            raise ValueError("y is a DTensor, but X is not. Distribute both, or neither.")
         return None
+
+    def whole(self, array: Any, name: str, beside: Any = None) -> Any:
+        if _is_distributed(array) and not _is_distributed(beside):
+            raise ValueError(
+                f"{name} is a DTensor, which only the rows of a fit may be, and then X must be one. "
+                "Pass its full_tensor()."
+            )
+        return array
 
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():
@@ -109,6 +115,7 @@ class TorchBackend(Backend):
         return torch.tensor(values, dtype=dtype, device=self.device)
 
     def to_host(self, array: Any) -> Any:
+        array = self.whole(array, "An array")
         array = array.detach().float() if array.dtype == torch.bfloat16 else array.detach()
         if is_transforming():  # its tensors have no memory to view
             return np.array(array.tolist())

@@ -95,6 +95,8 @@ def read_inputs(backend: Backend, X: Any, spec: ModelSpec) -> Dataset:
     """New rows for a fit, without targets."""
     inputs, columns = _read_matrix(backend, X, spec)
     data = _placed(Dataset(_precision(backend, inputs), inputs))
+    if not data.shards.is_certain:  # one product leaves the rows where the compiler has them
+        data = Dataset(data.precision, inputs, in_one_block=True)
     read_spec(spec, _schema(columns), data)
     if not spec.terms:
         return data

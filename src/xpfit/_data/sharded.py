@@ -114,10 +114,10 @@ class ShardedDataset(Dataset):
     # What would gather the rows
 
     def block(self, rows: Rows | None = None) -> Block:
-        raise _refusal("This")
+        raise _refusal("This call")
 
     def subset(self, rows: Rows) -> Dataset:
-        raise _refusal("This")
+        raise _refusal("This call")
 
 
 def _refusal(caller: str) -> ValueError:

@@ -74,6 +74,14 @@ def _weigh(shards: Shards, weights: Array) -> tuple[Array, Array, Array, Array]:
     return mean, n_positive, usable, negative == 0
 
 
+def check_total(total: float) -> None:
+    """Of weights that count as they are given."""
+    if total == math.inf:
+        raise ValueError(
+            "The weights of the chunks add up to more than the type holds. Rescale them."
+        )
+
+
 def effective_rows(data: Source) -> Operand:
     """How many rows of the greatest weight would weigh as much as all."""
     backend, weights = data.backend, data.meta.weights

@@ -87,7 +87,7 @@ class Term(ABC):
         if is_frame(X):
             columns = read_frame(X, "X")
             X, schema = columns.to_array(), columns.schema
-        X = as_matrix(read_array(backend, X, "X"))
+        X = as_matrix(backend.whole(read_array(backend, X, "X"), "X"))
         if any(field.levels is not None for field in schema or ()):
             raise TypeError("To use a term on a frame with categories, pass it to fit as features.")
         labels = None if schema is None else labels_of(schema)

@@ -145,7 +145,7 @@ class Inference(Generic[A]):
         if values.shape[0] == 0:
             return _ends(backend, values, values)
         with backend.full_precision():
-            data = read_inputs(backend, X, self.fit._spec)
+            data = read_inputs(backend, X, self.fit._spec).on_one_device("interval")
             refuse_stack(data, "interval")
             whitening, covariance, scale, shift, mean_weight = adopt(
                 backend, self._uncertainty, data.X.any_array

@@ -31,6 +31,7 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array | None = N
         here, there = backend.locate(beside), backend.locate(value)
         if here and there and here != there:
             raise ValueError(f"X is on {here} but {name} is on {there}. Move both to one device.")
+        value = backend.whole(value, name, beside)
     if "sparse" in str(getattr(value, "layout", "")):
         raise _sparse(name, ".to_dense()")
     if not backend.is_float(value.dtype) and "complex" in str(value.dtype):

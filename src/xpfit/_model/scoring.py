@@ -12,6 +12,7 @@ from xpfit._data.dask import Blocks, is_dask
 from xpfit._data.dataset import Dataset
 from xpfit._data.faults import NoRows, raise_on_bad_value, refuse_stack
 from xpfit._data.read import read_data
+from xpfit._data.weights import check_total
 from xpfit._inputs.arrays import result_dtype
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._model import tally
@@ -78,7 +79,9 @@ def _read(
     backend: Backend, model: Model, rows: tuple[Any, ...], missing: Any, comparable: bool = False
 ) -> tuple[Dataset, Model]:
     X, y, weights = rows
-    data, *_ = read_data(backend, X, y, weights, model.spec, True, missing, None, comparable, True)
+    data, *_ = read_data(
+        backend, X, y, weights, model.spec, missing=missing, comparable=comparable, pads=True
+    )
     if (n_targets := data.dims.n_targets) != model.coef.shape[-1]:
         raise ValueError(f"y has {n_targets} targets, but the fit has {model.coef.shape[-1]}.")
     return prepare(data, model)
@@ -114,6 +117,8 @@ def _of_chunks(metric: _Metric, model: Model, X: Any, y: Any, weights: Any, miss
     if total is None:
         raise ValueError("There are no rows to score. A generator that was read before is empty.")
     backend = backend_of(total.found.squares, total.found, model)
+    if not backend.traced:
+        check_total(float(backend.xp.max(backend.detach(total.found.weight))))
     with backend.full_precision():
         value = metric.finish(backend, total.found, adopt(backend, model, total.found.squares))
     value = value if total.is_widest else backend.cast(value, backend.xp.float32)

@@ -14,21 +14,31 @@ from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import start_vector
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.exact import dual_system, normal, working_set
+from xpfit._solvers.exact import dual, dual_system, normal, working_set
 from xpfit._types import Array, given
 
 #: For first and second derivatives.
 _NEWTON_STEPS = 2
 #: One for the value and one for each of two derivatives. Absent rows lag by a step, and double that.
 _DUAL_STEPS = 3
+#: The share of their digits that derivatives must keep on a quicker route.
+_KEPT_DIGITS = 2 / 3
 
 Solve = Callable[[Array], Array]
 
 
-def solve_and_keep_inverse(problem: Problem) -> tuple[Solution, normal.Inverse]:
+def solve_and_keep_inverse(problem: Problem) -> tuple[Solution, normal.Inverse | None]:
     """By the normal equations, with a factorisation that `follow_minimum` can use."""
-    problem = problem._replace(precision=problem.precision._replace(goal="derivative"))
-    found = normal.estimate(problem, problem.determined)
+    backend, precision = problem.backend, problem.precision
+    found = normal.estimate(
+        problem._replace(precision=precision._replace(goal="derivative")), problem.determined
+    )
+    if problem.dims.is_wide:
+        # Derivatives through d × d matrices lose digits by a condition that the n × n ones do not have.
+        lost = found.factorization.condition * precision.working_eps
+        is_regular = found.factorization.rank == problem.dims.n_features
+        if not backend.all(is_regular & (lost < precision.eps**_KEPT_DIGITS)):
+            return dual.solve(problem), None
     return found.solution(), found.factorization
 
 

@@ -78,9 +78,8 @@ def _solve(solver: Solver, problem: Problem, progress: bool | None) -> Solution:
     if targets.have_own_hessians(problem):
         solution = solver.solve_batch(targets.apart(problem), progress)
         return targets.together(problem.backend, solution)
-    if _is_solved_in_groups(problem):
-        return solver.solve_batch(problem, progress)
-    return solver.solve(problem, progress)
+    solve = solver.solve_batch if _is_solved_in_groups(problem) else solver.solve
+    return solve(problem, progress)
 
 
 def _vetted(backend: Backend, solver: Solver, solution: Solution) -> Solution:

@@ -69,7 +69,7 @@ def select(
             is_at_hand = sample.summary is not None or sample.stats is not None
             is_repaid = is_path or is_at_hand or _lasso_repays_gram(dims, penalty)
             return Route(_ACTIVE_SET, is_repaid, True)
-        is_dual = dims.is_wide and not _is_small_ridge_head(sample, penalty)
+        is_dual = dims.is_wide and not _is_small_live_ridge(sample, penalty)
         return Route(_DUAL, False, False) if is_dual else Route(solver, True, True)
     if not penalty.is_smooth and not solver.takes_l1:
         raise ValueError(
@@ -82,11 +82,12 @@ def select(
     return Route(solver, gram, gram)
 
 
-def _is_small_ridge_head(sample: Sample, penalty: Penalty) -> bool:
+def _is_small_live_ridge(sample: Sample, penalty: Penalty) -> bool:
     """Its calls cost more than its arithmetic, and the dual system's derivative takes twice as many."""
     is_small = sample.dims.is_small and sample.dims.n_features <= NARROW and penalty.l2 is not None
     backend = sample.backend
-    return is_small and not backend.sizes.compiles and backend.may_differentiate((sample, penalty))
+    is_eager = not backend.sizes.compiles and not backend.traced
+    return is_small and is_eager and backend.may_differentiate((sample, penalty))
 
 
 def _lasso_repays_gram(dims: Dims, penalty: Penalty) -> bool:

@@ -12,6 +12,7 @@ from xpfit import _storage
 from xpfit._backend import HOST, Backend, adopt, backend_of, map_arrays
 from xpfit._data.alignment import column_mapping, unite
 from xpfit._data.spec import ModelSpec
+from xpfit._data.weights import check_total
 from xpfit._features.polynomial import Polynomial
 from xpfit._linalg.qr import QRFactor
 from xpfit._linalg.tolerances import Precision
@@ -138,6 +139,7 @@ class Moments:
     def _sample(self, intercept: bool) -> Sample:
         if self._summary is None:
             raise ValueError("There are no rows to fit. A generator that was read before is empty.")
+        check_total(self.weight)
         return Sample(self._precision, self._spec, intercept, None).summarised_as(self._summary)
 
     def _count_values(self, term: Polynomial) -> Array:

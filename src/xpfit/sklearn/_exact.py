@@ -33,8 +33,9 @@ class _Exact(Estimator):
         options = self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         kept: Any = None
-        large = repays_summary(Dims(rows, width, 0))
-        if rows > width and not large and type(X) is np.ndarray:
+        keeps = rows > width and not backend_of(X).shards_of(X)
+        large = keeps and repays_summary(Dims(rows, width, 0))
+        if keeps and not large and type(X) is np.ndarray:
             # Cheaper than moments that may never be used.
             kept = tuple(
                 [
@@ -42,7 +43,7 @@ class _Exact(Estimator):
                     for one in (X, y, weights)
                 ]
             )
-        elif rows > width:
+        elif keeps:
             fixed = [backend_of(one).detach(one) for one in (X, y, weights)]
             kept = xpfit.moments(*fixed[:2], sample_weight=fixed[2])
         fit = (
@@ -68,7 +69,8 @@ class _Exact(Estimator):
         before = self._moments
         if before is None:
             raise ValueError(
-                "partial_fit cannot follow a fit of more columns than rows. Use it from the start."
+                "partial_fit cannot follow a fit of more columns than rows, or of sharded rows. "
+                "Use it from the start."
             )
         if has_no_rows(X):
             return self
