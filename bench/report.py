@@ -31,6 +31,13 @@ def write_report(results, folder, plots=True):
                 for run in runs["import"]
             ],
         ),
+        "Compiling": _table(
+            ["backend", "call", "time", "memory"],
+            [
+                [run["place"], run["case"], _time(run["time"]), _size(run.get("memory"))]
+                for run in runs["wait"]
+            ],
+        ),
         "Memory beyond the inputs": _table(
             ["backend", "solver", "features", "X", "peak"],
             [
