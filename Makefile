@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test lint bench races bench-full sweep gpu wheels
+.PHONY: demo test sklearn-tests lint bench races bench-full sweep gpu wheels
 
 # make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
 demo: .venv/demo
@@ -12,6 +12,10 @@ demo: .venv/demo
 
 test: .venv/test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+
+sklearn-tests: .venv/test
+	$(BIN)/pytest -c /dev/null --rootdir output -o pythonpath=$(CURDIR) -p tests.sklearn_swap -q --pyargs \
+		$(addprefix sklearn.linear_model.tests.test_,base ridge coordinate_descent sparse_coordinate_descent)
 
 lint: .venv/test
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 from xpfit._backend import sizes
 
@@ -42,6 +43,14 @@ class Library:
             )
         host.flags.writeable = False
         return host
+
+    def sparse(self, values):
+        """The same, as this library's usual sparse array."""
+        if self.name == "torch":
+            return self(values).to_sparse()
+        if self.name == "jax":
+            return pytest.importorskip("jax.experimental.sparse").BCOO.fromdense(self(values))
+        return scipy.sparse.csr_array(self(values))
 
     def stored(self, *arrays):
         """The numbers that are left of each array once it is stored in this type."""

@@ -32,15 +32,21 @@ AS_LARGE = [
     (working_set, "_LEAST_ROOM", 2),
     *[(module, "LARGE", 2) for module in (factorization, normal)],
 ]
+#: With these, a few sparse columns are solved as many would be.
+AS_MANY = [(source, "_FEW_SPARSE_FEATURES", 0), (source, "_GRAM_PER_ENTRY", 0)]
 
 
 class Trial:
     """A table with options, and the judgement of an answer for it or for some of its rows."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, is_sparse=False):
         self.rng = rng = np.random.default_rng([seed, 1])
         self.case = awkward.draw(seed)
         self.X, self.y, self.weights = self.case.X, self.case.y, self.case.weights
+        self.is_sparse = is_sparse
+        if is_sparse:  # each column is full, half full or thin
+            shares = np.random.default_rng(seed).choice([1, 0.5, 0.4, 0.15], self.X.shape[1])
+            self.X = self.X * (rng.random(self.X.shape) < shares)
         self.intercept, self.standardize = rng.random() < 0.85, rng.random() < 0.25
         self.lib = Library(rng.choice(["numpy"] * 5 + ["torch"]), self.X.dtype)
         self.whole = self.arbiter()
@@ -52,9 +58,12 @@ class Trial:
         weights = None if self.weights is None else self.weights[rows]
         return Arbiter(self.X[rows], (self.y if y is None else y)[rows], weights, self.intercept)
 
+    def matrix(self, rows=slice(None)):
+        return (self.lib.sparse if self.is_sparse else self.lib)(self.X[rows])
+
     @property
     def data(self):
-        return self.lib(self.X), self.lib(self.targets)
+        return self.matrix(), self.lib(self.targets)
 
     @property
     def options(self):
@@ -63,8 +72,9 @@ class Trial:
 
     def chunks(self):
         cuts = [0, *np.sort(self.rng.integers(0, len(self.X), 4)), len(self.X)]
-        sides = [side for side in (self.X, self.targets, self.weights) if side is not None]
-        return [tuple(self.lib(side[a:b]) for side in sides) for a, b in itertools.pairwise(cuts)]
+        sides = [side for side in (self.targets, self.weights) if side is not None]
+        parts = itertools.starmap(slice, itertools.pairwise(cuts))
+        return [(self.matrix(rows), *[self.lib(side[rows]) for side in sides]) for rows in parts]
 
     def l2(self, count=None):
         """From far below the narrowest column's variance to far above the widest's."""
@@ -136,7 +146,7 @@ def penalty_per_target(trial):
     count, trial.has_two_targets = trial.rng.choice([2, 7]), False
     l2, y = trial.l2(count), np.column_stack([np.roll(trial.y, at) for at in range(count)])
     options = trial.options | {"standardize": trial.standardize}
-    fit = xpfit.fit(trial.lib(trial.X), trial.lib(y), l2=l2[None], **options)
+    fit = xpfit.fit(trial.matrix(), trial.lib(y), l2=l2[None], **options)
     for at in (0, 1):
         trial.check(fit.coef[:, at], trial.arbiter(y=y[:, at]), l2=l2[at])
 
@@ -293,19 +303,60 @@ ENTRY_POINTS = [
     frame,
     estimator,
 ]
+SPARSE_ENTRY_POINTS = [one for one in ENTRY_POINTS if one not in (stack, frame, windows)]
 
 
 def pytest_generate_tests(metafunc):
-    seeds = range(metafunc.config.getoption("--seeds"))
-    names = [f"{ENTRY_POINTS[seed % len(ENTRY_POINTS)].__name__}-{seed}" for seed in seeds]
-    metafunc.parametrize("seed", seeds, ids=names)
+    count = metafunc.config.getoption("--seeds")
+    metafunc.parametrize(
+        "seed", range(count if "promise" in metafunc.function.__name__ else count // 2)
+    )
+
+
+def run(entry_points, trial, seed, patches):
+    if not trial.whole.variances.all():
+        pytest.skip("rounding has made a column constant")
+    with contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(mock.patch.object(*patch))
+        entry_points[seed % len(entry_points)](trial)
 
 
 def test_the_promise(seed):
     trial = Trial(seed)
-    if not trial.whole.variances.all():
-        pytest.skip("rounding has made a column constant")
-    with contextlib.ExitStack() as patches:
-        for patch in AS_LARGE if len(trial.X) < 1200 and trial.rng.random() < 0.4 else ():
-            patches.enter_context(mock.patch.object(*patch))
-        ENTRY_POINTS[seed % len(ENTRY_POINTS)](trial)
+    as_large = len(trial.X) < 1200 and trial.rng.random() < 0.4
+    run(ENTRY_POINTS, trial, seed, AS_LARGE if as_large else ())
+
+
+def test_sparse_equals_dense(seed):
+    trial = Trial(seed, is_sparse=True)
+    run(SPARSE_ENTRY_POINTS, trial, seed, AS_LARGE + AS_MANY * (seed % 2))
+
+
+def test_absorbed_equals_indicators(seed):
+    trial, rng = Trial(seed), np.random.default_rng([seed, 2])
+    X, (n_rows, width) = trial.X, trial.X.shape
+    counts = rng.integers(1, 5, rng.integers(1, 4))
+    if n_rows < 3 * (width + counts.sum()) or width > 30:
+        pytest.skip("the factors would leave too few rows")
+    codes = [rng.permutation(n_rows) % count for count in counts]
+    indicators = np.hstack(
+        [np.eye(count)[own, 1:] for own, count in zip(codes, counts, strict=True)]
+    )
+    trial.intercept, trial.has_two_targets = True, False
+    penalty = {name: getattr(trial, name)() * (rng.random() < 0.3) for name in ("l1", "l2")}
+    options = trial.options | penalty | {"standardize": trial.standardize}
+    fit = xpfit.fit(trial.lib(X), trial.lib(trial.y), absorb=codes, **options)
+
+    whole = Arbiter(np.hstack([X, indicators.astype(X.dtype)]), trial.y, trial.weights, True)
+    is_slope = np.arange(whole.squares.size) < width
+    l2 = penalty["l2"] * trial.scale(whole) ** 2 * is_slope
+    l1 = penalty["l1"] * trial.scale(whole) * is_slope
+    if whole.is_of_clear_rank(l2):
+        effects = [host(values)[1:] - host(values)[0] for _, values in fit.effects.values()]
+        found = np.concatenate([host(fit.coef), *effects])
+        exact = whole.minimum(l2, l1, start=found)[0]
+        size = np.linalg.norm((np.abs(exact) + l1 / (whole.squares + l2))[:width])
+        # The columns are rounded once more as the effects are taken out of them.
+        allowed = max(PROMISE[X.dtype] * size, 10 * whole.rounding_error(exact, l2, exact != 0))
+        assert np.linalg.norm((found - exact)[:width]) <= allowed

@@ -133,7 +133,7 @@ def test_a_bad_value_deep_in_a_large_table():
         ({"X": X[:, :0]}, "no columns"),
         ({"X": 3.0}, "single number"),
         ({"X": X + 1j}, "complex"),
-        ({"X": scipy.sparse.csr_array(X)}, "sparse"),
+        ({"y": scipy.sparse.csr_array(X)}, "sparse"),
         ({"X": X.astype(str)}, "text"),
         ({"X": [[1, 2], [3]]}, "rectangular"),
         ({"X": np.ones((2, 60, 4)), "y": np.ones((3, 60))}, "do not broadcast"),
@@ -208,7 +208,7 @@ def test_two_libraries_or_devices_are_named():
     with pytest.raises(ValueError, match=r"device1.*CPU_DEVICE"):
         xpfit.fit(Library("strict", "float64")(X), strict.asarray(y))
     with pytest.raises(TypeError, match="sparse"):
-        xpfit.fit(torch(X).to_sparse(), torch(y))
+        xpfit.fit(torch(X), torch(y).to_sparse())
 
 
 def test_a_zero_coefficient_hides_no_bad_value():

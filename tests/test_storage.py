@@ -118,8 +118,8 @@ def test_damaged_and_newer_files(tmp_path):
         np.savez(file, **arrays | change)
         with pytest.raises(ValueError, match="damaged"):
             xpfit.load(file)
-    np.savez(file, **arrays | {"header": json.dumps({"version": 2})})
-    with pytest.raises(ValueError, match="version 2, which is newer"):
+    np.savez(file, **arrays | {"header": json.dumps({"version": 3})})
+    with pytest.raises(ValueError, match="version 3, which is newer"):
         xpfit.load(file)
 
 

@@ -17,9 +17,11 @@ from xpfit._data.spec import ModelSpec
 from xpfit._features import TERMS
 from xpfit._features.function import Function
 from xpfit._inputs.columns import Field
+from xpfit._inputs.factors import Factor, as_text
 from xpfit._types import T
 
-FORMAT_VERSION = 1
+#: Version 2 adds absorbed factors. A file without any is of version 1, which older releases open too.
+FORMAT_VERSION = 2
 
 Builder = Callable[[dict[str, Any], ModelSpec, dict[str, Any]], T]
 
@@ -37,7 +39,11 @@ def write(
         for name, array in arrays.items()
         if array is not None
     }
-    header = {"format": "xpfit", "version": FORMAT_VERSION, "kind": kind, "arrays": list(present)}
+    for at, factor in enumerate(spec.absorbed):
+        is_plain = factor.labels.dtype != object
+        present[f"labels_{at}"] = factor.labels if is_plain else _encoded(as_text(factor.labels))
+    version = FORMAT_VERSION if spec.absorbed else 1
+    header = {"format": "xpfit", "version": version, "kind": kind, "arrays": list(present)}
     text = json.dumps(header | {"design": _describe(spec)} | facts)
     target = Path(path).resolve()
     if not target.parent.is_dir():
@@ -62,7 +68,8 @@ def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
                 header = json.loads(str(archive["header"]))
                 if (version := header["version"]) <= FORMAT_VERSION:
                     arrays = {name: archive[name] for name in header["arrays"]}
-                    return builders[header["kind"]](header, _restore_spec(header["design"]), arrays)
+                    spec = _restore_spec(header["design"], arrays)
+                    return builders[header["kind"]](header, spec, arrays)
         except Exception as error:  # damage can surface as nearly any error
             raise ValueError(f"{path} is damaged, or was not saved by xpfit.") from error
     raise ValueError(
@@ -83,10 +90,16 @@ def _describe(spec: ModelSpec) -> dict[str, Any]:
                 f"{term} is not one of xpfit's terms, so a file cannot hold it. Use pickle."
             )
         terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
-    return {"inputs": spec.inputs, "terms": terms, "schema": spec.schema, "targets": spec.targets}
+    described = {"inputs": spec.inputs, "terms": terms, "schema": spec.schema}
+    return described | {"targets": spec.targets, "absorbed": [one.name for one in spec.absorbed]}
 
 
-def _restore_spec(described: dict[str, Any]) -> ModelSpec:
+def _encoded(labels: tuple[str, ...]) -> Any:
+    """As one JSON text, since an array of text is as wide as its longest."""
+    return np.array(json.dumps(labels).encode())
+
+
+def _restore_spec(described: dict[str, Any], arrays: dict[str, Any]) -> ModelSpec:
     terms = []
     for fields in described["terms"]:
         term = object.__new__(TERMS[fields.pop("kind")])
@@ -97,4 +110,11 @@ def _restore_spec(described: dict[str, Any]) -> ModelSpec:
         Field(name, *[None if one is None else tuple(one) for one in levels])
         for name, *levels in described["schema"]
     )
-    return ModelSpec(described["inputs"], tuple(terms), schema, tuple(described["targets"]))
+    absorbed = []
+    for at, name in enumerate(described.get("absorbed", ())):
+        labels = arrays[f"labels_{at}"]
+        absorbed.append(
+            Factor(name, labels if labels.ndim else np.array(json.loads(labels[()]), object))
+        )
+    targets = tuple(described["targets"])
+    return ModelSpec(described["inputs"], tuple(terms), schema, targets, tuple(absorbed))

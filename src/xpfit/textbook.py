@@ -159,7 +159,7 @@ class LinearRegression:
         array
             One number.
         """
-        return scoring.cost(self._model(), self._normalized(data), labels, None, "raise")
+        return scoring.cost(self._model(), (self._normalized(data), labels, None), "raise", None)
 
     @staticmethod
     def hypothesis(data: Any, theta: Any) -> Any:

@@ -27,6 +27,7 @@ __all__ = [
     "batch_shape",
     "installed_libraries",
     "is_array",
+    "is_sparse",
     "kernel",
     "leaves",
     "map_arrays",
@@ -52,7 +53,22 @@ def backend_of(array: object, *companions: Any) -> Backend:
         from xpfit._backend import jax  # noqa: PLC0415
 
         return jax.backend_of(array)
+    if _is_sparse_of_jax(array):
+        return backend_of(array.data)  # type: ignore[attr-defined]
     return _conforming(array)
+
+
+def is_sparse(value: object) -> bool:
+    """Whether it is a sparse array of SciPy, PyTorch or JAX."""
+    scipy, torch = sys.modules.get("scipy.sparse"), sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return "sparse" in str(value.layout)
+    return bool(scipy and scipy.issparse(value)) or _is_sparse_of_jax(value)
+
+
+def _is_sparse_of_jax(value: object) -> bool:
+    module = sys.modules.get("jax.experimental.sparse")
+    return module is not None and isinstance(value, (module.BCOO, module.BCSR))
 
 
 def _conforming(array: Any) -> Backend:

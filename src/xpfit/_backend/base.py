@@ -14,6 +14,7 @@ from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import Products
 from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import Sizes, gpu_sizes, host_memory
+from xpfit._backend.sparse import SparseArray
 from xpfit._backend.transfers import Prefetched
 from xpfit._backend.trees import batch_shape
 from xpfit._types import Array, DType, Index, Namespace, Operand, Shape, T
@@ -138,6 +139,10 @@ class Backend:
         """Not sharded, or refused, unless it stands `beside` one that is."""
         return array
 
+    def read_sparse(self, X: Any) -> SparseArray:
+        """From one of this library's, as `is_sparse` tells them."""
+        raise NotImplementedError
+
     def from_host(self, values: Any, dtype: DType = None) -> Array:
         if dtype is None and self.accum_dtype != self.xp.float64:
             host = np.asarray(values)
@@ -197,6 +202,15 @@ class Backend:
         largest = self.max(self.xp.abs(matrix))
         scaled = matrix / self.xp.where(largest > 0, largest, 1.0)
         return largest * self.xp.sqrt(self.sum(scaled * scaled))
+
+    def add_at(self, values: Array, positions: Array, size: int) -> Array:
+        """For each of `size` positions, the sum of the floats or the rows that are at it.
+
+        The standard has nothing for it, so a library without an adapter leaves it to the host.
+        """
+        sums = np.zeros((size, *values.shape[1:]))
+        np.add.at(sums, self.to_host(positions), self.to_host(values))
+        return self.from_host(sums, values.dtype)
 
     def any_per_problem(self, mask: Array) -> Array:
         return self.xp.any(mask, axis=(-2, -1), keepdims=True)

@@ -22,6 +22,7 @@ from xpfit._backend.products import Products
 from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import NARROW
+from xpfit._backend.sparse import SparseArray
 from xpfit._backend.trees import batch_shape, map_arrays
 from xpfit._types import DType, T
 
@@ -95,6 +96,11 @@ class JaxBackend(Backend):
         is_beside_shards = beside is not None and any(jax.typeof(beside).sharding.spec)
         return array if is_beside_shards else jax_shards.replicated(array)
 
+    def read_sparse(self, X: Any) -> SparseArray:
+        from xpfit._backend import jax_sparse  # noqa: PLC0415
+
+        return jax_sparse.read(self, X)
+
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         host = np.asarray(values, dtype)
         may_wrap = self.accum_dtype == jnp.float32 and host.dtype.kind in "iu"  # without x64
@@ -115,6 +121,9 @@ class JaxBackend(Backend):
             return array
         is_on_mesh = isinstance(place := beside.device, jax.NamedSharding)
         return jax.device_put(array, place.update(spec=jax.P()) if is_on_mesh else place)
+
+    def add_at(self, values: Any, positions: Any, size: int) -> Any:
+        return jax.ops.segment_sum(values, positions, size)
 
     def power_of_two(self, size: Any) -> Any:
         whole, exponent = exponent_bits(size.dtype.itemsize)

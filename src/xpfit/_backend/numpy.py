@@ -13,6 +13,7 @@ from xpfit._backend.numpy_linalg import NumpyLinalg
 from xpfit._backend.numpy_threads import ThreadedFlow
 from xpfit._backend.products import Products
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
+from xpfit._backend.sparse import SparseArray
 from xpfit._backend.trees import batch_shape
 from xpfit._types import DType, Shape
 
@@ -67,6 +68,11 @@ class NumpyBackend(Backend):
     def locate(self, array: Any) -> str:
         return "cpu"
 
+    def read_sparse(self, X: Any) -> SparseArray:
+        from xpfit._backend import scipy_sparse  # noqa: PLC0415
+
+        return scipy_sparse.read(self, X)
+
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         return np.asarray(values, dtype)
 
@@ -93,6 +99,16 @@ class NumpyBackend(Backend):
         if mask.ndim == 2 and mask.shape[1] == 1:
             return np.array(np.count_nonzero(mask), float, ndmin=2)
         return super().count(mask)
+
+    def add_at(self, values: Any, positions: Any, size: int) -> Any:
+        if values.ndim == 1:
+            return np.bincount(positions, values, size).astype(float, copy=False)
+        from scipy.sparse import csc_array  # noqa: PLC0415 (slow to import)
+
+        starts = np.arange(len(positions) + 1, dtype=positions.dtype)
+        return (
+            csc_array((np.ones(len(positions)), positions, starts), (size, len(positions))) @ values
+        )
 
     def any_per_problem(self, mask: Any) -> Any:
         if mask.ndim == 2:

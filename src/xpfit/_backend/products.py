@@ -91,11 +91,16 @@ class Products:
         self, product: Callable[[Array, Array], Array], left: Array, right: Array
     ) -> Array:
         """If all problems share `left`, their right sides become the columns of one product."""
-        backend, xp, batch = self.backend, self.backend.xp, tuple(right.shape[:-2])
-        if math.prod(batch) == 1 or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
+        is_alone = math.prod(right.shape[:-2]) == 1
+        if is_alone or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
             return product(left, right)
-        columns = xp.reshape(backend.moveaxis(right, -2, 0), (right.shape[-2], -1))
-        result = product(xp.reshape(left, left.shape[-2:]), columns)
+        shared = self.backend.xp.reshape(left, left.shape[-2:])
+        return self.as_columns(lambda columns: product(shared, columns), right)
+
+    def as_columns(self, product: Callable[[Array], Array], right: Array) -> Array:
+        """A product with each matrix of a batch, as one with all their columns."""
+        backend, xp, batch = self.backend, self.backend.xp, tuple(right.shape[:-2])
+        result = product(xp.reshape(backend.moveaxis(right, -2, 0), (right.shape[-2], -1)))
         return backend.moveaxis(xp.reshape(result, (-1, *batch, right.shape[-1])), 0, -2)
 
     def _matmul(self, left: Array, right: Array) -> Array:

@@ -19,6 +19,7 @@ from xpfit._backend.linalg import Linalg
 from xpfit._backend.products import AddProduct, Products
 from xpfit._backend.pytrees import register_with_imported
 from xpfit._backend.shards import Shards
+from xpfit._backend.sparse import SparseArray
 from xpfit._backend.torch_transforms import is_batched, is_live, is_transforming
 from xpfit._backend.transfers import packed, unpacked
 from xpfit._backend.trees import batch_shape, is_array, leaves, map_arrays, replace_leaf
@@ -107,6 +108,11 @@ class TorchBackend(Backend):
             )
         return array
 
+    def read_sparse(self, X: Any) -> SparseArray:
+        from xpfit._backend import torch_sparse  # noqa: PLC0415
+
+        return torch_sparse.read(self, X)
+
     def from_host(self, values: Any, dtype: DType = None) -> Any:
         if isinstance(values, np.ndarray) and not torch.compiler.is_compiling():
             values = np.asarray(values, values.dtype.newbyteorder("="), order="C")
@@ -129,6 +135,9 @@ class TorchBackend(Backend):
 
     def sum(self, array: Any, axis: int = -2) -> Any:
         return array.sum(axis, keepdim=True)
+
+    def add_at(self, values: Any, positions: Any, size: int) -> Any:
+        return values.new_zeros((size, *values.shape[1:])).index_add_(0, positions, values)
 
     # The standard's wrappers take several times as long as these small operations do.
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.columns import Field, respelled
-from xpfit._inputs.series import MOST_LEVELS, fraction_in
+from xpfit._inputs.series import fraction_in
 
 #: Enough for a reader to know which columns are meant.
 _NAMES_SHOWN = 8
@@ -79,10 +79,6 @@ def _with_levels_of(field: Field, other: Field) -> Field:
     other = _spelled_like(other, field)
     _refuse_doubtful_fractions(field, other)
     seen = {*field.levels, *(other.levels or ())}
-    if len(seen) > MOST_LEVELS:
-        raise ValueError(
-            f"Column {field.name!r} has more than {MOST_LEVELS:,} levels. Leave it out, or merge some."
-        )
     if field.declared == other.declared and field.declared:
         return field._replace(levels=tuple(level for level in field.declared if level in seen))
     if (

@@ -19,6 +19,7 @@ from xpfit._data.source import Block, Dims, Source
 from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix, RowRange, Rows, select_rows
 from xpfit._matrix.centred import Centred, CentredIntegers
+from xpfit._matrix.sparse import Sparse
 from xpfit._matrix.subsets import RowSubset
 from xpfit._types import Array, Merge, Operand, Shape, T, given
 
@@ -29,6 +30,8 @@ _FEWEST_GRAM_ROWS, _FEWEST_GRAM_BLOCKS = 1024, 12
 #: A block that is no copy may be longer, so that fewer d × d matrices are made and added up. Beyond
 #: this many rows, a float32 sum would round by more than its error estimate allows.
 _IN_PLACE_ROWS_PER_FEATURE, _LONGEST_GRAM_SUM = 8, 2**15
+#: A sparse block has this many entries for each number that its products give.
+_ENTRIES_PER_RESULT = 4
 
 
 class Weights(NamedTuple):
@@ -59,7 +62,9 @@ class Dataset(Source):
         batches: tuple[Shape, Shape] = (), ()
         if leading or y_leading:
             batches = batch_shape(X, y, weights), batch_shape(X, weights)
-        self.dims = Dims(n_rows, n_features, n_targets, *batches, X.is_computed)
+        self.dims = Dims(
+            n_rows, n_features, n_targets, *batches, X.is_computed, False, X.row_entries
+        )
 
     @property
     def meta(self) -> Dataset:
@@ -163,11 +168,11 @@ class Dataset(Source):
         is_range = n_rows == index[-1] - index[0] + 1 and (index[1:] > index[:-1]).all()
         as_view = is_range and backend.sizes.has_views
         part = self.subset(RowRange(int(index[0]), n_rows) if as_view else backend.from_host(index))
-        if part.weights is None:
-            return part
-        values, mean, *_ = part.weights
-        share = backend.sum(backend.upcast(values) / mean) / n_rows
-        return replace(part, weights=Weights(values, mean * share, float(n_rows), False))
+        if part.weights is not None:
+            values, mean, *_ = part.weights
+            share = backend.sum(backend.upcast(values) / mean) / n_rows
+            part = replace(part, weights=Weights(values, mean * share, float(n_rows), False))
+        return part
 
     def without_absent_rows(self) -> Dataset:
         if not self.has_absent_rows:
@@ -181,12 +186,17 @@ class Dataset(Source):
         return self.subset(self.backend.arange(n_rows) * (self.dims.n_rows // n_rows))
 
     def materialised(self) -> Dataset:
-        """With all its features in one array, for a solver that reads them by columns too."""
-        if isinstance(self.X, Dense):
+        """With all its features in one matrix, for a solver that reads them often, or by columns."""
+        if isinstance(self.X, Dense) or (isinstance(self.X, Sparse) and self.X.is_weighed):
             return self
+        eps = self.X.input_eps(self.precision)
+        if self.dims.is_sparse:
+            X = self.without_targets().block().X
+            assert isinstance(X, Sparse)
+            return replace(self, X=replace(X, entries=X.entries.without_zeros(), stored_eps=eps))
         backend, everything = self.backend, RowRange(0, self.dims.n_rows)
         values = self.X.row_block(backend, everything, self.precision.working).to_dense(backend)
-        return replace(self, X=Dense(values, self.X.input_eps(self.precision)))
+        return replace(self, X=Dense(values, eps))
 
     def first_rows(self, count: int) -> Array:
         """Of X, in the type of the results."""
@@ -207,9 +217,9 @@ class Dataset(Source):
         if self.weights is not None:
             weights = backend.upcast(select_rows(backend, self.weights.values, rows))
             weights = backend.cast(weights / self.weights.mean, dtype)
-            if self.weights.has_zeros:
-                X = Dense(_made_harmless(backend, X.to_dense(backend), weights))
-                y = None if y is None else _made_harmless(backend, y, weights)
+            if y is not None and self.weights.has_zeros:
+                y = Dense(y).weighed(backend, weights, True).to_dense(backend)
+        X = X.weighed(backend, weights, self.has_absent_rows)
         return Block(backend, X, y, weights)
 
     def reduce(
@@ -260,6 +270,8 @@ class Dataset(Source):
         is_mostly_products = gram or (copies == 1 and not self.dims.is_computed)
         if self.X.columns_read > NARROW and is_mostly_products:
             return False
+        if self.dims.is_sparse:  # its many short steps would wait for each other
+            return False
         return not any(getattr(leaf, "opaque", False) for leaf in leaves(self.X))
 
     def block_rows(self, gram: bool = False, copies: int = 1) -> int:
@@ -269,6 +281,11 @@ class Dataset(Source):
         itemsize = 4 if self.precision.is_float32 else 8
         size = backend.sizes.block_bytes // (itemsize * copies * self.dims.row_elements)
         size = max(size, fewest_block_rows(backend, self.dims, gram))
+        if entries := self.dims.row_entries:
+            # A block's results are dense, so it needs enough entries to repay them.
+            results = self.dims.n_features * (self.dims.n_features if gram else copies)
+            is_whole = self.X.is_whole and copies == 1
+            return n_rows if is_whole else max(size, _ENTRIES_PER_RESULT * results // entries)
         if gram and self.dims.n_features > NARROW:  # a short rest would cost a whole d × d matrix
             in_place = min(_IN_PLACE_ROWS_PER_FEATURE * self.dims.n_features, _LONGEST_GRAM_SUM)
             size = max(size, in_place) if self.is_read_in_place else size
@@ -293,9 +310,3 @@ def fewest_block_rows(backend: Backend, dims: Dims, gram: bool) -> int:
     # Adding up d × d matrices must cost little beside making them.
     count = min(backend.sizes.gram_rows, max(_FEWEST_GRAM_ROWS, dims.n_rows // _FEWEST_GRAM_BLOCKS))
     return max(count, 2 * dims.n_features)
-
-
-def _made_harmless(backend: Backend, values: Array, weights: Array) -> Array:
-    """An absent row may hold anything. Moderate values stay, for the derivative in its weight."""
-    is_moderate = backend.xp.abs(values) < 1 / backend.eps(values.dtype)
-    return backend.xp.where((weights != 0) | is_moderate, values, 0.0)

@@ -11,7 +11,7 @@ from xpfit._data.dataset import Dataset
 from xpfit._data.source import Block
 from xpfit._data.spec import ModelSpec
 from xpfit._matrix import RowRange
-from xpfit._matrix.subsets import RowSubset
+from xpfit._matrix.subsets import RowSubset, Wrapper
 from xpfit._types import Array, HostArray
 
 
@@ -30,12 +30,22 @@ def refuse_stack(data: Dataset, caller: str) -> None:
 def raise_on_bad_value(data: Dataset, spec: ModelSpec, allow_missing: bool = False) -> None:
     """Raise for the first row that is present and holds a NaN or an infinity, if any does."""
     data = replace(data.backend.detach(data), in_one_block=False)
+    if data.dims.is_sparse:
+        data = _first_bad_row(data, allow_missing)
     found = data.shards.to_host(_first_in_each_row(data, allow_missing), data.dims.n_rows)
     if (is_bad := found[..., 0] >= 0).any():
         *problem, row = first = _first(is_bad)
         column, value = found[first]
         place = f"row {_number_in_whole(data, row)}{_of(problem)}"
         raise _explain(data, spec, float(value), place, int(column))
+
+
+def _first_bad_row(data: Dataset, allow_missing: bool) -> Dataset:
+    """That row alone, or any if none is bad, as a dense one."""
+    backend, xp = data.backend, data.backend.xp
+    is_bad = xp.isinf if allow_missing else lambda values: ~xp.isfinite(values)
+    flags = backend.to_host(data.map(lambda block: block.any_in_row(is_bad)))
+    return data.subset(RowRange(int(flags.argmax()), 1)).densely()
 
 
 @kernel
@@ -56,10 +66,12 @@ def _first_in_each_row(data: Dataset, allow_missing: bool) -> Array:
 
 
 def _number_in_whole(data: Dataset, row: int) -> int:
-    if not isinstance(data.X, RowSubset):
-        return row
-    rows = data.X.rows
-    return int(rows.start + row if isinstance(rows, RowRange) else rows[row])
+    X = data.X
+    while isinstance(X, Wrapper):
+        if isinstance(X, RowSubset):
+            row = int(X.rows.start + row if isinstance(X.rows, RowRange) else X.rows[row])
+        X = X.inner
+    return row
 
 
 def _explain(data: Dataset, spec: ModelSpec, value: float, place: str, column: int) -> ValueError:

@@ -19,11 +19,11 @@ _FEW_COLUMNS = 512
 
 def check_memory(backend: Backend, dims: Dims, gram: bool, *penalties: Array | None) -> None:
     """`gram` says that the solver holds d × d matrices."""
-    n_rows, n_features, n_targets, batch, x_batch, is_computed, _ = dims
+    n_rows, n_features, n_targets, batch, x_batch, is_computed, *_ = dims
     stacked = batch_shape(*penalties) if penalties else ()
     if max(n_features, n_targets) < _FEW_COLUMNS and not batch and not stacked:
         return
-    if gram or is_computed:
+    if gram or (is_computed and not dims.is_sparse):
         height = n_features if gram else n_rows if dims.is_wide else _BUILT_ROWS
         remedy = "Use fewer columns or a lower degree"
         remedy += ', or solver="minibatch", which builds no d × d matrix' * gram

@@ -14,6 +14,7 @@ from xpfit._data.source import Source
 from xpfit._data.spec import ModelSpec
 from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, RowRange
+from xpfit._matrix.terms import with_terms
 from xpfit._types import Array, Operand, given
 
 #: 16 MB of float64: long enough to repay its calls, and small beside the memory of any device.
@@ -92,7 +93,9 @@ class Pieces:
         return copies if self.mean_weight is None else adopt(own, copies, self.mean_weight)
 
     def _dataset(self, x: Array, y: Array, weights: Array) -> Dataset:
-        data = Dataset(self.precision, self.spec.matrix(Dense(x, self.stored_eps)), Dense(y))
+        data = Dataset(
+            self.precision, with_terms(Dense(x, self.stored_eps), self.spec.terms), Dense(y)
+        )
         if self.mean_weight is None:
             return data
         return replace(data, weights=Weights(weights, self.mean_weight, float(x.shape[0]), False))

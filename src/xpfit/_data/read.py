@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpfit._backend import HOST, Backend, backend_of
+from xpfit._backend import HOST, Backend, backend_of, is_sparse
 from xpfit._backend.base import fits_int32
 from xpfit._data.dataset import Dataset
 from xpfit._data.faults import NoRows
@@ -18,7 +18,14 @@ from xpfit._data.sharded import sharded
 from xpfit._data.spec import ModelSpec, read_spec
 from xpfit._data.weights import checked_weights, read_weights, without_missing
 from xpfit._features.function import Function
-from xpfit._inputs.arrays import as_matrix, broadcasts, read_array, read_host, result_dtype
+from xpfit._inputs.arrays import (
+    as_matrix,
+    broadcasts,
+    read_array,
+    read_host,
+    read_sparse,
+    result_dtype,
+)
 from xpfit._inputs.columns import Columns, Schema
 from xpfit._inputs.frames import check_indexes, column_names, is_frame, read_frame
 from xpfit._inputs.options import check_choice, check_flag
@@ -26,12 +33,16 @@ from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix
 from xpfit._matrix.base import check_kind
 from xpfit._matrix.frame import Frame, matrix_of
+from xpfit._matrix.sparse import Sparse
+from xpfit._matrix.terms import with_terms
 from xpfit._types import Array, Shape, given
 
 #: Up to here, float32 holds every integer.
 _WHOLE_IN_FLOAT32 = 2**24
 #: Rounding by this share of y's spread keeps the promise for float32.
 _SURVIVING_SHARE = 1e-5
+#: Terms make each block of a sparse X dense. Beyond this many columns that would dwarf all else.
+_MOST_MADE_DENSE = 2**13
 
 
 class Read(NamedTuple):
@@ -100,7 +111,7 @@ def read_inputs(backend: Backend, X: Any, spec: ModelSpec) -> Dataset:
     read_spec(spec, _schema(columns), data)
     if not spec.terms:
         return data
-    data = replace(data, X=spec.matrix(data.X))
+    data = _with_terms(data, columns, spec)
     has_function = any(isinstance(term, Function) for term in spec.terms)
     return data.materialised() if has_function and data.dims.is_sharded else data
 
@@ -130,6 +141,8 @@ def _read_matrix(
     if backend is HOST and is_frame(X):
         columns = read_frame(X, "X", None if known is None else known.schema)
         return matrix_of(columns), columns
+    if type(X) is not np.ndarray and is_sparse(X):
+        return Sparse(read_sparse(backend, X), X.dtype), None
     return Dense(as_matrix(read_array(backend, X, "X"))), None
 
 
@@ -137,9 +150,11 @@ def _schema(columns: Columns | None) -> Schema | None:
     return None if columns is None else columns.schema
 
 
-def _precision(backend: Backend, *typed: Any) -> Precision:
-    result = result_dtype(backend, *typed)
-    return Precision(backend, result, backend.working_dtype(result))
+def _precision(backend: Backend, X: DesignMatrix, *others: Array) -> Precision:
+    result = result_dtype(backend, X, *others)
+    # Sparse products spend their time on the indices, so narrow values would save little.
+    working = backend.accum_dtype if X.row_entries else backend.working_dtype(result)
+    return Precision(backend, result, working)
 
 
 def _checked_targets(
@@ -194,28 +209,42 @@ def _with_features(
     data: Dataset, columns: Columns | None, features: Any, intercept: bool
 ) -> tuple[Dataset, ModelSpec]:
     """With its terms, and with a frame's indicators for the levels that are present."""
-    inputs = data.X
     is_new = not isinstance(features, ModelSpec)
     if columns is None:
         spec = read_spec(features, None, data)
-    else:
-        if data.has_absent_rows and is_new:
-            columns = columns.observed(data.present_rows())
-        if not columns.n_columns:
-            raise ValueError("X has no columns but categorical ones with a single level.")
-        spec = read_spec(features, columns.schema, replace(data, X=matrix_of(columns)))
-        if is_new and not intercept:
-            spec = spec.without_intercept()
-            columns = columns.recoded(spec.schema or ())
-        inputs = matrix_of(columns)
-    if spec.terms or columns:
-        data = replace(data, X=spec.matrix(inputs))
-        check_memory(data.backend, data.dims, gram=False)
-    return data, spec
+        return _with_terms(data, None, spec) if spec.terms else data, spec
+    if data.has_absent_rows and is_new:
+        columns = columns.observed(data.present_rows())
+        data = replace(data, X=matrix_of(columns))
+    if not columns.n_columns:
+        raise ValueError("X has no columns but categorical ones with a single level.")
+    spec = read_spec(features, columns.schema, data)
+    if is_new and not intercept:
+        spec = spec.without_intercept()
+        columns = columns.recoded(spec.schema or ())
+    is_as_read = not spec.terms and columns.n_columns == data.dims.n_features
+    return data if is_as_read else _with_terms(data, columns, spec), spec
+
+
+def _with_terms(data: Dataset, columns: Columns | None, spec: ModelSpec) -> Dataset:
+    X = with_terms(data.X, spec.terms) if columns is None else matrix_of(columns, spec.terms)
+    if data.dims.is_sparse and X.row_entries is None and spec.inputs > _MOST_MADE_DENSE:
+        raise ValueError(
+            f"These features would make all {spec.inputs:,} sparse columns of X dense. Add their "
+            "columns to X beforehand."
+        )
+    data = replace(data, X=X)
+    check_memory(data.backend, data.dims, gram=False)
+    return data
 
 
 def _ready(data: Dataset, spec: ModelSpec) -> Dataset:
     """In the arithmetic that it needs, and with plain functions called now if that is better."""
+    if data.dims.is_sparse:
+        if data.densely().dims.is_small:
+            data = data.densely().materialised()
+        elif data.X.is_whole:
+            data = data.materialised()
     is_small = data.dims.is_small
     if not data.precision.is_widest and (is_small or _has_long_integers(data)):
         data = data.upcast()

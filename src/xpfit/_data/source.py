@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Self
 from xpfit._backend import Backend, Node, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._linalg.tolerances import Precision
-from xpfit._matrix import DesignMatrix
-from xpfit._matrix.subsets import ColumnSubset
+from xpfit._matrix import Dense, DesignMatrix
+from xpfit._matrix.subsets import ColumnSubset, Densified
 from xpfit._types import Array, Merge, Operand, Shape, T, given
 
 if TYPE_CHECKING:
@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 
 #: Up to this many values, a pass costs little more than its calls, so extra care is cheap.
 SMALL_DATASET = 2**16
+#: To factor a matrix of this size takes no longer than the calls of a hundred conjugate gradients.
+_FEW_SPARSE_FEATURES = 1024
+#: A larger Gram matrix may have this many values for each of the sparse entries.
+_GRAM_PER_ENTRY = 1
 
 
 class Dims(NamedTuple):
@@ -37,23 +41,41 @@ class Dims(NamedTuple):
     is_computed: bool = False
     #: Whether the rows are split among devices.
     is_sharded: bool = False
+    #: If its blocks are sparse, the values that a row holds on average.
+    row_entries: int | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return self.row_entries is not None
 
     @property
     def row_elements(self) -> int:
         """The values in one row of a block. What features are computed from is held too."""
-        features = 2 * self.n_features if self.is_computed else self.n_features
+        features = self.row_entries or self.n_features
+        features = 2 * features if self.is_computed else features
         if not self.batch:
             return features + self.n_targets
         return math.prod(self.x_batch) * features + math.prod(self.batch) * self.n_targets
 
     @property
     def is_small(self) -> bool:
-        return self.n_rows * self.row_elements <= SMALL_DATASET
+        return self.n_rows * self.row_elements <= SMALL_DATASET and not self.is_sparse
 
     @property
     def is_wide(self) -> bool:
         """Whether n × n matrices serve better than d × d ones. They need all rows in one place."""
         return self.n_features > self.n_rows and not self.is_sharded
+
+    @property
+    def suits_gram(self) -> bool:
+        """Whether an exact fit is best served by d × d matrices."""
+        if self.is_wide or self.row_entries is None:
+            return not self.is_wide
+        n_entries = self.n_rows * self.row_entries * self.n_targets
+        return (
+            self.n_features <= _FEW_SPARSE_FEATURES
+            or self.n_features**2 <= _GRAM_PER_ENTRY * n_entries
+        )
 
 
 class Block(NamedTuple):
@@ -85,12 +107,15 @@ class Block(NamedTuple):
         """The predictions less the targets."""
         return self.predict(params) - self.y
 
+    def any_in_row(self, test: Callable[[Array], Array]) -> Array:
+        """Whether a feature or a target passes a test that zero fails, as a column."""
+        flags = self.X.any_in_row(self.backend, test)
+        return (
+            flags if self.targets is None else flags | Dense(self.y).any_in_row(self.backend, test)
+        )
+
     def largest(self, values: Array) -> Array:
-        """The largest magnitude in each column, among the rows that count. NaN counts as infinite."""
-        xp, sizes = self.backend.xp, self.backend.xp.abs(values)
-        sizes = sizes if self.weights is None else xp.where(self.weights != 0, sizes, 0.0)
-        largest = self.backend.max(sizes)
-        return xp.where(xp.isnan(largest), math.inf, largest)
+        return Dense(values).largest(self.backend, self.weights)
 
 
 class Fold(NamedTuple, Generic[T]):
@@ -162,6 +187,12 @@ class Source(Node, ABC):
     def upcast(self) -> Self:
         precision = self.meta.precision
         return self if precision.is_widest else self.with_precision(precision.upcast())
+
+    def densely(self) -> Self:
+        """For passes that read `block.x`."""
+        if not self.dims.is_sparse:
+            return self
+        return self.apply(lambda part: replace(part, X=Densified(part.X)))
 
     def without_targets(self) -> Self:
         return self.apply(lambda part: replace(part, y=None))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -13,14 +14,27 @@ from xpfit._features.function import PROBE_ROWS, Function
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
 from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
-from xpfit._matrix import DesignMatrix
-from xpfit._matrix.terms import WithTerms
+from xpfit._inputs.factors import Factor
 
-#: Each is a column, and the covariances of this many take 80 GB.
+#: Each is a term of its own, with a name.
 _MOST_PRODUCTS = 100_000
 
 Feature = Term | Callable[[Any], Any]
 Features = Feature | Sequence[Feature]
+
+
+class _Names(list[str]):
+    """Found without a search, since each level of an interaction looks up its own."""
+
+    @functools.cached_property
+    def _positions(self) -> dict[str, int]:
+        return {name: at for at, name in reversed(list(enumerate(self)))}
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._positions
+
+    def index(self, name: str, *_: Any) -> int:
+        return self._positions[name]
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class ModelSpec:
     schema: Schema | None = None
     #: The names of the targets, if they came in a frame.
     targets: tuple[str, ...] = ()
+    absorbed: tuple[Factor, ...] = ()
 
     @property
     def n_features(self) -> int:
@@ -51,15 +66,12 @@ class ModelSpec:
         built = [term.names([inputs[at] for at in term.columns]) for term in self.terms]
         return inputs + [name for names in built for name in names]
 
-    def matrix(self, inputs: DesignMatrix) -> DesignMatrix:
-        return WithTerms(inputs, self.terms) if self.terms else inputs
-
     def target_name(self, target: int) -> str:
         return self.targets[target] if self.targets else f"target {target}"
 
     def with_schema(self, schema: Schema) -> ModelSpec:
         """The same terms, on inputs among which they find their columns by name."""
-        old, new = self.labels, labels_of(schema)
+        old, new = self.labels, _Names(labels_of(schema))
         terms = [
             term.reading(old[at] for at in term.columns).bind(new, len(new)) for term in self.terms
         ]
@@ -87,10 +99,10 @@ def read_spec(features: Any, schema: Schema | None, inputs: Dataset) -> ModelSpe
             f"features must be a term, a function or a list of them, but is {features!r}."
         )
     bare = ModelSpec(inputs.dims.n_features, (), schema)
+    labels = _Names(bare.labels) if features and schema is not None else None
     terms: list[Term] = []
     for feature in features:
         if isinstance(feature, Term):
-            labels = None if schema is None else bare.labels
             terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
             function = Function(feature).bind(None, bare.inputs)

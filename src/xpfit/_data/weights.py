@@ -12,9 +12,10 @@ import numpy as np
 from xpfit._backend import HOST, Backend, backend_of, kernel
 from xpfit._backend.batches import count_per_block
 from xpfit._backend.shards import Shards
+from xpfit._backend.sizes import PARTIAL_SUM_ROWS
 from xpfit._data.dataset import Dataset, Weights
 from xpfit._data.faults import NoRows, raise_on_bad_value, raise_on_bad_weight
-from xpfit._data.source import Block, Source
+from xpfit._data.source import Source
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import read_array, read_host
 from xpfit._inputs.columns import Schema
@@ -85,12 +86,14 @@ def check_total(total: float) -> None:
 def effective_rows(data: Source) -> Operand:
     """How many rows of the greatest weight would weigh as much as all."""
     backend, weights = data.backend, data.meta.weights
+    # A sparse product adds up a whole block in one run, which rounds as if there were fewer rows.
+    share = min(1.0, PARTIAL_SUM_ROWS / data.meta.block_rows()) if data.dims.is_sparse else 1
     if weights is None:
-        return data.dims.n_rows
+        return data.dims.n_rows * share
     top = data.combine(
         lambda part: backend.upcast(backend.max(given(part.weights).values)), backend.xp.maximum
     )
-    return data.n_samples * (weights.mean / top)
+    return data.n_samples * (weights.mean / top) * share
 
 
 def log_weight_sum(data: Dataset) -> float:
@@ -138,11 +141,6 @@ def without_missing(
 def _flag_rows(data: Dataset) -> Array:
     """For each row, whether it holds a NaN and whether it holds an infinity."""
     xp = data.backend.xp
-
-    def holds(test: Any, block: Block) -> Array:
-        x, y = [xp.any(test(side), axis=-1, keepdims=True) for side in (block.x, block.y)]
-        return x | y
-
     return data.map(
-        lambda block: xp.concat([holds(xp.isnan, block), holds(xp.isinf, block)], axis=-1)
+        lambda block: xp.concat([block.any_in_row(xp.isnan), block.any_in_row(xp.isinf)], axis=-1)
     )

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Literal, Unpack, overload
+from typing import Any, Literal, NamedTuple, Unpack, overload
 
 import numpy as np
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, backend_of, kernel
 from xpfit._data.coordinates import Params
 from xpfit._data.limits import check_memory
 from xpfit._data.spec import Features
 from xpfit._inference import meat
+from xpfit._inference.absorbed import Absorbed, without_singletons
 from xpfit._inference.covariance import Covariance, check_kind, robust
 from xpfit._inference.overall import overall_statistics
 from xpfit._inference.result import Inference, Uncertainty
 from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening, whiten
+from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
+from xpfit._model.absorption import absorb_factors, require_rows
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
 from xpfit._model.observations import Observations, RowOptions, observe
@@ -38,6 +41,7 @@ class _Keywords(RowKeywords, total=False):
     maxlags: int | None
     influence: bool
     progress: bool | None
+    absorb: Any
 
 
 @overload
@@ -57,6 +61,7 @@ def infer(
     fit_intercept: bool = True,
     missing: Missing = "raise",
     progress: bool | None = None,
+    absorb: Any = None,
 ) -> Inference[Any]:
     """Least squares with standard errors, tests and intervals. Print the result for a table.
 
@@ -77,6 +82,9 @@ def infer(
         Inverse variances, not counts.
     features, fit_intercept, missing, progress
         As for `fit`.
+    absorb
+        As for `fit`. Rows that are alone in a level do not count. "HC2", "HC3" and `influence` would
+        need each row's leverage among the factors, and are refused.
 
     Returns
     -------
@@ -96,56 +104,86 @@ def infer(
     needs_rows = check_flag("influence", influence) or cov_type != "nonrobust"
     caller = "xpfit.infer" + f" with {'influence' if influence else cov_type}" * needs_rows
     options = RowOptions(features, fit_intercept, missing, progress, pads=not needs_rows)
-    with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
-        problem = _least_squares(observed, needs_rows)
-        found = normal.estimate(problem, problem.determined)
-        params = found.iterate.params
-        whitening = whiten(problem, found.inverted)
-        outcome = in_users_units(problem, found.solution(), Penalty())
+    request = _Request(cov_type, groups, maxlags, bool(influence), needs_rows)
+    if absorb is None:
+        with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
+            return _inference(observed, request, None)
+    require_rows(X, y)
+    check_indexes(X=X, groups=groups)
+    if influence or cov_type in ("HC2", "HC3"):
+        raise ValueError(f'{caller} needs leverages, which absorb= does not find. Use "HC1".')
+    backend = backend_of(X, y, sample_weight)
+    with backend.full_precision():
+        absorption = absorb_factors(backend, X, y, sample_weight, options, absorb, groups)
+        absorbed = without_singletons(absorption)
+        return _inference(absorbed.observed, request, absorbed)
+
+
+class _Request(NamedTuple):
+    cov_type: str
+    groups: Any
+    maxlags: int | None
+    influence: bool
+    needs_rows: bool
+
+
+def _inference(
+    observed: Observations, request: _Request, absorbed: Absorbed | None
+) -> Inference[Any]:
+    problem, intercept = _least_squares(observed, request.needs_rows), observed.sample.intercept
+    backend, found = problem.backend, normal.estimate(problem, problem.determined)
+    whitening = whiten(problem, found.inverted)
+    outcome = in_users_units(problem, found.solution(), Penalty())
+    if absorbed is None:
         fit = assemble(observed, outcome)
+    else:
+        fit = absorbed.absorption.assemble(outcome, observed.sample.dataset.count())
 
-        n_samples = int(fit.nobs)  # type: ignore[arg-type]
-        rank = int(found.factorization.rank[0, 0]) + observed.sample.intercept
-        residual = _residual_variance(problem, params)
-        variance = residual * (n_samples / (n_samples - rank) if n_samples > rank else math.nan)
-        covariance = Covariance(variance, None, None, n_samples, n_samples - rank)
-        each_row = None
-        if needs_rows:
-            rows = observed.sample.dataset.upcast().in_coordinates(problem.coordinates)
-            model = meat.Fitted(rows, params, whitening, observed.sample.intercept)
-            if cov_type != "nonrobust":
-                covariance = robust(model, covariance, cov_type, groups, maxlags)
-            each_row = meat.influence(model, variance, float(rank)) if influence else None
+    n_samples = int(fit.nobs)  # type: ignore[arg-type]
+    rank = int(found.factorization.rank[0, 0]) + intercept
+    freedom = max(0, n_samples - rank - (absorbed.n_parameters if absorbed else 0))
+    residual = _residual_variance(problem, found.iterate.params)
+    variance = residual * (n_samples / (freedom or math.nan))
+    covariance, each_row = Covariance(variance, None, None, n_samples, freedom), None
+    if request.needs_rows:
+        rows = observed.sample.dataset.densely().upcast().in_coordinates(problem.coordinates)
+        model = meat.Fitted(rows, found.iterate.params, whitening, intercept)
+        if absorbed and request.cov_type == "cluster":
+            covariance = covariance._replace(freedom=freedom + absorbed.n_nested(request.groups))
+        if request.cov_type != "nonrobust":
+            covariance = robust(model, covariance, *request[:3])
+        each_row = meat.influence(model, variance, float(rank)) if request.influence else None
 
-        def public(array: Array) -> Array:
-            array = problem.backend.cast(array, problem.precision.result)
-            return problem.backend.as_result(array[..., 0]) if observed.flat else array
+    def public(array: Array) -> Array:
+        array = backend.cast(array, problem.precision.result)
+        return backend.as_result(array[..., 0]) if observed.flat else array
 
-        estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
-        df_model, overall = overall_statistics(
-            observed, problem, whitening, covariance, residual, rank
-        )
-        x_scale, y_scale, x_shift, y_shift, _ = problem.coordinates
-        scale = None if x_scale is None else (x_scale, y_scale)
-        shift = None if x_shift is None else (x_shift, y_shift)
-        return Inference(
-            fit=fit,
-            cov_type=cov_type,
-            names=["intercept"] * observed.sample.intercept + fit.feature_names,
-            params=public(estimates),
-            stderr=public(stderr),
-            tvalues=public(estimates / stderr),
-            pvalues=public(_t_test(problem.backend, estimates / stderr, covariance.freedom)),
-            nobs=n_samples,
-            df_model=df_model,
-            df_resid=n_samples - rank,
-            **{name: public(row[0, :]) for name, row in overall.items()},
-            leverage=None
-            if each_row is None
-            else problem.backend.cast(each_row[:, 0], problem.precision.result),
-            cooks_distance=None if each_row is None else public(each_row[:, 1:]),
-            _uncertainty=Uncertainty(whitening, covariance, scale, shift, observed.mean_weight()),
-        )
+    estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
+    df_model, overall = overall_statistics(
+        observed, problem, whitening, covariance, residual, rank, absorbed
+    )
+    x_scale, y_scale, x_shift, y_shift, _ = problem.coordinates
+    scale = None if x_scale is None else (x_scale, y_scale)
+    shift = None if x_shift is None else (x_shift, y_shift)
+    return Inference(
+        fit=fit,
+        cov_type=request.cov_type,
+        names=["intercept"] * intercept + fit.feature_names,
+        params=public(estimates),
+        stderr=public(stderr),
+        tvalues=public(estimates / stderr),
+        pvalues=public(_t_test(backend, estimates / stderr, covariance.freedom)),
+        nobs=n_samples,
+        df_model=df_model,
+        df_resid=freedom,
+        **{name: public(row[0, :]) for name, row in overall.items()},
+        leverage=None
+        if each_row is None
+        else backend.cast(each_row[:, 0], problem.precision.result),
+        cooks_distance=None if each_row is None else public(each_row[:, 1:]),
+        _uncertainty=Uncertainty(whitening, covariance, scale, shift, observed.mean_weight()),
+        _notes=() if absorbed is None else absorbed.notes(),
+    )
 
 
 def _least_squares(observed: Observations, needs_rows: bool) -> Problem:

@@ -6,6 +6,7 @@ import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend
+from xpfit._inference.absorbed import Absorbed
 from xpfit._inference.covariance import Covariance
 from xpfit._inference.whitening import Whitening
 from xpfit._linalg.tolerances import surely_rounding
@@ -22,6 +23,7 @@ def overall_statistics(
     covariance: Covariance,
     residual: Array,
     rank: int,
+    absorbed: Absorbed | None,
 ) -> tuple[int, dict[str, Array]]:
     """The model's degrees of freedom, and rows by their names in `Inference`.
 
@@ -30,18 +32,23 @@ def overall_statistics(
     from scipy.special import fdtrc  # noqa: PLC0415 (slow to import)
 
     backend, xp, n_samples = problem.backend, problem.backend.xp, covariance.n_samples
-    null = _null_model(problem, whitening, residual)
+    null = _null_model(problem, whitening, residual, may_hold_constant=absorbed is None)
     unit = problem.coordinates.y_unit
     df_model = rank - null.n_constants
     f = _f_value(backend, covariance, null, df_model)
     f_pvalue = fdtrc(df_model, covariance.freedom, backend.to_host(f).astype(float))
     log_variance = xp.log(residual) + 2 * xp.log(unit + 0 * residual)
     deviance = n_samples * (log_variance + math.log(2 * math.pi) + 1) - observed.log_weights()
-    inflation = (n_samples - null.n_constants) / (n_samples - rank or math.nan)
+    shares, n_constants = {"r2": null.r2}, null.n_constants
+    if absorbed is not None:  # the problem has only what lies within the levels
+        unexplained = backend.safe_divide(xp.sqrt(residual) * unit, absorbed.deviation_of_y())
+        shares = {"r2": 1 - unexplained**2, "within_r2": null.r2}
+        rank, n_constants = rank + absorbed.n_parameters, 1
+    inflation = (n_samples - n_constants) / (max(0, n_samples - rank) or math.nan)
     return df_model, {
         "sigma": xp.sqrt(covariance.variance) * unit,
-        "r2": null.r2,
-        "adj_r2": 1 - (1 - null.r2) * inflation,
+        **shares,
+        "adj_r2": 1 - (1 - shares["r2"]) * inflation,
         "fvalue": f,
         "f_pvalue": backend.from_host(f_pvalue, backend.accum_dtype),
         "log_likelihood": -deviance / 2,
@@ -60,10 +67,12 @@ class _Null(NamedTuple):
     estimates: Array
 
 
-def _null_model(problem: Problem, whitening: Whitening, residual: Array) -> _Null:
+def _null_model(
+    problem: Problem, whitening: Whitening, residual: Array, may_hold_constant: bool
+) -> _Null:
     backend, root, stats = problem.backend, whitening.root, problem.stats
     constant, n_constants = 0 * root[:1, :], int(stats.intercept)
-    if not stats.intercept:
+    if not stats.intercept and may_hold_constant:
         centred = problem.operator.centred_statistics()
         ones = (centred.mean_x + centred.coordinates.x_origin) @ root
         if backend.all(1 - ones @ ones.mT < surely_rounding(problem.precision.eps)):

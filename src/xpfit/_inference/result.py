@@ -59,6 +59,8 @@ class Inference(Generic[A]):
         The standard deviation of the errors, for a row of average weight.
     r2, adj_r2
         R², and R² adjusted for the degrees of freedom.
+    within_r2
+        With absorbed factors, the share of what they leave of y that the features explain.
     fvalue, f_pvalue
         Wald's test that all parameters but the constant are zero.
     log_likelihood, aic, bic
@@ -97,6 +99,8 @@ class Inference(Generic[A]):
     leverage: A | None
     cooks_distance: A | None
     _uncertainty: Uncertainty
+    within_r2: A | None = None
+    _notes: tuple[str, ...] = ()
 
     def conf_int(self, level: float = 0.95) -> A:
         """Confidence intervals of the parameters.
@@ -141,6 +145,10 @@ class Inference(Generic[A]):
         """
         check_choice("kind", kind, ("prediction", "mean"))
         quantile = _quantile(level, self._uncertainty.covariance.freedom)
+        if self.within_r2 is not None:
+            raise ValueError(
+                "An interval needs the errors of the effects, which absorb= does not find."
+            )
         values, backend = self.fit.predict(X), backend_of(X)
         if values.shape[0] == 0:
             return _ends(backend, values, values)
@@ -162,7 +170,7 @@ class Inference(Generic[A]):
             if sample_weight is not None:
                 check_indexes(X=X, sample_weight=sample_weight)
                 noise = noise * (mean_weight / _read_new_weights(data, sample_weight))
-            variances = data.upcast().in_coordinates(coordinates).map(variance)
+            variances = data.densely().upcast().in_coordinates(coordinates).map(variance)
             half = backend.cast(
                 quantile * backend.xp.sqrt(variances + noise) * coordinates.y_unit, values.dtype
             )
@@ -192,6 +200,7 @@ class Inference(Generic[A]):
             self.bic,
         )
         cells = np.stack([*columns, ends[..., 0], ends[..., 1]], axis=-1)
+        within = [] if self.within_r2 is None else [to_host(self.within_r2).reshape(-1)]
         formats, reports = (".5g", ".4g", ".2f", ".2g", ".4g", ".4g"), []
         for target in range(min(cells.shape[1], _TARGETS_SHOWN)):
             rows = [
@@ -204,6 +213,8 @@ class Inference(Generic[A]):
             notes = [
                 "σ {:.4g}, R² {:.4f}, adjusted R² {:.4f}, F {:.4g} (p {:.2g})".format(*figures[:5]),
                 "log-likelihood {:.6g}, AIC {:.6g}, BIC {:.6g}".format(*figures[5:]),
+                *[f"within R² {one[target]:.4f}" for one in within],
+                *self._notes,
                 *["nan marks what the data does not determine."]
                 * bool(np.isnan(cells[:, target, :2]).any()),
             ]

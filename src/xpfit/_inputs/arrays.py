@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any, cast
 
 import numpy as np
 
-from xpfit._backend import HOST, Backend, backend_of
+from xpfit._backend import HOST, Backend, backend_of, is_sparse
+from xpfit._backend.sparse import SparseArray
 from xpfit._inputs.frames import is_frame, read_numbers
 from xpfit._types import Array, DType, HostArray
 
@@ -32,8 +32,8 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array | None = N
         if here and there and here != there:
             raise ValueError(f"X is on {here} but {name} is on {there}. Move both to one device.")
         value = backend.whole(value, name, beside)
-    if "sparse" in str(getattr(value, "layout", "")):
-        raise _sparse(name, ".to_dense()")
+    if is_sparse(value):
+        raise _sparse(name)
     if not backend.is_float(value.dtype) and "complex" in str(value.dtype):
         raise _not_real(name, value.dtype)
     return cast("Array", value)
@@ -45,8 +45,8 @@ def read_host(value: Any, name: str) -> HostArray:
         raise TypeError(f"{name} is None. Pass an array of numbers.")
     if is_frame(value):
         return read_numbers(value, name)
-    if "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(value):
-        raise _sparse(name, ".toarray()")
+    if is_sparse(value):
+        raise _sparse(name)
     try:
         array = np.asarray(value)
         if array.dtype == object:
@@ -128,8 +128,15 @@ def broadcasts(left: tuple[int, ...], right: tuple[int, ...]) -> bool:
     return not any(1 != a != b != 1 for a, b in zip(left[::-1], right[::-1], strict=False))
 
 
-def _sparse(name: str, method: str) -> TypeError:
-    return TypeError(f"{name} is sparse, and xpfit takes dense data only. Pass {name}{method}.")
+def read_sparse(backend: Backend, X: Any) -> SparseArray:
+    if "complex" in str(X.dtype):
+        raise _not_real("X", X.dtype)
+    refuse_live(backend, X, "A sparse X")
+    return backend.read_sparse(X)
+
+
+def _sparse(name: str) -> TypeError:
+    return TypeError(f"{name} is sparse, but here it must be dense. Convert it first.")
 
 
 def _not_real(name: str, dtype: DType) -> TypeError:

@@ -50,11 +50,25 @@ _SPELLINGS: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
 ]
 
 
+class SparseColumn:
+    """Numbers that are zero except in these rows."""
+
+    def __init__(self, rows: HostArray, values: HostArray, length: int) -> None:
+        self.rows, self.values, self.length = rows, values, length
+        self.dtype, self.itemsize = values.dtype, values.itemsize
+
+    def __getitem__(self, rows: Any) -> HostArray:
+        dense = np.zeros(self.length, self.dtype)
+        dense[self.rows] = self.values
+        return dense[rows]
+
+
 class Columns:
     def __init__(self, schema: Schema, arrays: list[HostArray], rows: int) -> None:
         """`arrays` holds numbers, or positions among the levels."""
         self.schema, self.arrays = schema, arrays
         self._spans = [1 if field.levels is None else len(field.levels[1:]) for field in schema]
+        self.is_sparse = any(isinstance(array, SparseColumn) for array in arrays)
         self._numeric = all(field.levels is None for field in schema)
         self.n_rows, self.n_columns = rows, sum(self._spans)
         narrow = all(array.dtype.kind == "f" and array.itemsize <= 4 for array in arrays)
@@ -102,6 +116,8 @@ class Columns:
 class Solid(Columns):
     """Numeric columns that are one array already."""
 
+    is_sparse = False
+
     def __init__(self, schema: Schema, matrix: HostArray) -> None:
         self.schema, self._matrix = schema, matrix
         (self.n_rows, self.n_columns), self.dtype = matrix.shape, matrix.dtype
@@ -119,7 +135,7 @@ class Solid(Columns):
 def recode(codes: HostArray, old: tuple[str, ...], new: tuple[str, ...]) -> HostArray:
     position = {level: code for code, level in enumerate(new)}
     known = [position.get(level, UNSEEN) for level in respelled(old, new)]
-    return np.array([*known, UNSEEN, MISSING], np.int16)[codes]
+    return np.array([*known, UNSEEN, MISSING], np.int32)[codes]
 
 
 def respelled(levels: tuple[str, ...], like: tuple[str, ...]) -> tuple[str, ...]:

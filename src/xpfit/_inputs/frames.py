@@ -94,6 +94,7 @@ def read_numbers(value: Any, name: str) -> HostArray:
     for label, array in zip(available, arrays, strict=True):
         if array is None:
             raise TypeError(f"{name} must hold numbers, but {label!r} holds text or categories.")
+    arrays = [array[:] for array in arrays]  # which makes a sparse one dense
     return np.column_stack(arrays) if hasattr(value, "columns") else arrays[0]
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -19,30 +20,61 @@ _WHOLE_IN_FLOAT64 = 2**53
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
     """The sorted labels of the `present` rows, and each row's position among them, on the host."""
-    labels = _on_host(value)
-    if labels.shape not in ((rows,), (rows, 1)):
-        raise ValueError(
-            f"{name} needs one label for each of {rows} rows, but has shape {labels.shape}."
-        )
-    labels = labels.ravel()
-    present = np.ones(rows, bool) if present is None else present
-    if (gaps := missing_labels(labels) & present).any():
+    labels, index = _distinct(value)
+    if (shape := (labels if index is None else index).shape) not in ((rows,), (rows, 1)):
+        raise ValueError(f"{name} needs one label for each of {rows} rows, but has shape {shape}.")
+    labels, present = labels.ravel(), np.ones(rows, bool) if present is None else present
+    gaps = is_missing(labels)
+    if gaps.any() and (gaps := (gaps if index is None else gaps[index]) & present).any():
         raise ValueError(f"{name} has a missing value (NaN or null) at row {gaps.argmax()}.")
-    if labels.dtype.kind in "iu" and labels.min() >= 0 and labels.max() < _DENSE_CODES * rows:
-        seen = np.bincount(labels[present].astype(np.intp), minlength=int(labels.max()) + 1) > 0
-        return np.flatnonzero(seen).astype(labels.dtype), (np.cumsum(seen) - 1)[labels]
+    if index is None:
+        return _sorted(labels, present)
+    levels, positions = _sorted(labels, _occurs(index, present, len(labels)))
+    return levels, positions.take(index)
+
+
+def _occurs(codes: Any, present: Any, size: int) -> Any:
+    occurs = np.zeros(size, bool)
+    occurs[codes if present.all() else codes[present]] = True
+    return occurs
+
+
+def _are_codes(labels: Any) -> bool:
+    is_whole = isinstance(labels.dtype, np.dtype) and labels.dtype.kind in "iu" and len(labels) > 0
+    return bool(is_whole and labels.min() >= 0 and labels.max() < _DENSE_CODES * len(labels))
+
+
+def _sorted(labels: Any, present: Any) -> tuple[Any, Any]:
+    if _are_codes(labels):
+        seen = _occurs(labels, present, int(labels.max()) + 1)
+        levels = np.flatnonzero(seen).astype(labels.dtype)
+        return levels, labels.astype(np.intp) if seen.all() else (np.cumsum(seen) - 1)[labels]
     try:
         levels, codes = np.unique(labels[present], return_inverse=True)
     except TypeError:  # of mixed types, which count by their text, as levels do
         names = np.array([level_name(label) for label in labels[present]], object)
         levels, codes = np.unique(names, return_inverse=True)
-    positions = np.zeros(rows, np.intp)
+    positions = np.zeros(len(labels), np.intp)
     positions[present] = codes
     return levels, positions
 
 
+def _distinct(value: Any) -> tuple[Any, Any]:
+    """The labels and None; or, where hashing is quicker than a sort, few and each row's among them."""
+    is_series = type(value).__module__.startswith("pandas") and hasattr(value, "to_frame")
+    if is_series and hasattr(value, "iloc") and not _are_codes(value):
+        index, distinct = value.factorize(use_na_sentinel=False)
+        return _on_host(distinct.to_series()), index
+    labels = _on_host(value)
+    if labels.dtype != object or labels.ndim != 1 or not set(map(type, labels)) <= {str, NoneType}:
+        return labels, None
+    position = {label: at for at, label in enumerate(dict.fromkeys(labels))}
+    return np.array([*position], object), np.fromiter(map(position.get, labels), np.intp)
+
+
 def missing_labels(value: Any) -> Any:
-    return is_missing(_on_host(value).ravel())
+    labels, index = _distinct(value)
+    return is_missing(labels.ravel())[slice(None) if index is None else index]
 
 
 def _on_host(value: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import datetime
 import decimal
+import itertools
 import numbers
 import re
 from collections.abc import Collection
@@ -11,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from xpfit._inputs.columns import MISSING, Field
+from xpfit._inputs.columns import MISSING, Field, SparseColumn
 from xpfit._types import HostArray
 
-#: Each level is a dense column, and text with more is nearly always an identifier.
-MOST_LEVELS = 1000
+#: Text with more levels than this, and with one for nearly every row, is an identifier.
+_MANY_LEVELS, _NEARLY_ALL = 1000, 0.9
 
 _NUMBER = re.compile(r"[-+$€£ ]*[.,]?\d[\d.,]*([eE][-+]?\d+)?[% ]*")
 #: What a reader leaves as text, though whoever wrote it meant a number.
@@ -34,12 +35,26 @@ def _wrapped(series: Any) -> Any:
     return narwhals.from_native(series, series_only=True)
 
 
+def _has_codes(series: Any) -> bool:
+    """Whether it is a categorical column of pandas."""
+    return hasattr(getattr(series, "array", None), "codes")
+
+
 def read_values(series: Any, where: str) -> HostArray:
     """The values, with NaN for nulls, or None if they are text or categories."""
     import narwhals  # noqa: PLC0415
 
     if isinstance(series.dtype, np.dtype) and series.dtype.kind in "fiub":
         return series.values
+    if (
+        hasattr(series.dtype, "fill_value") and series.dtype.kind in "fiub"
+    ):  # a sparse one of pandas
+        array = series.array
+        if isinstance(array.fill_value, (numbers.Real, np.bool_)) and array.fill_value == 0:
+            return SparseColumn(array.sp_index.to_int_index().indices, array.sp_values, len(array))
+        return series.to_numpy(float, na_value=np.nan)
+    if _has_codes(series) and series.array.codes.max(initial=-1) >= 0:
+        return None
     if getattr(series.dtype, "kind", "") == "c":
         raise TypeError(f"{where} is complex. Convert it to real numbers first.")
     series = _wrapped(series)
@@ -111,20 +126,28 @@ def read_levels(
     values, codes, declared = factorise(series)
     names = _names_among(values, fitted)
     occurring = set(names)
-    if len(occurring) > MOST_LEVELS:
-        raise ValueError(
-            f"{where} has {len(occurring):,} distinct values, above the limit of "
-            f"{MOST_LEVELS:,} levels. Leave it out, convert it to numbers, or merge its rare values."
-        )
-    if not fitted and series.dtype not in (narwhals.Categorical, narwhals.Enum):
+    if (
+        not fitted
+        and declared is None
+        and series.dtype not in (narwhals.Categorical, narwhals.Enum)
+    ):
+        refuse_identifier(len(occurring), len(codes) - series.null_count(), where)
         _refuse_misread_numbers(sorted(occurring), where)
     if declared is None and values and all(isinstance(one, _NUMBER_TYPES) for one in values):
         declared = sorted(values)
     order = None if declared is None else tuple(dict.fromkeys(_names_among(declared, fitted)))
     levels = tuple(name for name in order or sorted(occurring) if name in occurring)
     position = {name: at for at, name in enumerate(levels)}
-    recoded = np.array([*[position[name] for name in names], MISSING], np.int16)
-    return Field(label, levels, order), recoded[codes]
+    recoded = np.array([*[position[name] for name in names], MISSING], np.int32)
+    return Field(label, levels, order), recoded.take(codes)
+
+
+def refuse_identifier(n_levels: int, n_rows: int, where: str) -> None:
+    if n_levels > max(_MANY_LEVELS, _NEARLY_ALL * n_rows):
+        raise ValueError(
+            f"{where} has {n_levels:,} distinct values in {n_rows:,} rows, as an identifier has. Leave "
+            "it out, convert it to numbers, or give it a categorical type if these are its levels."
+        )
 
 
 def factorise(series: Any) -> tuple[list[Any], HostArray, list[Any] | None]:
@@ -133,9 +156,14 @@ def factorise(series: Any) -> tuple[list[Any], HostArray, list[Any] | None]:
 
     native, declared = series.to_native(), None
     if series.implementation.is_pandas_like():
+        if _has_codes(native):
+            declared, codes = native.dtype.categories.tolist(), native.array.codes.astype(np.intp)
+            occurs = np.bincount(codes + 1, minlength=len(declared) + 1)[1:] > 0
+            codes = codes if occurs.all() else np.append(occurs.cumsum() - 1, -1)[codes]
+            return list(itertools.compress(declared, occurs)), codes, declared
         if not hasattr(native.dtype, "pyarrow_dtype"):
             codes, values = native.factorize()
-            return values.tolist(), codes, _categories(native.dtype)
+            return values.tolist(), codes, None
         native = native.array.__arrow_array__()
     if hasattr(native, "unify_dictionaries"):  # pyarrow
         if hasattr(native.type, "ordered") and native.num_chunks:

@@ -1,4 +1,4 @@
-"""One step of flexible conjugate gradients, on a quadratic with Hessian H. Vectors are (..., m, k).
+"""Flexible conjugate gradients, on a quadratic with Hessian H. Vectors are (..., m, k).
 
 A proposal z, such as a preconditioned gradient, is made conjugate to the last direction p:
 
@@ -58,3 +58,46 @@ def next_direction(
     scale = larger**-0.5
     parts = scale * step, scale * product, scale, curvature / larger, hidden / larger
     return Direction(*[xp.where(sound, part, 0.0) for part in parts])
+
+
+class Progress(NamedTuple):
+    """Towards H·x = right."""
+
+    x: Array
+    residual: Array
+    #: The trace of (diag(scaling)·H)⁻¹ within the directions so far. It is at least
+    #: one over the least eigenvalue that they have met, and grows without limit if H is singular.
+    trace: Array
+    direction: Direction
+    n_steps: int
+
+
+def solve(
+    backend: Backend,
+    multiply: Callable[[Array], Array],
+    right: Array,
+    scaling: Array,
+    going: Callable[[Progress], Array],
+    limit: int,
+    precondition: Callable[[Array], Array] | None = None,
+) -> Progress:
+    """From zero, for as long as a column is `going`, and by default preconditioned by `scaling`.
+
+    It cannot be traced.
+    """
+    xp, metric = backend.xp, backend.safe_divide(1.0, scaling)
+    none = no_direction(backend, scaling * right)
+    state, mask = Progress(none.step, right, none.scale, none, 0), none.scale == 0
+    while state.n_steps < limit and backend.any(mask := mask & going(state)):
+        x, residual, trace, last, n_steps = state
+        proposal = scaling * residual if precondition is None else precondition(residual)
+        direction = next_direction(backend, proposal, last, multiply)
+        step, product, scale, *_ = direction
+        length = xp.where(mask, backend.sum(step * residual), 0.0)
+        trace = trace + xp.where(mask, backend.sum(metric * step * step), 0.0)
+        direction = direction if backend.all(mask) else backend.flow.select(mask, direction, last)
+        state = Progress(
+            x + length * step, residual - length * product, trace, direction, n_steps + 1
+        )
+        mask = mask & (scale > 0)
+    return state

@@ -4,18 +4,21 @@ X is only ever read a block of rows at a time. A block is a design matrix too, a
 taken of blocks. So a new kind needs only `shape`, `dtype` and a `row_block` that gives a `Dense`.
 
 A kind with structure gives blocks of its own kind instead. It must then override `to_dense`, and may
-override any product. Each block first goes through `astype` and, with an intercept, `centred`. Both
-make it dense unless they are overridden too, and so do rows of weight zero.
+override any product. Each block first goes through `astype`, `centred` and `weighed`. They make it
+dense, where they have anything to do, unless they are overridden too.
 """
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, NamedTuple
 
 from xpfit._backend import Backend, Node, is_array, leaves
 from xpfit._inputs.arrays import result_dtype
+from xpfit._linalg.compensated import split_at_integers
 from xpfit._linalg.tolerances import Precision
 from xpfit._types import Array, DType, Index, Operand, Shape
 
@@ -32,6 +35,11 @@ Rows = RowRange | Array
 
 def row_indices(backend: Backend, rows: Rows) -> Array:
     return backend.arange(rows.length) + rows.start if isinstance(rows, RowRange) else rows
+
+
+def host_key(rows: Rows) -> Any:
+    """As an index into NumPy arrays."""
+    return slice(rows.start, rows.start + rows.length) if isinstance(rows, RowRange) else rows
 
 
 def select_rows(backend: Backend, array: Array, rows: Rows) -> Array:
@@ -66,6 +74,16 @@ class DesignMatrix(Node, ABC):
     def columns_read(self) -> int:
         """How wide the rows are that a block is made from."""
         return self.shape[-1]
+
+    @property
+    def row_entries(self) -> int | None:
+        """If its blocks are sparse, how many values a row holds on average. They are then far longer."""
+        return None
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it is sparse and at hand as one block, so that any shorter one would be a copy."""
+        return False
 
     def input_eps(self, precision: Precision) -> Operand:
         """The relative error that its entries may carry: one number, or a column with one each."""
@@ -109,6 +127,16 @@ class DesignMatrix(Node, ABC):
             return backend.products.column_sums(x, weights)
         return backend.products.column_dots(x if weights is None else weights * x, x)
 
+    def largest(self, backend: Backend, weights: Array | None) -> Array:
+        """The largest magnitude in each column, among the rows that count. NaN counts as infinite."""
+        xp, sizes = backend.xp, backend.xp.abs(self.to_dense(backend))
+        largest = backend.max(sizes if weights is None else xp.where(weights != 0, sizes, 0.0))
+        return xp.where(xp.isnan(largest), math.inf, largest)
+
+    def any_in_row(self, backend: Backend, test: Callable[[Array], Array]) -> Array:
+        """Whether a value passes a test that zero fails, as a column."""
+        return backend.xp.any(test(self.to_dense(backend)), axis=-1, keepdims=True)
+
     def take_columns(self, backend: Backend, index: Array) -> DesignMatrix:
         """Those at `index`, (..., 1, m)."""
         return Dense(backend.gather(self.to_dense(backend), index, -1))
@@ -121,6 +149,19 @@ class DesignMatrix(Node, ABC):
         x = self.to_dense(backend)
         x = x if scale is None else x / backend.cast(scale, x.dtype)
         return Dense(x if shift is None else backend.minus_row(x, backend.cast(shift, x.dtype)))
+
+    def weighed(self, backend: Backend, weights: Array | None, has_zeros: bool) -> DesignMatrix:
+        """Fit for sums with these weights. A row of weight zero is absent, and may hold anything."""
+        if weights is None or not has_zeros:
+            return self
+        x = self.to_dense(backend)
+        is_moderate = backend.xp.abs(x) < 1 / backend.eps(x.dtype)  # they stay, for a derivative
+        return Dense(backend.xp.where((weights != 0) | is_moderate, x, 0.0))
+
+    def split(self, backend: Backend, grid: Array) -> tuple[DesignMatrix, DesignMatrix]:
+        """X / grid, as the nearest whole numbers and the rest."""
+        head, tail = split_at_integers(backend, self.to_dense(backend) * (1 / grid))
+        return Dense(head), Dense(tail)
 
 
 def check_kind(backend: Backend, X: DesignMatrix) -> DesignMatrix:
@@ -168,13 +209,14 @@ class Dense(DesignMatrix):
         return self.values
 
     def input_eps(self, precision: Precision) -> Operand:
-        backend = precision.backend
-        if self.stored_eps is not None:
-            return self.stored_eps
-        if self.dtype == precision.result or not backend.is_float(self.dtype):
-            return precision.eps
-        # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
-        stored = backend.eps(self.dtype)
-        return max(
-            precision.eps, stored / 2 if stored > backend.eps(backend.xp.float32) else stored
-        )
+        return rounding_of(precision, self.dtype) if self.stored_eps is None else self.stored_eps
+
+
+def rounding_of(precision: Precision, dtype: DType) -> float:
+    """The relative error that values of this type may carry."""
+    backend = precision.backend
+    if dtype == precision.result or not backend.is_float(dtype):
+        return precision.eps
+    # Half types are rounded once, for storage. Wider ones may be the result of some arithmetic.
+    stored = backend.eps(dtype)
+    return max(precision.eps, stored / 2 if stored > backend.eps(backend.xp.float32) else stored)

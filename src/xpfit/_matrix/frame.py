@@ -5,9 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from xpfit._backend import Backend
+from xpfit._features.term import Term
 from xpfit._inputs.columns import Columns, Solid
 from xpfit._linalg.tolerances import Precision
-from xpfit._matrix.base import Dense, DesignMatrix, RowRange, Rows
+from xpfit._matrix.base import Dense, DesignMatrix, Rows, host_key
+from xpfit._matrix.coded import Coded, Coding
+from xpfit._matrix.terms import with_terms
 from xpfit._types import DType, Operand, Shape
 
 
@@ -30,13 +33,17 @@ class Frame(DesignMatrix):
         return False
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
-        key = slice(rows.start, rows.start + rows.length) if isinstance(rows, RowRange) else rows
-        return Dense(self.columns.to_array(key))
+        return Dense(self.columns.to_array(host_key(rows)))
 
     def input_eps(self, precision: Precision) -> Operand:
         """A frame may mix types."""
         return precision.backend.at_least(self.columns.stored_eps, precision.eps)
 
 
-def matrix_of(columns: Columns) -> DesignMatrix:
-    return Dense(columns.to_array()) if isinstance(columns, Solid) else Frame(columns)
+def matrix_of(columns: Columns, terms: tuple[Term, ...] = ()) -> DesignMatrix:
+    if isinstance(columns, Solid):
+        return with_terms(Dense(columns.to_array()), terms)
+    may_be_thin = columns.is_sparse or columns.n_columns > len(columns.schema)
+    if may_be_thin and (coding := Coding(columns, terms)).is_repaid:
+        return Coded(coding)
+    return with_terms(Frame(columns), terms)

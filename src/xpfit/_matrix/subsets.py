@@ -1,4 +1,4 @@
-"""Some rows, or some columns, of any design matrix. Nothing is copied until a block is read."""
+"""Views of any design matrix, such as some of its rows. Nothing is copied until a block is read."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from xpfit._backend import Backend, batch_shape
 from xpfit._linalg.tolerances import Precision
-from xpfit._matrix.base import DesignMatrix, RowRange, Rows, row_indices
+from xpfit._matrix.base import Dense, DesignMatrix, RowRange, Rows, row_indices
 from xpfit._types import Array, DType, Operand, Shape
 
 
@@ -32,8 +32,28 @@ class Wrapper(DesignMatrix):
     def columns_read(self) -> int:
         return self.inner.columns_read
 
+    @property
+    def row_entries(self) -> int | None:
+        return self.inner.row_entries
+
+    @property
+    def is_whole(self) -> bool:
+        return self.inner.is_whole
+
     def input_eps(self, precision: Precision) -> Operand:
         return self.inner.input_eps(precision)
+
+
+@dataclass(frozen=True)
+class Densified(Wrapper):
+    """With dense blocks, which are therefore short, for work on the values themselves."""
+
+    @property
+    def row_entries(self) -> None:
+        return None
+
+    def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
+        return Dense(self.inner.row_block(backend, rows, dtype).to_dense(backend))
 
 
 @dataclass(frozen=True)

@@ -34,3 +34,7 @@ class WithTerms(DesignMatrix):
         # Joined column by column, which is how they were built.
         columns = [x.mT, *[term.build(backend, x).mT for term in self.terms]]
         return Dense(backend.xp.concat(columns, axis=-2).mT)
+
+
+def with_terms(inputs: DesignMatrix, terms: tuple[Term, ...]) -> DesignMatrix:
+    return WithTerms(inputs, terms) if terms else inputs

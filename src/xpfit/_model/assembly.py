@@ -14,11 +14,18 @@ from xpfit._types import Array, DType, Operand
 
 
 def assemble(
-    observed: Observations, outcome: Outcome, nobs: Array | None = None, has_gaps: bool = False
+    observed: Observations,
+    outcome: Outcome,
+    nobs: Array | None = None,
+    has_gaps: bool = False,
+    effects: Array | None = None,
 ) -> Fit[Any]:
     """`nobs`, (..., 1, 1), is for fits of parts of the rows. With `has_gaps`, some may be NaN."""
     solution, origin, penalty = outcome
     sample, backend = observed.sample, observed.sample.backend
+    may_lack_rank = sample.data is not None and sample.data.dims.is_sparse
+    if may_lack_rank and solution.rank is not None:
+        solution = solution if backend.all(solution.rank >= 0) else solution._replace(rank=None)
     counts = observed.n_samples() if nobs is None else nobs
     arrays = _public_arrays(sample.precision, solution, counts, observed.flat)
     coef, intercept, rank, history, n_iter, converged, nobs, *matrices = arrays
@@ -31,7 +38,7 @@ def assemble(
     name, codes = (method, None) if isinstance(method, str) else (None, method)
     centred = solution.params.centred_intercept
     fitted = origin, centred, matrices[0], matrices[1]
-    extras = Extras(*fitted, penalty.l1, penalty.l2, codes, solution.iterates)
+    extras = Extras(*fitted, penalty.l1, penalty.l2, codes, solution.iterates, effects)
     public = coef, intercept, rank, history, n_iter, converged
     return Fit(*public, extras, sample.spec, observed.flat, nobs, False, name)
 

@@ -1,9 +1,9 @@
-"""Fits that are made from another: its iterates, and itself on another device or in another type."""
+"""What is made from a fit: its iterates, its effects, and itself in another place or type."""
 
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +14,24 @@ from xpfit._types import Array, given
 
 if TYPE_CHECKING:
     from xpfit._model.result import Fit
+
+
+class Effects(NamedTuple):
+    """Of one absorbed factor."""
+
+    #: Its levels, sorted, as a NumPy array.
+    labels: Any
+    #: (levels,), or (levels, k) for k targets.
+    values: Any
+
+
+def effects_by_factor(fit: Fit[Any]) -> dict[str | int, Effects]:
+    backend, found, start = backend_of(fit.coef), {}, 0
+    for factor in fit._spec.absorbed:
+        values = backend.slice_rows(given(fit._extras.effects), start, len(factor.labels))
+        values = backend.cast(values[..., 0] if fit._flat else values, fit.coef.dtype)
+        found[factor.name], start = Effects(factor.labels, values), start + len(factor.labels)
+    return found
 
 
 def of_iterates(fit: Fit[Any]) -> Fit[Any]:

@@ -6,20 +6,22 @@ from typing import Any, Unpack, overload
 
 from xpfit._backend import backend_of
 from xpfit._data.coordinates import Params
+from xpfit._data.joining import joined_if_needed
 from xpfit._data.limits import check_memory
-from xpfit._data.live import joined_if_live
 from xpfit._data.spec import Features, ModelSpec
 from xpfit._features.function import Function
 from xpfit._inputs.options import check_flag
+from xpfit._model.absorption import absorb_factors, require_rows
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
 from xpfit._model.observations import Observations, RowOptions, is_in_memory, read_rows, read_stream
 from xpfit._model.result import Fit
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.read import CoefLayout, read_penalty, read_start, sides
-from xpfit._solvers.base import Solver
+from xpfit._solvers.base import Outcome, Solver
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.select import Route, SolverName, read_solver, select
+from xpfit._stats.sample import Sample
 from xpfit._types import A
 
 Start = Fit[Any] | tuple[Any, Any]
@@ -29,6 +31,7 @@ class _Keywords(PenaltyKeywords, total=False):
     solver: SolverName | Solver
     init: Start | None
     progress: bool | None
+    absorb: Any
 
 
 @overload
@@ -51,6 +54,7 @@ def fit(
     missing: Missing = "raise",
     progress: bool | None = None,
     bounds: tuple[Any, Any] | None = None,
+    absorb: Any = None,
 ) -> Fit[Any]:
     """Fit h(x) = intercept + x · coef by minimising
 
@@ -61,8 +65,9 @@ def fit(
     Parameters
     ----------
     X
-        (..., n, d), or (n,) for one feature. Leading axes are independent problems. Also a data
-        frame or a Dask collection; or, without y, `Moments` or an iterable of (X, y[, weights]).
+        (..., n, d), or (n,) for one feature. Leading axes are independent problems. Also a sparse
+        array, a data frame or a Dask collection; or, without y, `Moments` or an iterable of
+        (X, y[, weights]).
     y
         (..., n), or (..., n, k) for k targets.
     solver
@@ -90,6 +95,9 @@ def fit(
     bounds
         (low, high) for the coefficients, in X's units: each a number or one value per feature.
         An infinity, or None, leaves that side open. The intercept is never bounded.
+    absorb
+        Factors whose levels each get an effect of their own, without a penalty: a label per row, or
+        a frame or a list of such columns. The result has them as `effects`.
 
     Returns
     -------
@@ -119,8 +127,12 @@ def fit(
     options = RowOptions(features, fit_intercept, missing, progress, chosen.needs_only_sums)
     if progress is not None:
         check_flag("progress", progress)
+    if absorb is not None:
+        require_rows(X, y)
+        if getattr(chosen, "keep_iterates", False):
+            raise ValueError("With absorb= the iterates have no effects. Leave keep_iterates out.")
     if not is_in_memory(X, y):
-        X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
+        X, y, sample_weight = joined_if_needed(X, y, sample_weight, features)
     # A stream is read once, before `run`, which a compiler may start again.
     streamed = None if is_in_memory(X, y) else read_stream(X, y, sample_weight, options, chosen)
     pair = (init.coef, init.intercept) if isinstance(init, Fit) else init
@@ -129,12 +141,14 @@ def fit(
         first = streamed.sample.any_array if streamed else X
         backend = backend_of(first, y, sample_weight, l1, l2, sides(bounds), pair, chosen.inputs)
         with backend.full_precision():
-            observed = streamed or read_rows(backend, X, y, sample_weight, options)
-            observed = (
-                observed
-                if chosen.needs_only_sums
-                else observed.on_one_device(type(chosen).__name__)
-            )
+            absorption = None
+            if absorb is None:
+                observed = streamed or read_rows(backend, X, y, sample_weight, options)
+            else:
+                absorption = absorb_factors(backend, X, y, sample_weight, options, absorb)
+                observed = absorption.observed
+            if not chosen.needs_only_sums:
+                observed = observed.on_one_device(type(chosen).__name__)
             sample = observed.sample
             layout = CoefLayout.of(backend, observed.sample, observed.flat)
             penalty = read_penalty(layout, l1, l2, positive, standardize, bounds)
@@ -142,9 +156,12 @@ def fit(
             if not backend.can_stop and (instead := route.solver.traceable_alternative):
                 return backend.flow.untraced(run, instead)
             if isinstance(init, Fit):
-                _check_names(init._spec, sample.spec)
+                _check_names(init._spec, (absorption.given if absorption else observed).sample.spec)
             start = None if pair is None else read_start(layout, pair, sample.intercept)
-            return fit_observed(observed, penalty, route, start, progress)
+            if absorption is None:
+                return fit_observed(observed, penalty, route, start, progress)
+            penalty = absorption.on_given_columns(penalty)
+            return absorption.assemble(_minimised(sample, penalty, route, start, progress))
 
     return run()
 
@@ -157,14 +174,18 @@ def fit_observed(
     progress: bool | None = None,
 ) -> Fit[Any]:
     """`fit`, once its arguments are read."""
-    sample, backend = observed.sample, observed.sample.backend
+    return assemble(observed, _minimised(observed.sample, penalty, route, start, progress))
+
+
+def _minimised(
+    sample: Sample, penalty: Penalty, route: Route, start: Params | None, progress: bool | None
+) -> Outcome:
+    backend = sample.backend
     check_memory(backend, sample.dims, route.may_hold_gram, penalty.l1, penalty.l2)
     if backend.traced and _can_be_cached(sample.spec, route.solver):
         # As one kernel, its branches are compiled once, and not at each `grad` or `vmap`.
-        outcome = backend.flow.call(minimise, sample, penalty, route, start, False)
-    else:
-        outcome = minimise(sample, penalty, route, start, progress)
-    return assemble(observed, outcome)
+        return backend.flow.call(minimise, sample, penalty, route, start, False)
+    return minimise(sample, penalty, route, start, progress)
 
 
 def _can_be_cached(spec: ModelSpec, solver: Solver) -> bool:

@@ -48,9 +48,11 @@ def _restore_fit(facts: dict[str, Any], spec: ModelSpec, arrays: dict[str, Array
     present = [HOST.as_result(arrays[name]) for name in SAVED_ARRAYS if name in arrays]
     fit = unflatten(([name in arrays for name in SAVED_ARRAYS], *static), present)
     model = fit._model()
+    n_levels = 0 if model.effects is None else model.effects.shape[-2]
     if (
         model.coef.shape[-2] != spec.n_features
         or model.intercept.shape[-1] != model.coef.shape[-1]
+        or sum(len(factor.labels) for factor in spec.absorbed) != n_levels
         or not {"cost_history", "n_iter", "converged"} <= set(arrays)
     ):
         raise ValueError("The arrays do not match the columns.")

@@ -136,7 +136,7 @@ class Observations(NamedTuple):
     ) -> Penalty:
         """One without leading axes, for an exact fit."""
         sample = self.sample
-        check_memory(sample.backend, sample.dims, gram=not sample.dims.is_wide)
+        check_memory(sample.backend, sample.dims, gram=sample.dims.suits_gram)
         layout = CoefLayout.of(sample.backend, sample, self.flat)
         penalty = read_penalty(layout, l1, l2, positive, standardize, bounds)
         if any(strength is not None and strength.ndim > 2 for strength in (penalty.l1, penalty.l2)):

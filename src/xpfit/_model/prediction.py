@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from xpfit._backend import adopt, backend_of, batch_shape, kernel
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
-from xpfit._data.faults import raise_on_bad_value
+from xpfit._data.faults import raise_on_bad_value, refuse_stack
 from xpfit._data.read import check_batches, read_inputs
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import result_dtype
+from xpfit._inputs.factors import Name, codes_among, split_factors
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
@@ -48,6 +49,8 @@ class Model(NamedTuple):
     spec: ModelSpec
     #: Whether it was fitted in float64 and has been rounded to float32.
     narrowed: bool = False
+    #: Those of all absorbed factors, one below the other: (..., levels, k).
+    effects: Array | None = None
 
 
 def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
@@ -56,9 +59,35 @@ def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
     return Model(coef, intercept, anchor, penalty, spec)
 
 
-def predict(model: Model, X: Any, flat: bool = False) -> Array:
+def given_factors(model: Model, absorb: Any, X: Any) -> dict[Name, Any] | None:
+    """The labels of new rows, which a fit needs if and only if it has absorbed factors."""
+    factors = model.spec.absorbed
+    if factors and absorb is None:
+        raise TypeError(
+            f"This fit has absorbed {', '.join(map(str, factors))}, so it needs the labels of the new "
+            "rows: pass absorb= to predict, score or cost, with the rows in an array or a frame."
+        )
+    if absorb is not None and not factors:
+        raise TypeError("absorb is given, but this fit has absorbed no factor.")
+    return None if absorb is None else split_factors(absorb, X)
+
+
+def row_effects(data: Dataset, model: Model, labels: dict[Name, Any]) -> Array:
+    """The sum of the effects of each row's levels."""
+    backend, factors, start = data.backend, model.spec.absorbed, 0
+    refuse_stack(data.on_one_device("absorb="), "absorb=")
+    terms = []
+    for factor, codes in zip(
+        factors, codes_among(factors, labels, data.present_rows()), strict=True
+    ):
+        terms.append(backend.take_rows(given(model.effects), backend.from_host(codes + start)))
+        start += len(factor.labels)
+    return sum(terms[1:], terms[0])
+
+
+def predict(model: Model, X: Any, flat: bool = False, absorb: Any = None) -> Array:
     """Without the axis of the targets, if `flat`."""
-    backend = backend_of(X, model)
+    backend, labels = backend_of(X, model), given_factors(model, absorb, X)
     with backend.full_precision():
         data, model = prepare(read_inputs(backend, X, model.spec), model)
         shape = (*batch_shape(data.X, model.coef), data.dims.n_rows, model.coef.shape[-1])
@@ -69,6 +98,9 @@ def predict(model: Model, X: Any, flat: bool = False) -> Array:
         values, is_spoiled = _predict(data, model, flat)
         if not backend.traced and backend.any(is_spoiled):
             raise_on_bad_value(data, model.spec)
+        if labels is not None:
+            effects = row_effects(data, model, labels)
+            values = backend.cast(values + (effects[..., 0] if flat else effects), values.dtype)
         return _released(data, values, flat) if data.dims.is_sharded else values
 
 

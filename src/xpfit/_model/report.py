@@ -6,6 +6,8 @@ import html
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from xpfit._inputs.factors import Factor
+
 #: A table prints within about a screen, and a longer one shows its head and its last few rows.
 _MOST_ROWS, _LAST_ROWS = 40, 3
 
@@ -39,6 +41,11 @@ class Report(NamedTuple):
             f'<div class="tex2jax_ignore mathjax_ignore"><table><caption>{_plain(self.title)}</caption>'
             f"<thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>{notes}</div>"
         )
+
+
+def absorbed_note(factors: Sequence[Factor]) -> list[str]:
+    each = [_printable(f"{factor} ({len(factor.labels):,} levels)") for factor in factors]
+    return [f"Absorbed: {', '.join(each)}"] if each else []
 
 
 def shown(count: int, most: int = _MOST_ROWS) -> list[int | None]:

@@ -18,7 +18,7 @@ from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
 from xpfit._model import derived, prediction, scoring
 from xpfit._model.prediction import Anchor, Model
-from xpfit._model.report import Report, shown
+from xpfit._model.report import Report, absorbed_note, shown
 from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.base import METHODS
@@ -44,6 +44,8 @@ class Extras(NamedTuple):
     method: Array | None = None
     #: As a `Solution` has them.
     iterates: Array | None = None
+    #: As a `Model` has them.
+    effects: Array | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,7 +61,7 @@ class Fit(Generic[A]):
     rank
         How many directions of coef the data and the penalty determine. With l1 or bounds,
         how many are neither zero nor at a bound, for the sparsest target.
-        None for a descent.
+        None for a descent, and where conjugate gradients have found a sparse X singular.
     cost_history
         (..., epochs): J on all rows after each epoch, summed over the targets.
     n_iter
@@ -140,13 +142,32 @@ class Fit(Generic[A]):
         """
         return None if self._extras.iterates is None else derived.of_iterates(self)
 
-    def predict(self, X: Any) -> Any:
+    @property
+    def effects(self) -> dict[str | int, derived.Effects] | None:
+        """For each absorbed factor, by its name or else its position: its `labels` and their `values`.
+
+        With an intercept, the effects of each factor have a weighted mean of zero over the fitted rows.
+        It is None if no factor was absorbed.
+
+        Examples
+        --------
+        >>> import xpfit
+        >>> fit = xpfit.fit([0, 1, 0, 1], [0, 2, 6, 8], absorb={"shop": ["a", "a", "b", "b"]})
+        >>> labels, values = fit.effects["shop"]
+        >>> labels.tolist(), values.round(6).tolist()
+        (['a', 'b'], [-3.0, 3.0])
+        """
+        return None if self._extras.effects is None else derived.effects_by_factor(self)
+
+    def predict(self, X: Any, absorb: Any = None) -> Any:
         """The model's value at each row.
 
         Parameters
         ----------
         X
             New rows, in any library. The columns of a frame are matched by name.
+        absorb
+            Their labels, if the fit has absorbed factors. Those of a frame are matched by name too.
 
         Returns
         -------
@@ -159,15 +180,23 @@ class Fit(Generic[A]):
             For a missing value, a missing column, or a level that the fit has not seen.
         """
         if is_dask(X):
+            prediction.given_factors(self._model(), None, X)
             return self._predict_lazily(X)
-        return prediction.predict(self._model(), X, self._flat)
+        return prediction.predict(self._model(), X, self._flat, absorb)
 
-    def cost(self, X: Any, y: Any = None, sample_weight: Any = None, missing: str = "raise") -> Any:
+    def cost(
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        missing: str = "raise",
+        absorb: Any = None,
+    ) -> Any:
         """J on these rows, with the fit's penalties, summed over the targets.
 
         Parameters
         ----------
-        X, y, sample_weight, missing
+        X, y, sample_weight, missing, absorb
             As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
 
         Returns
@@ -175,16 +204,21 @@ class Fit(Generic[A]):
         array
             One number for each problem.
         """
-        return scoring.cost(self._model(), X, y, sample_weight, missing)
+        return scoring.cost(self._model(), (X, y, sample_weight), missing, absorb)
 
     def score(
-        self, X: Any, y: Any = None, sample_weight: Any = None, missing: str = "raise"
+        self,
+        X: Any,
+        y: Any = None,
+        sample_weight: Any = None,
+        missing: str = "raise",
+        absorb: Any = None,
     ) -> Any:
         """R² on these rows, averaged over the targets.
 
         Parameters
         ----------
-        X, y, sample_weight, missing
+        X, y, sample_weight, missing, absorb
             As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
 
         Returns
@@ -192,7 +226,7 @@ class Fit(Generic[A]):
         array
             One number for each problem.
         """
-        return scoring.score(self._model(), X, y, sample_weight, missing)
+        return scoring.score(self._model(), (X, y, sample_weight), missing, absorb)
 
     def __getitem__(self, index: Any) -> Fit[A]:
         """Problems of a batched fit, by an index into its first axis."""
@@ -265,7 +299,8 @@ class Fit(Generic[A]):
             ]
             for at in shown(len(names), _ROWS_SHOWN)
         ]
-        how = f"{int(self.n_iter)} epochs" if self.rank is None else f"rank {int(self.rank)}"  # type: ignore[call-overload]
+        unit = "epochs" if self._extras.method is None else "steps"
+        how = f"{int(self.n_iter)} {unit}" if self.rank is None else f"rank {int(self.rank)}"  # type: ignore[call-overload]
         how += "" if self.converged else ", not converged"
         title = f"Fit: {len(names) - 1} features, {how}, {kind}"
         header = [
@@ -276,7 +311,7 @@ class Fit(Generic[A]):
                 else ["…" if k is None else self._spec.target_name(k) for k in targets]
             ),
         ]
-        return Report(title, header, rows).text()
+        return Report(title, header, rows, absorbed_note(self._spec.absorbed)).text()
 
     def _predict_lazily(self, X: Any) -> Any:
         if self.converged.shape:
@@ -302,7 +337,8 @@ class Fit(Generic[A]):
         origin, centred, fitted_coef, fitted_intercept, l1, l2, *_ = self._extras
         anchor = None if origin is None else Anchor(origin, centred, fitted_coef, fitted_intercept)
         penalty = Penalty(l1, l2)
-        return Model(coef, intercept[..., None, :], anchor, penalty, self._spec, self._narrowed)
+        others = self._spec, self._narrowed, self._extras.effects
+        return Model(coef, intercept[..., None, :], anchor, penalty, *others)
 
 
 #: As saved files name them.
@@ -314,6 +350,7 @@ SAVED_ARRAYS = (
     "n_iter",
     "converged",
     *("origin", "level", "fitted_coef", "fitted_intercept", "l1", "l2", "method", "iterates"),
+    "effects",
     "nobs",
 )
 

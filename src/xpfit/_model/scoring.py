@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, adopt, backend_of, kernel
@@ -14,9 +15,11 @@ from xpfit._data.faults import NoRows, raise_on_bad_value, refuse_stack
 from xpfit._data.read import read_data
 from xpfit._data.weights import check_total
 from xpfit._inputs.arrays import result_dtype
+from xpfit._inputs.factors import Name, with_gaps
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
+from xpfit._matrix import Dense
 from xpfit._model import tally
-from xpfit._model.prediction import Model, prepare
+from xpfit._model.prediction import Model, given_factors, prepare, row_effects
 from xpfit._model.tally import Tally
 from xpfit._types import Array, DType, Operand, given
 
@@ -29,12 +32,13 @@ class _Metric(NamedTuple):
     finish: Callable[[Backend, Tally, Model], Array]
 
 
-def cost(model: Model, X: Any, y: Any, weights: Any, missing: Any) -> Array:
-    return _evaluate(_Metric(tally.of_errors, _cost), model, X, y, weights, missing)
+def cost(model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any) -> Array:
+    """`rows` are X, y and the weights."""
+    return _evaluate(_Metric(tally.of_errors, _cost), model, rows, missing, absorb)
 
 
-def score(model: Model, X: Any, y: Any, weights: Any, missing: Any) -> Array:
-    return _evaluate(_Metric(tally.of_errors_and_targets, _score), model, X, y, weights, missing)
+def score(model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any) -> Array:
+    return _evaluate(_Metric(tally.of_errors_and_targets, _score), model, rows, missing, absorb)
 
 
 @kernel
@@ -61,26 +65,39 @@ def is_rounding(variance: Array, rounding: Operand) -> Array:
     return variance <= _CONSTANT_ROUNDINGS**2 * rounding
 
 
-def _evaluate(metric: _Metric, model: Model, X: Any, y: Any, weights: Any, missing: Any) -> Array:
+def _evaluate(
+    metric: _Metric, model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any
+) -> Array:
+    X, y, weights = rows
     if is_dask(X) or is_stream(X, y):
+        given_factors(model, None, X)
         return _of_chunks(metric, model, X, y, weights, missing)
+    labels = given_factors(model, absorb, X)
     if y is None:
         raise TypeError("y is None. cost and score take rows and their targets, or chunks of both.")
     backend = backend_of(X, y, weights, model)
     with backend.full_precision():
-        data, model = _read(backend, model, (X, y, weights), missing)
-        value, is_finite = _of_dataset(data, model, metric)
+        data, model = _read(backend, model, rows, missing, labels=labels)
+        effects = None if labels is None else row_effects(data, model, labels)
+        value, is_finite = _of_dataset(data, model, metric, effects)
         if not backend.traced and not backend.all(is_finite):
             raise_on_bad_value(data, model.spec)
         return backend.as_result(value)
 
 
 def _read(
-    backend: Backend, model: Model, rows: tuple[Any, ...], missing: Any, comparable: bool = False
+    backend: Backend,
+    model: Model,
+    rows: tuple[Any, ...],
+    missing: Any,
+    comparable: bool = False,
+    labels: dict[Name, Any] | None = None,
 ) -> tuple[Dataset, Model]:
     X, y, weights = rows
+    columns = [] if labels is None or missing != "drop" else list(labels.values())
+    gaps = with_gaps(columns, len(columns[0])) if columns else None
     data, *_ = read_data(
-        backend, X, y, weights, model.spec, missing=missing, comparable=comparable, pads=True
+        backend, X, y, weights, model.spec, True, missing, gaps, comparable, pads=labels is None
     )
     if (n_targets := data.dims.n_targets) != model.coef.shape[-1]:
         raise ValueError(f"y has {n_targets} targets, but the fit has {model.coef.shape[-1]}.")
@@ -88,9 +105,15 @@ def _read(
 
 
 @kernel
-def _of_dataset(data: Dataset, model: Model, metric: _Metric) -> tuple[Array, Array]:
-    backend = data.backend
-    value = metric.finish(backend, metric.measure(data, model), model)[..., 0, 0]
+def _of_dataset(
+    data: Dataset, model: Model, metric: _Metric, effects: Array | None
+) -> tuple[Array, Array]:
+    backend, found = data.backend, metric.measure(data, model)
+    if effects is not None:  # they change the errors, but not the spread of y
+        y = backend.upcast(given(data.y).to_dense(backend)) - effects
+        squares = tally.of_errors(replace(data.upcast(), y=Dense(y)), model).squares
+        found = found._replace(squares=squares / (found.targets.unit**2 if found.targets else 1.0))
+    value = metric.finish(backend, found, model)[..., 0, 0]
     return backend.cast(value, _result_dtype(data, model)), backend.xp.isfinite(value)
 
 

@@ -121,7 +121,7 @@ class RowFolds(Folds):
         self._factors = []
         #: In place of the factors, the sums of products of the test sets.
         self._sums: list[Summary] = []
-        if self._trains is None and summary_is_smaller(*sample.dims[:2]):
+        if self._trains is None and summary_is_smaller(*sample.dims[:2]) and sample.dims.suits_gram:
             tests = [self._data.part(test) for test in self._tests]
             if folds_keep_rows(sample.dims, len(tests)):
                 self._sum_up(tests)
@@ -174,7 +174,10 @@ class RowFolds(Folds):
 
     def _rows(self, number: int) -> tuple[Sample, Sample]:
         sides = self._train(number), self._tests[number]
-        train, test = [self._sample._replace(data=self._data.part(side)) for side in sides]
+        parts = [self._data.part(side) for side in sides]
+        if self._data.X.is_whole:  # or each pass would pick its rows anew
+            parts = [part.materialised() for part in parts]
+        train, test = [self._sample._replace(data=part) for part in parts]
         return train, test
 
     def _train(self, number: int) -> HostArray:

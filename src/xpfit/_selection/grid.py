@@ -112,14 +112,14 @@ def _at_strength_one(sample: Sample, fixed: Penalty) -> Problem:
 
 
 def l1_max(sample: Sample, fixed: Penalty) -> HostArray:
-    """The least l1 that moves no coefficient from zero, for each target that needs any; or else one."""
+    """The least l1 that moves no coefficient from zero, for each target that needs any."""
     _, multiples = lasso.path_start(_at_strength_one(sample, fixed))
     each = sample.backend.to_host(multiples).astype(float)
-    return each[each > 0] if (each > 0).any() else np.ones(1)
+    return each[each > 0]
 
 
 def _automatic_l1(sample: Sample, fixed: Penalty) -> HostArray:
-    each = l1_max(sample, fixed)
+    each = each if len(each := l1_max(sample, fixed)) else np.ones(1)
     least = max(each.min() / _L1_RANGE, each.max() / _WIDEST_L1_RANGE)
     return np.geomspace(each.max(), least, _AUTO_POINTS)
 

@@ -53,7 +53,8 @@ def _without_coefficients(train: Sample, test: Sample, grid: Grid) -> Array | No
     """None unless one factorisation serves many points, and is accurate without refinement."""
     backend, is_dual = train.backend, train.dims.is_wide
     has_minimum_norm = is_dual and not grid.l2.all()
-    if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm:
+    iterates = train.dims.is_sparse and not train.dims.suits_gram
+    if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm or iterates:
         return None
     train = train.upcast()
     if train.data and is_dual:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Generic, Unpack, overload
 
-from xpfit._data.live import joined_if_live
+from xpfit._data.joining import joined_if_needed
 from xpfit._data.spec import Features
 from xpfit._model.assembly import assemble
 from xpfit._model.fitting import fit_observed
@@ -119,7 +119,7 @@ def path(
            [1., 0.]])
     """
     require_grid(l1_grid, l2_grid)
-    X, y, sample_weight = joined_if_live(X, y, sample_weight, features)
+    X, y, sample_weight = joined_if_needed(X, y, sample_weight, features)
     options = RowOptions(features, fit_intercept, missing, progress, pads=True)
     live = (l1, l2, l1_grid, l2_grid, sides(bounds))
     with observe("xpfit.path", X, y, sample_weight, options, live=live) as observed:

@@ -13,6 +13,8 @@ import numpy as np
 
 from xpfit._backend import Backend, map_arrays
 from xpfit._backend.batches import broadcast_batch
+from xpfit._data.chunks import is_stream
+from xpfit._data.joining import joined_if_vast
 from xpfit._data.spec import Features
 from xpfit._errors import warn
 from xpfit._inputs.arrays import refuse_live
@@ -182,6 +184,16 @@ def _observe(
     X: Any, y: Any, weights: Any, options: RowOptions, folds: Any, groups: Any
 ) -> Iterator[tuple[Observations, Any]]:
     """The observations, and the folds. Those of a stream must be made as it is read."""
+    if (
+        is_stream(X, y)
+        and weights is None
+        and groups is None
+        and isinstance(folds, numbers.Integral)
+    ):
+        (X, y, weights), chunk_numbers = joined_if_vast(X)
+        if chunk_numbers is not None:
+            count = check_count("folds", folds, least=2)
+            _check_filled(len(np.unique(folds := chunk_numbers % count)), count)
     if is_in_memory(X, y):
         labels = folds if groups is None and not is_list_of_splits(folds) else groups
         with observe("xpfit.cross_validate", X, y, weights, options, True, labels) as observed:
@@ -208,12 +220,16 @@ def _moments_by_fold(
     count = check_count("folds", folds, least=2)
     check_choice("missing", missing, ("raise", "drop"))
     parts = moments_of_stream(X, y, weights, features, missing, progress, count)
-    if (filled := sum(part.count > 0 for part in parts)) < count:
+    _check_filled(sum(part.count > 0 for part in parts), count)
+    return parts
+
+
+def _check_filled(filled: int, count: int) -> None:
+    if filled < count:
         raise ValueError(
             f"Only {filled} of the {count} folds have rows. Chunk i goes to fold i % folds, so take "
             "fewer folds or smaller chunks. A generator that was read before is empty."
         )
-    return parts
 
 
 class Trials(NamedTuple):

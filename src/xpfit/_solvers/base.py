@@ -14,7 +14,10 @@ from xpfit._objective.problem import Problem, Solution
 from xpfit._types import Array, Shape, given
 
 #: The exact methods. Their codes are arrays, since values decide which one runs, even under a trace.
-_EXACT = ("cholesky", "qr", "dual cholesky", "dual qr", "active set")
+_EXACT = (
+    *("cholesky", "qr", "dual cholesky", "dual qr", "active set"),
+    *("conjugate gradients", "projected newton"),
+)
 METHODS = tuple(name + suffix for name in _EXACT for suffix in ("", " + refinement"))
 #: The code of a problem that was not solved.
 NO_METHOD = -1.0

@@ -7,6 +7,7 @@ as the degree. A power is lost if fewer than that stand clear of rounding, over 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -68,10 +69,11 @@ def check_terms(
         return None
     backend, doubts, first = problem.backend, [], spec.inputs
     problem = backend.detach(problem).with_data(lambda part: replace(part, in_one_block=False))
+    products = [term for term in spec.terms if isinstance(term, Interaction)]
+    for _, alike in itertools.groupby(products, lambda term: len(term.columns)):
+        doubts.append(_check_products(problem, list(alike)))
     for term in spec.terms:
-        if isinstance(term, Interaction):
-            doubts.append(_check_product(problem, term))
-        elif isinstance(term, Polynomial) and term.degree > 1:
+        if isinstance(term, Polynomial) and term.degree > 1:
             each = zip(term.columns, term.powers(), strict=True)
             columns = backend.from_host(
                 [[at, *[first + one for one in powers]] for at, powers in each]
@@ -96,12 +98,14 @@ def counts_in(data: Dataset, index: HostArray) -> Counts:
     return lambda term: count_values(data.backend, least_values(data.part(index), term))
 
 
-def _check_product(problem: Problem, term: Interaction) -> Doubts | None:
+def _check_products(problem: Problem, terms: list[Interaction]) -> Doubts | None:
+    """Of equally many columns each."""
     backend = problem.backend
-    swamped = _is_swamped(problem, backend.from_host(term.columns))
+    swamped = _is_swamped(problem, backend.from_host([term.columns for term in terms]))
     if backend.traced:
-        return Doubts(swamped, swamped)
+        return Doubts(backend.any_per_problem(swamped), backend.any_per_problem(swamped))
     if backend.any(swamped):
+        term = terms[int(backend.to_host(swamped).argmax()) % len(terms)]
         raise ValueError(
             f"The columns of {term} vary so little beside their means that {problem.precision.name} "
             "cannot tell their product from a sum of them. Subtract their means first."
@@ -113,10 +117,12 @@ def _check_product(problem: Problem, term: Interaction) -> Doubts | None:
 def _is_swamped(problem: Problem, columns: Array) -> Array:
     """What a product adds to its factors is the product of their relative variations."""
     backend, (mean, variance) = problem.backend, _means_and_variances(problem)
-    shares = backend.take_rows(backend.safe_divide(variance, variance + mean * mean), columns)
+    shares = backend.safe_divide(variance, variance + mean * mean)
+    shares = backend.take_rows(shares, backend.xp.reshape(columns, (-1,)))
+    shares = backend.xp.reshape(shares, (*shares.shape[:-2], *columns.shape))
     floor = (_MARGIN * CLEAR_OF_ROUNDING * problem.precision.eps) ** 2
-    added = backend.xp.prod(shares, axis=-2, keepdims=True)
-    return backend.all_per_problem(shares > floor) & (added < floor)
+    added = backend.xp.prod(shares, axis=-1, keepdims=True)
+    return backend.xp.all(shares > floor, axis=-1, keepdims=True) & (added < floor)
 
 
 def _means_and_variances(problem: Problem) -> tuple[Array, Array]:

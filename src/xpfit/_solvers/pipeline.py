@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from xpfit._backend import Backend, backend_of, batch_shape, kernel, map_arrays
 from xpfit._data.coordinates import Params
+from xpfit._inputs.arrays import refuse_live
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers import targets
@@ -34,6 +35,8 @@ def minimise(
     is_differentiable = backend.may_differentiate((sample, penalty, start, solver.inputs))
     is_implicit = is_differentiable and not solver.is_unrolled
     if is_differentiable and sample.data is not None:
+        if sample.data.meta.X.is_whole:
+            refuse_live(backend, (sample, penalty, start, solver.inputs), "A fit of a sparse X")
         sample.data.meta.shards.refuse_derivatives((sample, penalty, start, solver.inputs))
         live = sample._replace(
             data=sample.data.apply(lambda part: replace(part, in_one_block=True))

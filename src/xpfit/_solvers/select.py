@@ -8,6 +8,8 @@ much care is taken, and a dataset that `is_small` gets more than is promised, si
     none or l2     wide           DualEquations     products; as if tall for a small live ridge
     l1, bounds     tall           ActiveSet         the Gram matrix if it repays, or else products
     l1, bounds     wide           Screening         products
+    none or l2     sparse, many   ConjugateGradients  products
+    l1, bounds     sparse, many   ProjectedNewton   products
     any            any            BatchGD           the Gram matrix if it repays, or else products
     none or l2     any            SGD, MiniBatchGD  rows
 """
@@ -23,6 +25,7 @@ from xpfit._solvers.base import Solver
 from xpfit._solvers.descent.batch import BatchGD
 from xpfit._solvers.descent.stochastic import SGD, MiniBatchGD
 from xpfit._solvers.exact import ActiveSet, DualEquations, NormalEquations, Screening
+from xpfit._solvers.exact.sparse import ConjugateGradients, ProjectedNewton
 from xpfit._stats.sample import Sample
 
 SolverName = Literal["normal", "batch", "sgd", "minibatch"]
@@ -35,6 +38,7 @@ SOLVERS: dict[str, Solver] = {
     "minibatch": MiniBatchGD(),
 }
 _DUAL, _ACTIVE_SET, _SCREENING = DualEquations(), ActiveSet(), Screening()
+_CONJUGATE, _PROJECTED_NEWTON = ConjugateGradients(), ProjectedNewton()
 
 #: Conjugate gradients seldom need more steps than this on z-scored columns.
 _TYPICAL_STEPS = 40
@@ -62,6 +66,8 @@ def select(
     """`is_path` says that many penalties will be solved in turn."""
     dims = sample.dims
     if solver is SOLVERS["normal"]:
+        if dims.is_sparse and not dims.suits_gram:
+            return Route(_CONJUGATE if penalty.is_smooth else _PROJECTED_NEWTON, False, False)
         if not penalty.is_smooth and dims.is_wide:
             # Screening chooses columns by their values, which a trace cannot.
             return Route(_ACTIVE_SET if sample.backend.traced else _SCREENING, False, False)
@@ -93,7 +99,8 @@ def _is_small_live_ridge(sample: Sample, penalty: Penalty) -> bool:
 def _lasso_repays_gram(dims: Dims, penalty: Penalty) -> bool:
     """A sparse solution needs few of the covariances of many features, unless targets share them."""
     is_narrow = dims.n_features <= NARROW * dims.n_targets
-    return is_narrow or dims.is_small or dims.is_computed or penalty.l1 is None
+    is_dear_to_read = dims.is_computed or dims.is_sparse
+    return is_narrow or dims.is_small or is_dear_to_read or penalty.l1 is None
 
 
 def _descent_repays_gram(dims: Dims, solver: BatchGD) -> bool:
@@ -101,7 +108,7 @@ def _descent_repays_gram(dims: Dims, solver: BatchGD) -> bool:
     n_steps = solver.epoch_limit if solver.is_unrolled else min(solver.epoch_limit, _TYPICAL_STEPS)
     is_light = dims.n_features <= max(_LIGHT_GRAM, _LIGHT_SHARE * dims.n_rows)
     cost = _GRAM_PASSES + dims.n_features / _FEATURES_PER_PASS
-    return is_light and not dims.is_wide and n_steps >= cost
+    return is_light and dims.suits_gram and n_steps >= cost
 
 
 def summary_is_smaller(n_rows: int, n_features: int) -> bool:
@@ -111,7 +118,7 @@ def summary_is_smaller(n_rows: int, n_features: int) -> bool:
 
 def repays_summary(dims: Dims) -> bool:
     """For many fits of the same rows. A small dataset is read again more quickly than summarised."""
-    return summary_is_smaller(dims.n_rows, dims.n_features) and not dims.is_small
+    return summary_is_smaller(*dims[:2]) and dims.suits_gram and not dims.is_small
 
 
 def folds_keep_rows(dims: Dims, n_folds: int) -> bool:

@@ -22,6 +22,7 @@ def least_values(data: Source, term: Polynomial) -> Array:
     return (
         data.upcast()
         .apply(Dataset.inputs_alone)
+        .densely()
         .reduce(
             lambda block: _least(backend, _usable_inputs(term, block), term.degree + 1, eps),
             lambda *parts: merged_values(backend, parts, eps),
@@ -41,7 +42,7 @@ def count_values(backend: Backend, values: Array) -> Array:
 def count_in_windows(data: Dataset, term: Polynomial, window: int) -> Array:
     """The count of distinct values in the window that ends at each row, (n, 1, columns)."""
     backend, xp, n_rows = data.backend, data.backend.xp, data.dims.n_rows
-    values = data.upcast().inputs_alone().map(lambda block: _usable_inputs(term, block))
+    values = data.upcast().inputs_alone().densely().map(lambda block: _usable_inputs(term, block))
     position, counts = backend.arange(n_rows), []
     for column in xp.unstack(values, axis=-1):
         order = xp.argsort(column)

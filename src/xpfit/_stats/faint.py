@@ -67,6 +67,8 @@ def relevant_share(backend: Backend, variance: Array, noise: Array, peak: Array)
 def _peaks(data: Source, stats: Statistics) -> Array:
     backend = data.backend
     rows = data.without_targets().in_coordinates(stats.coordinates)
-    mean = backend.cast(stats.mean_x, data.meta.precision.working)
-    largest = rows.reduce(lambda block: block.largest(block.x - mean), backend.xp.maximum)
+    largest = rows.reduce(
+        lambda block: block.X.centred(backend, None, stats.mean_x).largest(backend, block.weights),
+        backend.xp.maximum,
+    )
     return backend.upcast(largest).mT

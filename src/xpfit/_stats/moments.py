@@ -14,6 +14,8 @@ from xpfit._data.alignment import column_mapping, unite
 from xpfit._data.spec import ModelSpec
 from xpfit._data.weights import check_total
 from xpfit._features.polynomial import Polynomial
+from xpfit._inputs.limits import check_size
+from xpfit._inputs.series import refuse_identifier
 from xpfit._linalg.qr import QRFactor
 from xpfit._linalg.tolerances import Precision
 from xpfit._pickles import renamed
@@ -123,6 +125,8 @@ class Moments:
             return self
         backend, summary = self._backend, self._summary
         r, c, rest = self._summary.factor
+        request = f"Moments of {spec.n_features:,} features"
+        check_size(backend, spec.n_features**2, request, "Fit the rows as one frame")
         on_host = column_mapping(self._spec, spec)
         mapping, constant = [backend.from_host(one, backend.accum_dtype) for one in on_host]
         (x_shift, y_shift), (mean_x, mean_y) = map(summary.sides, (summary.shift, summary.mean))
@@ -213,6 +217,10 @@ def add_up(parts: Sequence[Moments]) -> Moments:
     for part in parts:
         if (spec := check_alike(total, part)) is not total._spec:
             total = replace(total, _spec=spec)
+    count = sum(one.count for one in parts)
+    for field in total._spec.schema or ():
+        if field.levels and not field.declared:
+            refuse_identifier(len(field.levels), count, f"Column {field.name!r}")
     backend, beside = lead._backend, given(lead._summary).weight
 
     def moved(tree: Any) -> Any:
@@ -226,6 +234,5 @@ def add_up(parts: Sequence[Moments]) -> Moments:
                 lambda *each: merged_values(backend, each, total._precision.eps),
                 *[moved(part._values) for part in parts],
             )
-    count = sum(one.count for one in parts)
     log_weights = sum(one._log_weights for one in parts)
     return replace(total, count=count, _summary=summary, _values=values, _log_weights=log_weights)

@@ -19,7 +19,7 @@ from xpfit._linalg.compensated import (
     split_at_integers,
     split_columns,
 )
-from xpfit._matrix import RowRange
+from xpfit._matrix import Dense, DesignMatrix, RowRange
 from xpfit._stats.accuracy import residual_variance
 from xpfit._stats.residuals import ResidualStats, copies_for
 from xpfit._stats.statistics import Statistics
@@ -52,7 +52,7 @@ def residual_stats(data: Source, stats: Statistics, params: Params) -> ResidualS
         return square, *splitter.partial_products(x, Split(head, tail))
 
     rows = data.in_coordinates(splitter.coordinates)
-    square, *totals = rows.reduce(sums, copies=2 * copies_for(data, params))
+    square, *totals = rows.reduce(sums, copies=_copies(data) * copies_for(data, params))
     return ResidualStats(*[total / data.n_samples for total in (square, *splitter.joined(*totals))])
 
 
@@ -80,7 +80,9 @@ def rmatvec(data: Dataset, stats: Statistics, values: Array) -> Array:
         part = Split(*[backend.slice_rows(one, start, count) for one in (head, tail)])
         return splitter.partial_products(x, part)
 
-    totals = backend.flow.reduce_blocks(sums, data.dims.n_rows, rows.block_rows(copies=2))
+    totals = backend.flow.reduce_blocks(
+        sums, data.dims.n_rows, rows.block_rows(copies=_copies(data))
+    )
     product, total = splitter.joined(*totals)
     return product - stats.mean_x.mT * total
 
@@ -93,10 +95,16 @@ def intercept(backend: Backend, coordinates: Coordinates, params: Params, change
     grid = backend.power_of_two(backend.xp.abs(shift)) * head_spacing(backend, n_features)
     x = split_at_integers(backend, shift / grid)
     coef = split_columns(backend, params.coef * grid.mT, n_features)
-    rest = change.centred_intercept - shift @ change.coef - _tail_product(backend, x, coef)
+    small = _tail_product(backend, _Features(*map(Dense, x)), coef)
+    rest = change.centred_intercept - shift @ change.coef - small
     exact = -(x.head @ coef.head)
     high, low = compensated_sum(exact, coordinates.y_origin, params.centred_intercept, rest)
     return high + low
+
+
+class _Features(NamedTuple):
+    head: DesignMatrix
+    tail: DesignMatrix
 
 
 class _Splitter(NamedTuple):
@@ -121,24 +129,26 @@ class _Splitter(NamedTuple):
         y_origin = stats.coordinates.y_origin
         return _Splitter(backend, Coordinates(x_scale, y_scale), split, y_origin, grid)
 
-    def split_features(self, block: Block) -> Split:
-        backend = self.backend
-        x = split_at_integers(backend, block.x * (1 / self.grid))
-        return x if self.x_shift is None else Split(*map(backend.minus_row, x, self.x_shift))
+    def split_features(self, block: Block) -> _Features:
+        parts = block.X.split(self.backend, self.grid)
+        if self.x_shift is None:
+            return _Features(*parts)
+        pairs = zip(parts, self.x_shift, strict=True)
+        return _Features(*[part.centred(self.backend, None, shift) for part, shift in pairs])
 
     def split_coef(self, coef: Array) -> Split:
         return split_columns(self.backend, coef * self.grid.mT, coef.shape[-2])
 
-    def residuals(self, block: Block, x: Split, coef: Split, centred_intercept: Array) -> Split:
-        exact = self.backend.products.matmul(x.head, coef.head)
+    def residuals(self, block: Block, x: _Features, coef: Split, centred_intercept: Array) -> Split:
+        exact = x.head.matvec(self.backend, coef.head)
         rest = _tail_product(self.backend, x, coef)
         return compensated_sum(exact, -block.y, centred_intercept, self.y_shift, rest)
 
-    def partial_products(self, x: Split, values: Split) -> tuple[Array, ...]:
+    def partial_products(self, x: _Features, values: Split) -> tuple[Array, ...]:
         """Exact and small parts, to be added up apart over the blocks and then `joined`."""
-        crossprod, column_sums = self.backend.products.crossprod, self.backend.products.column_sums
-        small = crossprod(x.head, values.tail) + crossprod(x.tail, values.head + values.tail)
-        return crossprod(x.head, values.head), small, *map(column_sums, values)
+        backend, (head, tail) = self.backend, values
+        small = x.head.rmatvec(backend, tail) + x.tail.rmatvec(backend, head + tail)
+        return x.head.rmatvec(backend, head), small, *map(backend.products.column_sums, values)
 
     def joined(self, *totals: Array) -> tuple[Array, Array]:
         """The products with the features, and with ones."""
@@ -146,9 +156,13 @@ class _Splitter(NamedTuple):
         return (product + small_product) * self.grid.mT, total + small_total
 
 
-def _tail_product(backend: Backend, x: Split, coef: Split) -> Array:
-    matmul = backend.products.matmul
-    return matmul(x.head, coef.tail) + matmul(x.tail, coef.head + coef.tail)
+def _copies(data: Source) -> int:
+    """A block is split in two. A whole sparse matrix is too, which costs less than to cut it up."""
+    return 1 if data.meta.X.is_whole else 2
+
+
+def _tail_product(backend: Backend, x: _Features, coef: Split) -> Array:
+    return x.head.matvec(backend, coef.tail) + x.tail.matvec(backend, coef.head + coef.tail)
 
 
 def _grid(data: Source, variance: Array) -> Array:

@@ -33,4 +33,6 @@ def copies_for(data: Source, params: Params) -> int:
     """How many times as large a block gets by the residuals of a batch of models."""
     if params.coef.ndim - 2 <= len(data.dims.batch):
         return 1
-    return 1 + math.prod(params.centred_intercept.shape) // data.dims.n_features
+    return 1 + math.prod(params.centred_intercept.shape) // (
+        data.dims.row_entries or data.dims.n_features
+    )

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from xpfit._backend import Backend
-from xpfit._data.source import Source
+from xpfit._data.source import Block, Source
+from xpfit._linalg.compensated import split_at_integers
+from xpfit._matrix.sparse import Sparse
 from xpfit._types import Array
 
 #: A product adds up 512 terms in a row. If all round alike, they lose about this many eps.
 _ALIKE_ROUNDINGS = 64
 #: Enough rows to see a value that fills a tenth of a column.
 _PILOT_ROWS = 128
+#: A sparse column's squares are at most twice its variance, and its mean rounds as much as they do.
+_SHIFTED_AFTERWARDS = 4
 
 
 def from_dominance(backend: Backend, peaks: Array, mean_square: Array) -> Array:
@@ -26,3 +30,23 @@ def from_repeats(rows: Source) -> Array:
     repeats, terms = [backend.sum(backend.cast(mask, x.dtype)) for mask in (is_repeat, is_term)]
     shares = backend.upcast(repeats / (terms + 1))
     return _ALIKE_ROUNDINGS * backend.xp.sqrt(backend.sum(shares * shares, -1))
+
+
+def from_long_sums(block: Block) -> Array:
+    """In eps. A sparse product adds up all of a column in one run, so its rounding is measured."""
+    assert isinstance(block.X, Sparse)
+    backend, xp, entries = block.backend, block.backend.xp, block.X.entries
+    terms = entries.values * entries.values
+    if block.weights is not None:
+        terms = terms * xp.take(block.weights[:, 0], entries.rows)
+    elif backend.all(terms == entries.values):  # indicators add up exactly
+        return backend.full((1, 1), 1)
+    ones = backend.full((entries.shape[0], 1), 1)
+    sums = entries.with_values(terms).rmatmul(ones)
+    grid = backend.power_of_two(sums) * (4 * backend.accum_eps)  # whose multiples add up exactly
+    head, tail = [
+        entries.with_values(part).rmatmul(ones)
+        for part in split_at_integers(backend, terms / entries.by_column(grid.mT))
+    ]
+    measured = backend.max(backend.safe_divide(xp.abs((sums / grid - head) - tail), head))
+    return _SHIFTED_AFTERWARDS * (1 + measured / backend.accum_eps)

@@ -15,20 +15,19 @@ from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import count_per_block
 from xpfit._data.coordinates import Params
 from xpfit._data.dataset import Dataset, in_memory
-from xpfit._data.source import Block, Fold, Source
+from xpfit._data.source import Block, Source
 from xpfit._data.weights import effective_rows
-from xpfit._linalg.qr import QRFactor
 from xpfit._matrix import Dense, RowRange
 from xpfit._matrix.centred import Centred
+from xpfit._matrix.sparse import Sparse
 from xpfit._stats import precise
 from xpfit._stats.residuals import CentredRows, ResidualStats, copies_for
+from xpfit._stats.row_qr import blocked_qr, by_deflation
 from xpfit._stats.statistics import Statistics, centre_and_measure
 from xpfit._types import Array, Index, Operand, given
 
 #: Each block of columns adds an n × n matrix, so it has at least this many, or 1/32 of them all.
 _FEWEST_COLUMNS, _MOST_COLUMN_BLOCKS = 2048, 32
-#: For QR a block is held as it is widened, centred, given its ones, stacked, joined and factored.
-_QR_COPIES = 6
 
 
 class RowOperator(NamedTuple):
@@ -80,9 +79,10 @@ class RowOperator(NamedTuple):
 
     def with_qr(self) -> Statistics:
         """The statistics with their d × d QR factor, and with means that are as accurate."""
-        factor, mean_x, mean_y = _qr(
-            self.data.in_coordinates(self.stats.coordinates), self.stats.intercept
-        )
+        rows = self.data.in_coordinates(self.stats.coordinates)
+        if rows.dims.is_sparse and self.stats.gram is not None and self.stats.xy.ndim == 2:
+            return self.stats._replace(factor=by_deflation(rows, self.stats))
+        factor, mean_x, mean_y = blocked_qr(rows, self.stats.intercept)
         return self.stats._replace(factor=factor, mean_x=mean_x, mean_y=mean_y)
 
     def root(self, columns: Array | None = None) -> Array:
@@ -92,7 +92,7 @@ class RowOperator(NamedTuple):
             return r if columns is None else self.backend.gather(r, columns, -1)
         features = self._features(columns)
         if not features.dims.is_wide:
-            return _qr(features, self.stats.intercept)[0].r
+            return blocked_qr(features, self.stats.intercept)[0].r
         rows = centred_rows(in_memory(features), self.stats.intercept)
         return self.backend.xp.sqrt(rows.weights) * rows.x
 
@@ -175,6 +175,10 @@ class RowOperator(NamedTuple):
         backend, data = self.backend, in_memory(self.data)
         n_rows, n_features, *_ = data.dims
         scale, coordinates = backend.cast(scale, data.precision.working), self.stats.coordinates
+        if data.dims.is_sparse:
+            X = in_memory(self._features(None)).materialised().X
+            assert isinstance(X, Sparse)
+            return self._weighted_and_centred(X.outer_gram(backend, scale))
         whole = data.materialised().X.to_dense(backend), coordinates.x_scale, coordinates.x_shift
 
         def of_columns(start: Index, count: int) -> Array:
@@ -188,8 +192,12 @@ class RowOperator(NamedTuple):
         size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))
         size = n_features if data.in_one_block else max(size, count_per_block(backend, n_rows))
         upper = backend.flow.reduce_blocks(of_columns, n_features, size)
+        return self._weighted_and_centred(backend.products.mirror(upper, n_features))
+
+    def _weighted_and_centred(self, outer_gram: Array) -> Array:
+        backend = self.backend
         roots = self.root_weights
-        gram = roots * backend.products.mirror(upper, n_features) * roots.mT
+        gram = roots * outer_gram * roots.mT
         if not self.is_centred:
             return gram
         # The shifts were near the means, and projecting √w out on both sides takes out the rest.
@@ -216,40 +224,6 @@ def _residual_stats(operator: RowOperator, params: Params, with_targets: bool) -
     totals = data.in_coordinates(coordinates).reduce(sums, copies=copies_for(data, params))
     square, product, mean = [total / data.n_samples for total in totals]
     return ResidualStats(square, product if shift is None else product - shift.mT * mean, mean)
-
-
-@kernel
-def _qr(rows: Source, intercept: bool) -> tuple[QRFactor, Array, Array]:
-    """Blocked QR: each block is stacked under the triangle so far. Also the means that it finds."""
-    backend, xp, dims = rows.backend, rows.backend.xp, rows.dims
-    lead = int(intercept)  # a first column of ones takes the means out of the others
-
-    def absorb(state: QRFactor, block: Block) -> QRFactor:
-        x = block.x
-        y = 0 * block.x[..., :1] if block.targets is None else block.y
-        x = xp.concat([xp.ones_like(x[..., :1]), x], axis=-1) if lead else x
-        if block.weights is not None:
-            x, y = xp.sqrt(block.weights) * x, xp.sqrt(block.weights) * y
-        x, y = backend.concat([state.r, x], -2), backend.concat([state.c, y], -2)
-        return QRFactor(x, y, state.rest).reduced(backend)
-
-    def join(factors: list[QRFactor]) -> QRFactor:
-        r, c, rest = [xp.concat(parts, axis=-2) for parts in zip(*factors, strict=True)]
-        return QRFactor(r, c, backend.norm(rest)).reduced(backend)
-
-    size, n_targets = dims.n_features + lead, max(1, dims.n_targets)
-    shapes = (
-        (*dims.x_batch, size, size),
-        (*dims.batch, size, n_targets),
-        (*dims.batch, 1, n_targets),
-    )
-    fold = Fold(lambda: QRFactor(*[backend.full(shape, 0) for shape in shapes]), absorb, join)
-    r, c, rest = rows.upcast().fold(fold, _QR_COPIES)
-    tops = r[..., :1, lead:], c[..., :1, :]
-    mean_x, mean_y = [top / r[..., :1, :1] if lead else 0 * top for top in tops]
-    scale = rows.n_samples**-0.5
-    factor = QRFactor(r[..., lead:, lead:] * scale, c[..., lead:, :] * scale, rest * scale)
-    return factor, mean_x, mean_y
 
 
 def centred_rows(rows: Dataset, intercept: bool) -> CentredRows:

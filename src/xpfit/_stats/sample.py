@@ -43,7 +43,7 @@ class Sample(NamedTuple):
 
     def measured(self) -> Sample:
         """For a grid, which needs the statistics both to be chosen and to be solved."""
-        return self._replace(stats=self.statistics(gram=not self.dims.is_wide))
+        return self._replace(stats=self.statistics(gram=self.dims.suits_gram))
 
     def summarised_as(self, summary: Summary) -> Sample:
         """The same model, of other rows that are known only by their summary."""

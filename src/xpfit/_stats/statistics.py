@@ -126,8 +126,8 @@ def centre_and_measure(
     """
     backend = data.backend
     coordinates = Coordinates(scales.x_scale, scales.y_scale)
-    # The weights could all lie outside the pilot rows.
-    guess = guess and data.meta.weights is None and not data.dims.is_small
+    # The weights could all lie outside the pilot rows. A sparse matrix gives its means as quickly.
+    guess = guess and data.meta.weights is None and not (data.dims.is_small or data.meta.X.is_whole)
     stats = None
     if intercept and gram and _can_join(data):
         stats = _measure_jointly(in_memory(data), coordinates)
@@ -135,7 +135,10 @@ def centre_and_measure(
         count = min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())) if guess else 0
         pilot = backend.detach(data.subsample(count) if guess else data)
         coordinates = _about_means(pilot, coordinates)
-        stats = _measure_in_place(data, pilot, coordinates, gram) if guess else None
+        if guess and data.dims.is_sparse:
+            coordinates = _unshifted_near_zero(pilot, coordinates)
+        elif guess:
+            stats = _measure_in_place(data, pilot, coordinates, gram)
     stats = stats or measure(data, coordinates, gram)
     # What is left of each variance, beyond rounding and beyond a miss of the pilot rows.
     clear_x, clear_y = stats.var_x - CLEAR_OF_ROUNDING**2 * stats.noise, stats.var_y
@@ -158,6 +161,15 @@ def _about_means(data: Source, scales: Coordinates) -> Coordinates:
     if data.meta.has_integer_targets:  # a whole shift, so that subtracting it is exact
         y = backend.xp.round(y * scales.y_unit) / scales.y_unit
     return Coordinates(scales.x_scale, scales.y_scale, precision.rounded(x), precision.rounded(y))
+
+
+def _unshifted_near_zero(pilot: Source, coordinates: Coordinates) -> Coordinates:
+    """For a rare entry, zero is a better guess than the mean of a few rows."""
+    backend, shift = pilot.backend, given(coordinates.x_shift)
+    rows = pilot.in_coordinates(coordinates)
+    variance = rows.reduce(lambda block: block.X.column_moments(backend, None, 2)) / pilot.n_samples
+    is_near = shift * shift <= _NEAR_FOR_GRAM**2 * variance
+    return coordinates._replace(x_shift=backend.xp.where(is_near, 0.0, shift))
 
 
 def _measure_in_place(
@@ -199,7 +211,7 @@ class _Sums(NamedTuple):
     y: Array | None
     #: In float32, the largest square of y in each block.
     peaks: Array | None
-    #: The roundings that repeated values cause, where they matter.
+    #: The roundings that repeated values or long sums cause, where they matter, times the rows.
     repeats: Array | None = None
 
 
@@ -271,6 +283,7 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
             X.column_moments(backend, weights, 1) if intercept else None,
             products.column_sums(y, weights) if intercept else None,
             backend.upcast(backend.max(weighted_y * y)) if is_float32 else None,
+            X.shape[-2] * rounding.from_long_sums(block) if gram and data.dims.is_sparse else None,
         )
 
     # Float64 can spare the roundings of repeated values, unless many columns add them up.
@@ -278,7 +291,7 @@ def _averages(data: Source, coordinates: Coordinates, gram: bool) -> _Sums:
 
     def of_part(part: Dataset) -> _Sums:
         totals = part.reduce(sums, gram=gram)
-        if not minds_repeats:
+        if not minds_repeats or part.dims.is_sparse:
             return totals
         return totals._replace(repeats=part.dims.n_rows * rounding.from_repeats(part))
 
@@ -310,7 +323,8 @@ def _is_out_of_range(data: Source, stats: Statistics) -> Array:
 def _sizes(data: Source) -> tuple[Array, Array]:
     """The largest magnitude of each feature and target."""
     return data.reduce(
-        lambda block: (block.largest(block.x), block.largest(block.y)), data.backend.xp.maximum
+        lambda block: (block.X.largest(block.backend, block.weights), block.largest(block.y)),
+        data.backend.xp.maximum,
     )
 
 

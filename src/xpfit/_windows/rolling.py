@@ -83,7 +83,7 @@ def rolling(
     options = RowOptions(features, fit_intercept, missing)
     with observe("xpfit.rolling", X, y, sample_weight, options, needs_rows=True) as observed:
         sample = observed.sample
-        data = observed.sample.dataset.upcast()
+        data = observed.sample.dataset.densely().upcast()
         n_rows = observed.sample.dims.n_rows
         backend, xp = data.backend, data.backend.xp
         window = None if window is None else check_count("window", window)

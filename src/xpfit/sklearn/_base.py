@@ -11,11 +11,20 @@ import numpy as np
 from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.utils.validation import check_array, check_is_fitted, column_or_1d, validate_data
 
-from xpfit._backend import HOST, backend_of
+from xpfit._backend import HOST, backend_of, is_sparse
+from xpfit._data.coordinates import Params
 from xpfit._data.dask import is_dask
-from xpfit._inputs.arrays import read_array
+from xpfit._data.spec import ModelSpec
+from xpfit._inputs.arrays import read_array, result_dtype
 from xpfit._inputs.frames import as_frame, check_indexes, is_frame
+from xpfit._linalg.tolerances import Precision
+from xpfit._model.assembly import assemble
+from xpfit._model.observations import Observations
 from xpfit._model.result import Fit
+from xpfit._objective.penalty import Penalty
+from xpfit._objective.problem import Solution
+from xpfit._solvers.base import Outcome
+from xpfit._stats.sample import Sample
 
 
 class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
@@ -28,6 +37,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = self._takes_several_targets
+        tags.input_tags.sparse = True
         return tags
 
     def predict(self, X: Any) -> Any:
@@ -42,7 +52,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if is_dask(X):  # scikit-learn would load it
             self.n_features_in_: int = X.shape[-1] if reset else self.n_features_in_
             return X
-        if _is_plain_host_data(X):
+        if _is_plain_host_data(X) and not is_sparse(X):
             X = check_array(X, ensure_all_finite=False, estimator=self, input_name="X")
         elif len(X.shape) != 2:
             raise ValueError(
@@ -51,7 +61,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
         if (
             type(X) is np.ndarray
             and not hasattr(self, "feature_names_in_")
-            and (reset or X.shape[1] == self.n_features_in_)
+            and (reset or X.shape[1] == getattr(self, "n_features_in_", None))
         ):
             self.n_features_in_ = X.shape[1]  # all that the slow general check would do
             return X
@@ -95,7 +105,8 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
     def _current(self) -> Fit[Any]:
         """The fit, with any changes that were made to `coef_` or `intercept_`."""
         if not hasattr(self, "fit_"):
-            check_is_fitted(self, "fit_")
+            check_is_fitted(self, ["coef_", "intercept_"])
+            return _as_fit(self.coef_, self.intercept_)
         fit, backend = self.fit_, backend_of(self.fit_.coef)
         if self.coef_ is fit.coef and self.intercept_ is self._intercept:
             return fit
@@ -112,6 +123,18 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             intercept=backend.xp.reshape(intercept, ()) if flat else intercept,
             _flat=flat,
         )
+
+
+def _as_fit(coef: Any, intercept: Any) -> Fit[Any]:
+    """Of parameters that were assigned to an estimator that has not been fitted."""
+    backend = backend_of(coef)
+    coef, intercept = [read_array(backend, one, "coef_") for one in (coef, intercept)]
+    dtype, flat = result_dtype(backend, coef), coef.ndim == 1
+    coef = backend.cast(coef[:, None] if flat else coef.mT, dtype)
+    intercept = backend.cast(intercept, dtype) + backend.full((1, coef.shape[1]), 0, dtype)
+    outcome = Outcome(Solution(Params(coef, intercept), intercept), None, Penalty())
+    sample = Sample(Precision(backend, dtype, dtype), ModelSpec(coef.shape[0]), True, None)
+    return assemble(Observations(sample, flat), outcome, backend.full((1, 1), 0))
 
 
 def _is_plain_host_data(value: Any) -> bool:

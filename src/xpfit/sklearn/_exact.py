@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import copy
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
+from sklearn.utils import metadata_routing
 
 import xpfit
-from xpfit._backend import backend_of
+from xpfit._backend import backend_of, is_sparse
 from xpfit._data.dask import is_dask
 from xpfit._data.source import Dims
 from xpfit._inputs.arrays import is_live, read_array, refuse_live
+from xpfit._inputs.frames import is_frame
 from xpfit._inputs.options import check_number
 from xpfit._model.fitting import fit_observed
 from xpfit._model.observations import RowOptions, read_rows
 from xpfit._solvers.select import repays_summary, select
 from xpfit._stats.moments import Moments
+from xpfit._stats.sample import Sample
 from xpfit.sklearn._base import Estimator, has_no_rows, on_host, total_weight
+from xpfit.sklearn._gap import dual_gap
 from xpfit.sklearn._spectrum import singular_values
+
+#: The moments of more sparse columns would take far longer, and more memory, than their fit.
+_MOST_KEPT_FEATURES = 1024
+#: scikit-learn's names for the kinds of route.
+_SOLVER_NAMES = {"qr": "svd", "conjugate": "sparse_cg", "active": "lbfgs", "projected": "lbfgs"}
 
 
 class _Exact(Estimator):
@@ -30,11 +39,15 @@ class _Exact(Estimator):
         if is_dask(X):
             return self._fit_moments(xpfit.moments(X, y, sample_weight=weights))
         rows, width = X.shape
+        dims = Dims(rows, width, 0)
+        if is_sparse(X) or is_frame(X):  # whose columns may be many more, and nearly empty
+            dims = self._sample((X, y, weights)).dims
         options = self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         kept: Any = None
-        keeps = rows > width and not backend_of(X).shards_of(X)
-        large = keeps and repays_summary(Dims(rows, width, 0))
+        is_vast = dims.is_sparse and dims.n_features > _MOST_KEPT_FEATURES
+        keeps = rows > width and not is_vast and not backend_of(X).shards_of(X)
+        large = keeps and repays_summary(dims)
         if keeps and not large and type(X) is np.ndarray:
             # Cheaper than moments that may never be used.
             kept = tuple(
@@ -54,6 +67,11 @@ class _Exact(Estimator):
         self._kept = kept
         return self._finish(fit, (X, y, weights))
 
+    def _sample(self, data: tuple[Any, Any, Any]) -> Sample:
+        backend = backend_of(*data)
+        with backend.full_precision():
+            return read_rows(backend, *data, RowOptions((), self.fit_intercept)).sample
+
     @property
     def _moments(self) -> Any:
         kept = getattr(self, "_kept", Moments())
@@ -69,8 +87,8 @@ class _Exact(Estimator):
         before = self._moments
         if before is None:
             raise ValueError(
-                "partial_fit cannot follow a fit of more columns than rows, or of sharded rows. "
-                "Use it from the start."
+                "partial_fit cannot follow a fit of more columns than rows, of very many sparse ones, "
+                "or of sharded rows. Use it from the start."
             )
         if has_no_rows(X):
             return self
@@ -165,18 +183,17 @@ class LinearRegression(_Exact):
     def singular_(self) -> Any:
         """The singular values of the centred and weighted X."""
         if (total := self._moments) is None:
+            if self._singular is None:
+                raise AttributeError("singular_ is not found for so many sparse columns.")
             return self._singular
         values = singular_values(total._sample(self.fit_intercept), total.weight)
         return values[: min(total.count, values.shape[0])]
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
-        self.rank_ = int(fit.rank)  # type: ignore[arg-type]
+        self.rank_ = None if fit.rank is None else int(fit.rank)
         if self._kept is None:
-            X, y, weights = data
-            sample = read_rows(
-                backend_of(X), X, y, weights, RowOptions((), self.fit_intercept)
-            ).sample
-            self._singular = singular_values(sample, total_weight(X, weights))
+            sample, weight = self._sample(data), total_weight(data[0], data[2])
+            self._singular = None if sample.dims.is_sparse else singular_values(sample, weight)
         return self._adopt(fit)
 
 
@@ -202,6 +219,8 @@ class Ridge(_Exact):
         In scikit-learn's layout, and in the library of X.
     fit_
         The `xpfit.Fit` behind them.
+    solver_
+        The `solver` that was asked for, or for "auto" the nearest of scikit-learn's to `fit_.method`.
 
     Examples
     --------
@@ -240,6 +259,11 @@ class Ridge(_Exact):
         l2 = (alpha.item() if alpha.size == 1 else alpha.reshape(1, -1)) / weight
         return super()._options(weight) | {"l2": l2}
 
+    def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
+        nearest = [name for word, name in _SOLVER_NAMES.items() if word in (fit.method or "")]
+        self.solver_ = [*nearest, "cholesky"][0] if self.solver == "auto" else self.solver
+        return super()._finish(fit, data)
+
 
 class ElasticNet(_Exact):
     """Minimises ‖y − Xw‖² / 2n + alpha·l1_ratio·‖w‖₁ + ½·alpha·(1 − l1_ratio)·‖w‖², exactly.
@@ -265,6 +289,8 @@ class ElasticNet(_Exact):
         In scikit-learn's layout, and in the library of X.
     fit_
         The `xpfit.Fit` behind them.
+    dual_gap_
+        At most this far is the cost above its minimum.
 
     Examples
     --------
@@ -272,6 +298,8 @@ class ElasticNet(_Exact):
     >>> ElasticNet(alpha=1.25).fit(X, y).coef_.round(6)
     array([1.])
     """
+
+    __metadata_request__fit: ClassVar[Any] = {"check_input": metadata_routing.UNUSED}
 
     def __init__(
         self,
@@ -302,11 +330,27 @@ class ElasticNet(_Exact):
         self.selection = selection
         self.bounds = bounds
 
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, check_input: bool = True) -> Self:
+        """`check_input` has no effect: the checks cost next to nothing."""
+        return super().fit(X, y, sample_weight)
+
+    @property
+    def dual_gap_(self) -> Any:
+        """At most this far is the cost above its minimum, for each target."""
+        return (
+            dual_gap(self, self._moments._sample(self.fit_intercept)) if self._kept else self._gap
+        )
+
+    def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
+        super()._finish(fit, data)
+        self._gap = None if self._kept else dual_gap(self, self._sample(data))
+        return self
+
     @property
     def sparse_coef_(self) -> Any:
         from scipy.sparse import csr_array  # noqa: PLC0415
 
-        return csr_array(on_host(self.coef_).reshape(-1, self.coef_.shape[-1]))
+        return csr_array(np.atleast_2d(on_host(self.coef_)))
 
     def _options(self, weight: float) -> dict[str, Any]:
         alpha = check_number("alpha", self.alpha)
@@ -336,6 +380,8 @@ class Lasso(ElasticNet):
         In scikit-learn's layout, and in the library of X.
     fit_
         The `xpfit.Fit` behind them.
+    dual_gap_
+        At most this far is the cost above its minimum.
 
     Examples
     --------

@@ -24,6 +24,7 @@ from xpfit._stats.sample import Sample
 from xpfit._types import given
 from xpfit.sklearn._base import Estimator, on_host, total_weight
 from xpfit.sklearn._exact import Ridge, check_ratio
+from xpfit.sklearn._gap import dual_gap
 
 
 def _is_routing() -> bool:
@@ -280,7 +281,9 @@ class ElasticNetCV(_Search):
         def make_grid(sample: Sample) -> Grid:
             fixed = observed.read_penalty(0, 0, self.positive, bounds=self.bounds)
             refuse_live(sample.backend, fixed, f"{type(self).__name__}, in bounds,")
-            tried.append(alphas := self._alphas(ratios, lambda: l1_max(sample, fixed).max()))
+            tried.append(
+                alphas := self._alphas(ratios, lambda: l1_max(sample, fixed).max(initial=0))
+            )
             return Grid(
                 (alphas * ratios).ravel(),
                 (alphas * (1 - ratios)).ravel(),
@@ -299,7 +302,8 @@ class ElasticNetCV(_Search):
         self.alphas_ = tried[0] if len(ratios) > 1 and automatic else tried[0][0]
         self.mse_path_ = on_host(found.fold_errors).T.reshape(*tried[0].shape, -1).squeeze()
         self.n_iter_ = max(1, int(found.best.n_iter))
-        return self._adopt(found.best)
+        self.dual_gap_ = dual_gap(self._adopt(found.best), observed.sample)
+        return self
 
     def _alphas(self, ratios: Any, largest: Callable[[], float]) -> Any:
         """One descending row for each ratio."""
@@ -310,7 +314,9 @@ class ElasticNetCV(_Search):
         steps = np.geomspace(
             1, check_number("eps", self.eps, zero=False), check_count("alphas", self.alphas)
         )
-        return largest() / ratios * steps
+        if not (top := largest()):  # nothing can enter, and scikit-learn's grid is then this
+            return np.full((len(ratios), len(steps)), np.finfo(float).resolution)
+        return top / ratios * steps
 
 
 class LassoCV(ElasticNetCV):

@@ -79,7 +79,8 @@ class BatchGD(Descent):
             )
         if not problem.penalty.is_smooth:
             return objective, _Fista()
-        lacks_sample = problem.dims.is_sharded and not problem.has_gram  # it would gather rows
+        # A sample would gather sharded rows, and make sparse ones dense.
+        lacks_sample = (problem.dims.is_sharded or problem.dims.is_sparse) and not problem.has_gram
         if not self.precondition or problem.dims.n_features <= _FEW_FEATURES or lacks_sample:
             preconditioner = Preconditioner(objective.scaling[..., :-1, :])
         elif problem.stats.gram is not None:

@@ -66,7 +66,7 @@ def run_epoch(
 ) -> T:
     """Carry a state through all the epoch's steps. `take` takes those of a block."""
     n_steps = 0
-    for part in problem.rows.parts():
+    for part in problem.rows.densely().parts():
         state = _run_part(part, batching, problem.batch, (epoch, n_steps), take, state)
         n_steps += batching.n_steps(part.dims.n_rows)
     return state

@@ -40,6 +40,7 @@ class _Candidates(NamedTuple):
 def sample_rows(features: Source, scaling: Array, count: int) -> RowSample:
     """At most `count`. Lengths are in the diagonal metric `scaling`. A batch shares its choice."""
     backend, xp, n_rows = features.backend, features.backend.xp, features.dims.n_rows
+    features = features.densely()
     positions, copies = backend.arange(min(count, n_rows)), backend.full((1, 1), 1)
     if n_rows > count:
         kept = _highest_priorities(features, scaling, count)

@@ -213,4 +213,6 @@ def longest_row(rows: Source, scaling: Array, intercept: bool) -> Array:
     def largest(block: Block) -> Array:
         return backend.max(block.weighted((block.x * block.x) @ scales + float(intercept)))
 
-    return backend.upcast(rows.without_targets().reduce(largest, backend.xp.maximum, copies=2))
+    return backend.upcast(
+        rows.densely().without_targets().reduce(largest, backend.xp.maximum, copies=2)
+    )

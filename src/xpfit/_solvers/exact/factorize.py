@@ -17,6 +17,7 @@ from xpfit._linalg.factorization import (
 from xpfit._linalg.rank import ScaledSVD, pseudo_inverse, scaled_svd
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._objective.problem import Problem
+from xpfit._stats.row_qr import FLAT
 from xpfit._types import Array, given
 
 
@@ -48,7 +49,10 @@ def by_qr(problem: Problem, keep: Array | None) -> tuple[Factorization, ScaledSV
             svd.significant,
         )
         svd = svd._replace(significant=significant)
-    return pseudo_inverse(backend, svd, 1 / problem.coordinates.x_unit), svd
+    inverse = pseudo_inverse(backend, svd, 1 / problem.coordinates.x_unit)
+    if problem.dims.is_sparse:  # most of its factor comes from the Gram matrix
+        inverse = inverse._replace(error=inverse.error + problem.eps / FLAT)
+    return inverse, svd
 
 
 def _stands_out(problem: Problem, data: Source, svd: ScaledSVD) -> Array:
@@ -62,5 +66,5 @@ def _stands_out(problem: Problem, data: Source, svd: ScaledSVD) -> Array:
             along / (xp.abs(block.x + coordinates.x_origin) @ rounded + svd.threshold.mT)
         )
 
-    rows = data.upcast().without_targets().in_coordinates(coordinates)
+    rows = data.upcast().densely().without_targets().in_coordinates(coordinates)
     return rows.reduce(ratios, xp.maximum, copies=4).mT > CLEAR_OF_ROUNDING

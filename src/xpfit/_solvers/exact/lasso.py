@@ -66,7 +66,7 @@ def ended_at(point: Point, condition: Array, error: Array) -> Search:
 def solve_prepared(problem: Problem) -> tuple[Solution, Point]:
     """The solution, and the point at which the search for it ended."""
     backend, state = problem.backend, _begin(problem)
-    if not problem.has_gram and not problem.dims.is_wide:
+    if not problem.has_gram and problem.dims.suits_gram:
         # A dense solution needs most of the Gram matrix in every round, and a trace cannot tell.
         is_dense = backend.traced or backend.any(state.wanted > problem.dims.n_features / 2)
         problem = problem.with_gram() if is_dense else problem

@@ -1,0 +1,108 @@
+"""The exact solvers for a sparse X with many columns. They iterate, and factor only if that stalls."""
+
+from __future__ import annotations
+
+import sys
+
+from xpfit._backend import map_arrays
+from xpfit._backend.batches import broadcast_batch
+from xpfit._data.dataset import Dataset
+from xpfit._errors import warn_unconverged
+from xpfit._objective.problem import Problem, Solution
+from xpfit._solvers.base import completed
+from xpfit._solvers.exact import (
+    ActiveSet,
+    NormalEquations,
+    dual,
+    iterative,
+    lasso,
+    lasso_path,
+    normal,
+    sparse_lasso,
+)
+from xpfit._solvers.exact.working_set import Point
+from xpfit._types import given
+
+#: A matrix of this many values, 512 MB, is the largest that a stalled iteration is replaced by.
+_MOST_FACTORED = 2**26
+#: A product takes as long for each entry as this many multiplications of a dense factorisation.
+_DENSE_WORK_PER_ENTRY = 100
+#: Steps before the iteration counts as stalled. Well-scaled problems take a few dozen.
+_FEWEST_STEPS, _MOST_STEPS = 1000, 20_000
+
+
+class ConjugateGradients(NormalEquations):
+    """Least squares and ridge."""
+
+    needs = "products"
+
+    def solve(self, problem: Problem, progress: bool | None) -> Solution:
+        problem = _prepared(problem)
+        solution = iterative.solve(problem, _limit(problem))
+        if problem.backend.all(given(solution.converged)) or not _can_factor(problem):
+            return _reported(problem, solution)
+        factored = (
+            dual.solve(problem) if problem.dims.is_wide else normal.solve(problem.with_gram())
+        )
+        return completed(problem.backend, factored, problem.batch)
+
+    def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
+        return super(NormalEquations, self).solve_batch(_prepared(problem), progress)
+
+    def matrix_size(self, problem: Problem) -> int:
+        return sum(problem.dims[:2]) * problem.dims.n_targets
+
+
+def _by_projected_newton(problem: Problem) -> tuple[Solution, Point]:
+    """Of one problem, which may have leading axes of size 1."""
+    backend, batch = problem.backend, problem.batch
+    problem = _prepared(problem)
+    problem = map_arrays(
+        lambda array: backend.xp.reshape(array, array.shape[-2:]) if array.ndim > 2 else array,
+        problem,
+    )
+    solution, point = sparse_lasso.solve(problem, _limit(problem))
+    if not backend.all(given(solution.converged)):
+        if (
+            int(given(solution.rank)[0, 0]) ** 2 <= _MOST_FACTORED / 4
+        ):  # its working sets are larger
+            solution, point = lasso.solve_prepared(problem.starting_at(point.coef))
+        else:
+            _reported(problem, solution)
+    return broadcast_batch(backend, (solution, point), batch)
+
+
+class ProjectedNewton(ActiveSet):
+    """The lasso, the elastic net and least squares within bounds."""
+
+    methods = lasso_path.Methods(_by_projected_newton, lambda *_: None)
+
+    def matrix_size(self, problem: Problem) -> int:
+        return sys.maxsize  # each problem has columns of its own, so they are solved one by one
+
+
+def _prepared(problem: Problem) -> Problem:
+    return problem.with_data(Dataset.materialised)
+
+
+def _can_factor(problem: Problem) -> bool:
+    n_rows, n_features, *_ = problem.dims
+    return min(n_rows, n_features) * n_features <= _MOST_FACTORED
+
+
+def _limit(problem: Problem) -> int:
+    """As many steps as a factorisation would cost."""
+    n_rows, n_features, *_ = problem.dims
+    if not _can_factor(problem):
+        return _MOST_STEPS
+    step = _DENSE_WORK_PER_ENTRY * n_rows * given(problem.dims.row_entries)
+    return min(max(_FEWEST_STEPS, min(n_rows, n_features) ** 2 * n_features // step), _MOST_STEPS)
+
+
+def _reported(problem: Problem, solution: Solution) -> Solution:
+    if not problem.backend.all(given(solution.converged)):
+        warn_unconverged(
+            f"After {_MOST_STEPS:,} steps the fit has not reached the promised accuracy: the columns of "
+            "this sparse X are too alike, and too many to factor. Add some l2."
+        )
+    return solution
