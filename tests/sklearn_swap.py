@@ -5,9 +5,6 @@ import sklearn.linear_model
 
 import xpfit.sklearn
 
-for name in set(xpfit.sklearn.__all__) - {"GDRegressor"}:
-    setattr(sklearn.linear_model, name, getattr(xpfit.sklearn, name))
-
 #: The tests of scikit-learn 1.9 that may fail, by what they ask for.
 EXPECTED = {
     "its wording of an error": """
@@ -27,6 +24,11 @@ EXPECTED = {
         warm_start_convergence_with_regularizer_decrement""",
     "that X is overwritten": "enet_copy_X_False_check_input_False inplace_data_preprocessing",
 }
+
+
+def pytest_configure():
+    for name in set(xpfit.sklearn.__all__) - {"GDRegressor"}:
+        setattr(sklearn.linear_model, name, getattr(xpfit.sklearn, name))
 
 
 def pytest_collection_modifyitems(items):

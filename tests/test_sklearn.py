@@ -18,7 +18,10 @@ WEIGHTS = 1 + np.arange(60) % 3.0
 
 
 def expected_failures(estimator):
-    stochastic = {"check_sample_weight_equivalence_on_dense_data": "repeated rows are more steps"}
+    stochastic = {
+        f"check_sample_weight_equivalence_on_{kind}_data": "repeated rows are more steps"
+        for kind in ("dense", "sparse")
+    }
     return stochastic if isinstance(estimator, ours.GDRegressor) else {}
 
 

@@ -30,6 +30,8 @@ def read(backend: Backend, X: Any) -> ScipySparse:
 
 
 class ScipySparse(SparseArray):
+    values: Any
+    columns: Any
     starts: Any
     sparse_share = 1 / 16
 
