@@ -116,6 +116,39 @@ def test_a_stochastic_descent_on_a_stack_takes_memory_by_its_rows(lib):
     lib.assert_close(fits.coef[7], oracles.descend(X[7], y[7], 0.01, 1, 1)[0], single=1e-3)
 
 
+@pytest.mark.parametrize("lib", ["as-gpu-torch-float64", "as-gpu-jax-float64"], indirect=True)
+@pytest.mark.parametrize(
+    ("batch_size", "l2", "options"),
+    [
+        (1, 0, {}),
+        (2, 0.1, {"average": True}),
+        (4, 0, {"momentum": 0.9}),
+        (32, 0.1, {"momentum": 0.5}),
+    ],
+)
+def test_segments_take_the_textbook_steps(lib, batch_size, l2, options):
+    X, y = oracles.table(5003, 3, noise=3)
+    solver = xpfit.MiniBatchGD(batch_size, 1e-4, 2, shuffle=False, **options)
+    fit = xpfit.fit(lib(X), lib(np.c_[y, 1 - y]), solver=solver, l2=l2)
+    expected = oracles.descend(X, y, 1e-4, 2, batch_size, l2=l2, **options)[0]
+    lib.assert_close(fit.coef[:, 0], expected)
+
+
+@as_gpu
+@pytest.mark.parametrize(
+    "solver", [xpfit.SGD(1e-4, 1), xpfit.MiniBatchGD(epochs=1)], ids=["sgd", "svrg"]
+)
+@pytest.mark.filterwarnings("ignore::xpfit.ConvergenceWarning")
+def test_the_calls_of_an_epoch_grow_as_the_root_of_its_steps(lib, solver):
+    counts = []
+    for n_rows in (20_000, 320_000):
+        X, y = map(lib, oracles.table(n_rows, 4, noise=3))
+        with counted() as traffic:
+            xpfit.fit(X, y, solver=solver)
+        counts.append(traffic.operations)
+    assert counts[1] < 4 * counts[0]
+
+
 @as_gpu
 def test_blocks_follow_the_memory_of_the_device(lib, monkeypatch):
     monkeypatch.setattr(TorchBackend, "memory", lambda backend: 2**30)

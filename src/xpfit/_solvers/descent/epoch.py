@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend, map_arrays
 from xpfit._data.dataset import Dataset
 from xpfit._objective.problem import Problem
 from xpfit._solvers.descent.order import shuffled
+from xpfit._solvers.descent.segments import Step, scan_in_segments
 from xpfit._types import Array, Index, Shape, T, given
 
 #: A block is held this many times: as it is read, centred, and scaled.
@@ -26,6 +27,8 @@ class Batching(NamedTuple):
     run: int
     #: An array of the seed's digits, or None to keep the rows in order.
     seed: Array | None
+    #: Whether many runs are taken at once, as in `segments.py`.
+    in_segments: bool
 
     def n_steps(self, n_rows: int) -> int:
         return -(-n_rows // self.batch_size)
@@ -41,6 +44,15 @@ class Runs(NamedTuple):
     #: For each step: the share of a full batch that it has, and its number within the epoch.
     fill: Array
     number: Array
+    in_segments: bool
+
+    def scan(
+        self, backend: Backend, step: Step[T], state: T, sources: tuple[Array, ...], *stacks: Any
+    ) -> tuple[T, Any]:
+        """A loop over the runs, for a step that is linear in its state and in the `sources`."""
+        if self.in_segments:
+            return scan_in_segments(backend, step, state, sources, *stacks)
+        return backend.flow.scan(step, state, *sources, *stacks)
 
     def each(self, backend: Backend, values: Array) -> Array:
         """With an entry for every run, for a loop over them."""
@@ -111,7 +123,8 @@ def _run_part(
                 counted = counted & (given(block.weights) != 0)
             shares, fill = _shares_and_fill(backend, backend.cast(counted, dtype), size)
         number = backend.arange(block_steps)[:, None] + (steps_before + index * block_steps)
-        return map_arrays(in_runs, Runs(block.x, block.y, block.weighted(shares), fill, number))
+        runs = Runs(block.x, block.y, block.weighted(shares), fill, number, batching.in_segments)
+        return map_arrays(in_runs, runs)
 
     return backend.flow.fori_loop(lambda state, index: take(state, read(index)), state, n_blocks)
 

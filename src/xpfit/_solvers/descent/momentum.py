@@ -29,8 +29,8 @@ def take_steps(
 
     def step(
         motion: Motion,
-        x: Array,
         y: Array,
+        x: Array,
         to_gradient: Array,
         rate: Array,
         live: Array,
@@ -44,7 +44,7 @@ def take_steps(
         return (theta, velocity), live * theta if steps.averages else None
 
     of_steps = [runs.each(backend, one) for one in (steps.rates, steps.live, momentum**steps.live)]
-    motion, seen = backend.flow.scan(step, motion, runs.x, runs.y, to_gradient, *of_steps)
+    motion, seen = runs.scan(backend, step, motion, (runs.y,), runs.x, to_gradient, *of_steps)
     return motion, None if seen is None else backend.xp.sum(backend.upcast(seen), axis=0)
 
 
@@ -68,7 +68,7 @@ def _in_runs(
         return last[..., :1, :], per_row(backend, last[..., 1:, :], size)
 
     def run(
-        motion: Motion, x: Array, y: Array, to_gradient: Array, coupling: Array, *shares: Array
+        motion: Motion, y: Array, x: Array, to_gradient: Array, coupling: Array, *shares: Array
     ) -> tuple[Motion, None]:
         (theta, velocity), (coasted, coasts, in_theta, keeps, in_velocity) = motion, shares
         residuals = solve(coupling, x @ theta - y - coasted * (x @ velocity))
@@ -76,4 +76,4 @@ def _in_runs(
         return (theta, keeps * velocity + to_gradient @ (in_velocity * residuals)), None
 
     of_runs = runs.each(backend, before[..., :1]), *at_end(after), *at_end(shares)
-    return backend.flow.scan(run, motion, runs.x, runs.y, to_gradient, coupling, *of_runs)[0]
+    return runs.scan(backend, run, motion, (runs.y,), runs.x, to_gradient, coupling, *of_runs)[0]

@@ -57,11 +57,11 @@ def take_steps(backend: Backend, theta: Array, steps: Steps) -> tuple[Array, Arr
     v = v if is_even else v * factor
     coupling = epoch.among_batches(backend, u @ v, size) if count > 1 else None
 
-    add_product = backend.products.add_product(theta)
+    add_product = backend.products.add_product(u if runs.in_segments else theta)
     solve = backend.linalg.unit_lower_solver(theta)
 
     def run(
-        theta: Array, u: Array, y: Array, v: Array, coupling: Array | None, decay: Array | None
+        theta: Array, y: Array, u: Array, v: Array, coupling: Array | None, decay: Array | None
     ) -> tuple[Array, tuple[Array, Array] | None]:
         residual = add_product(y, u, theta, -1)
         if coupling is None:
@@ -73,7 +73,7 @@ def take_steps(backend: Backend, theta: Array, steps: Steps) -> tuple[Array, Arr
         return new, (theta, residual) if averaging else None
 
     decays = None if decay is None else runs.each(backend, decay)
-    end, seen = backend.flow.scan(run, theta, u, runs.y, v, coupling, decays)
+    end, seen = runs.scan(backend, run, theta, (runs.y,), u, v, coupling, decays)
     if not averaging:
         return end, None
 

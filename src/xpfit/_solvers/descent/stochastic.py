@@ -30,6 +30,10 @@ _FEWEST_RUN_STEPS = 4
 _CHEAP_FEATURES, _REGISTER = 16, 8
 #: Without a rate, a run has this many rows, or fewer so that an epoch has this many ends to average.
 _TUNED_RUN_ROWS, _FEWEST_TUNED_RUNS = 64, 8
+#: In segments a run saves few calls, so it is short, and cheap to couple.
+_SHORT_RUN_ROWS = 64
+#: The multiplications that a GPU does in the time of a step's calls.
+_WORK_PER_STEP = 2**28
 #: The top eigenvalue is only a guide to the rate, so a sample and a few steps serve.
 _SAMPLE_ROWS, _POWER_STEPS = 2048, 6
 
@@ -106,8 +110,14 @@ class MiniBatchGD(Descent):
     def plan(self, objective: Objective) -> tuple[Objective, Method]:
         backend, problem, size = objective.backend, objective.problem, self._size(objective)
         seed = backend.from_host(seed_digits(int(self.seed))) if self.shuffle else None
-        run = self._textbook_run(objective) if self.is_unrolled else self._tuned_run(objective)
-        batching = Batching(size, run if run >= _FEWEST_RUN_STEPS else 1, seed)
+        in_segments = _suits_segments(problem, size, bool(self.heavy_ball))
+        if self.is_unrolled:
+            run = self._textbook_run(
+                objective, _SHORT_RUN_ROWS if in_segments else _run_rows(problem)
+            )
+        else:
+            run = self._tuned_run(objective)
+        batching = Batching(size, run if run >= _FEWEST_RUN_STEPS else 1, seed, in_segments)
         if self.is_unrolled:
             return objective, Textbook(batching, self.heavy_ball, bool(self.average))
         scaling = None if self.precondition else objective.scaling[..., :-1, :]
@@ -129,11 +139,10 @@ class MiniBatchGD(Descent):
         longest = self.steps_per_epoch(objective) // _FEWEST_TUNED_RUNS
         return 1 if self.heavy_ball else min(_TUNED_RUN_ROWS // self._size(objective), longest)
 
-    def _textbook_run(self, objective: Objective) -> int:
+    def _textbook_run(self, objective: Objective, n_rows: int) -> int:
         """In steps. Any length gives the same result."""
         backend, problem = objective.backend, objective.problem
-        fastest = _run_rows(problem) // self._size(objective)
-        longest = min(fastest, self.steps_per_epoch(objective))
+        longest = min(n_rows // self._size(objective), self.steps_per_epoch(objective))
         has_l2 = problem.penalty.l2 is not None
         if self.heavy_ball and (has_l2 or self.average):
             return 1
@@ -168,6 +177,15 @@ class SGD(MiniBatchGD):
     """
 
     batch_size: int = field(default=1, init=False, repr=False)
+
+
+def _suits_segments(problem: Problem, batch_size: int, has_velocity: bool) -> bool:
+    """They carry a square matrix in place of θ. A derivative would keep one for every step."""
+    if problem.backend.on_cpu or given(problem.data).meta.in_one_block:
+        return False
+    size = problem.dims.n_features * (1 + has_velocity) + problem.dims.n_targets
+    n_rows = max(batch_size, _SHORT_RUN_ROWS)
+    return math.prod(problem.batch) * size * size * (size + n_rows) <= _WORK_PER_STEP
 
 
 def _run_rows(problem: Problem) -> int:

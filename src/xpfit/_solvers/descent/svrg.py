@@ -81,10 +81,14 @@ class _Field(NamedTuple):
     #: The number of the first step that counts towards the average.
     first_counted: int
 
-    def push(self, position: Array, x: Array, rated_residuals: Array, rate: Array) -> Array:
-        """The rate times a stochastic gradient."""
-        shared = self.gradient if self.l2 is None else self.gradient + self.l2 * position
-        return x.mT @ rated_residuals + rate * shared
+    def push(self, position: Array, gradient: Array, x: Array, rated: Array, rate: Array) -> Array:
+        """The rate times a stochastic gradient. The residuals of x are `rated` already."""
+        shared = gradient if self.l2 is None else gradient + self.l2 * position
+        return x.mT @ rated + rate * shared
+
+    def sources(self, backend: Backend, runs: Runs, y: Array) -> tuple[Array, Array]:
+        """What drives each run: its targets, and g."""
+        return y, runs.each(backend, self.gradient[None, ...])
 
 
 #: The position, which is δ or in the first epoch θ, and its velocity if there is momentum.
@@ -169,17 +173,17 @@ def _one_by_one(
     """The motion at the end, and the position after each step."""
 
     def step(
-        motion: _Motion, x: Array, y: Array, row_rates: Array, rate: Array
+        motion: _Motion, y: Array, gradient: Array, x: Array, row_rates: Array, rate: Array
     ) -> tuple[_Motion, Array]:
         position, velocity = motion
-        push = field.push(position, x, row_rates * (x @ position - y), rate)
+        push = field.push(position, gradient, x, row_rates * (x @ position - y), rate)
         if field.momentum is not None:
             push = velocity = field.momentum * velocity + push
         position = position - field.preconditioner.times(push)
         return (position, velocity), position
 
     of_steps = [runs.each(backend, one) for one in (row_rates, rates)]
-    return backend.flow.scan(step, motion, runs.x, runs.y, *of_steps)
+    return runs.scan(backend, step, motion, field.sources(backend, runs, runs.y), runs.x, *of_steps)
 
 
 def _in_runs(
@@ -195,15 +199,22 @@ def _in_runs(
     solve = backend.linalg.unit_lower_solver(motion[0])
 
     def run(
-        position: Array, x: Array, y: Array, coupling: Array, row_rates: Array, rate: Array
+        position: Array,
+        y: Array,
+        gradient: Array,
+        x: Array,
+        coupling: Array,
+        row_rates: Array,
+        rate: Array,
     ) -> tuple[Array, Array]:
         residuals = solve(coupling, x @ position - y)
-        push = field.push(position, x, row_rates * residuals, rate)
+        push = field.push(position, gradient, x, row_rates * residuals, rate)
         position = position - preconditioner.times(push)
         return position, position
 
     of_runs = [runs.each(backend, one) for one in (row_rates, backend.sum(rates))]
-    position, positions = backend.flow.scan(run, motion[0], runs.x, y, coupling, *of_runs)
+    sources = field.sources(backend, runs, y)
+    position, positions = runs.scan(backend, run, motion[0], sources, runs.x, coupling, *of_runs)
     return (position, None), positions
 
 
