@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import scipy.sparse
 from matplotlib import pyplot
 
 import xpfit
@@ -127,3 +128,14 @@ def test_demo_names_what_is_wrong_with_a_file(tmp_path, capsys, text, message):
     with pytest.raises(SystemExit):
         demo.main([str(tmp_path / "table.csv"), "--target", "y"])
     assert message in capsys.readouterr().err
+
+
+def test_residuals_of_a_sparse_table_with_an_absorbed_factor():
+    X, y = oracles.table()
+    firm, sparse = np.arange(60) % 5, scipy.sparse.csr_array(X)
+    design = np.c_[X, np.eye(5)[firm]]
+    fitted = design @ np.linalg.lstsq(design, y)[0]
+    ax = xpfit.plot.residuals(xpfit.fit(sparse, y, absorb=firm), sparse, y, absorb=firm)
+    np.testing.assert_allclose(
+        ax.collections[0].get_offsets(), np.c_[fitted, y - fitted], atol=1e-9
+    )

@@ -1,8 +1,11 @@
 """Changing the import is the whole migration."""
 
+import dataclasses
+
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 from sklearn import config_context, linear_model
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
@@ -12,6 +15,7 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 import xpfit
 from tests import oracles
 from xpfit import sklearn as ours
+from xpfit.sklearn._gap import dual_gap
 
 TIGHT = {"tol": 1e-13, "max_iter": 10**6}
 WEIGHTS = 1 + np.arange(60) % 3.0
@@ -223,3 +227,35 @@ def test_singular_values_of_wide_parts(size):
     for at in range(0, 60, size):
         model.partial_fit(X[at : at + size], y[at : at + size])
     np.testing.assert_allclose(model.singular_, np.linalg.svd(X - X.mean(axis=0))[1], atol=1e-12)
+
+
+@pytest.mark.parametrize("l1_ratio", [1.0, 0.5])
+@pytest.mark.parametrize("as_matrix", [np.asarray, scipy.sparse.csr_array])
+def test_the_dual_gap_is_that_of_the_coefficients(l1_ratio, as_matrix):
+    X, y = oracles.table(60, 8, noise=1)
+    model = ours.ElasticNet(0.3, l1_ratio=l1_ratio).fit(as_matrix(X), y, check_input=False)
+
+    def cost(coef):
+        penalty = l1_ratio * np.abs(coef).sum() + (1 - l1_ratio) * coef @ coef / 2
+        return np.var(y - X @ coef) / 2 + 0.3 * penalty
+
+    assert 0 <= model.dual_gap_ < 1e-12 * cost(model.coef_)
+    least, coef = cost(model.coef_), model.coef_ + 0.01
+    model.fit_ = dataclasses.replace(model.fit_, coef=coef, intercept=np.mean(y - X @ coef))
+    gap = dual_gap(model, model._sample((X, y, None)))
+    assert 0 < cost(coef) - least <= gap < cost(0 * coef)
+
+
+def test_solver_names_the_route():
+    X, y = oracles.table()
+    wide = scipy.sparse.random_array((60, 3000), density=0.01, rng=0)
+    assert ours.Ridge().fit(X, y).solver_ == "cholesky"
+    assert ours.Ridge().fit(wide, y).solver_ == "sparse_cg"
+    assert ours.Ridge(solver="svd").fit(X, y).solver_ == "svd"
+
+
+@pytest.mark.parametrize("name", ["LinearRegression", "Ridge", "Lasso"])
+def test_assigned_parameters_predict_without_a_fit(name):
+    X, model = oracles.table()[0], getattr(ours, name)()
+    model.coef_, model.intercept_ = np.arange(8.0).reshape(2, 4), np.array([1.0, 2.0])
+    np.testing.assert_allclose(model.predict(X), X @ model.coef_.T + [1, 2])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from matplotlib.axes import Axes
 
 from xpfit._backend import backend_of
 from xpfit._data.read import read_data
+from xpfit._model.prediction import anchored, given_factors, prepare, row_effects
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
@@ -22,6 +22,7 @@ def residuals(
     *,
     target: int = 0,
     ax: Axes | None = None,
+    absorb: Any = None,
 ) -> Axes:
     """Residuals against fitted values. A curve or a funnel shows where the model falls short.
 
@@ -35,6 +36,8 @@ def residuals(
         Which of several targets.
     ax
         Where to draw. By default, on new axes.
+    absorb
+        The rows' labels, if the fit has absorbed factors.
 
     Returns
     -------
@@ -47,7 +50,7 @@ def residuals(
     >>> ax = residuals(xpfit.fit(X, y), X, y)
     """
     ax = axes_or_new(ax)
-    scatter(ax, *_residuals(fit, X, y, sample_weight, target), None)
+    scatter(ax, *_residuals(fit, X, y, sample_weight, absorb, target), None)
     ax.axhline(0, color="black", linewidth=0.8)
     return finish(ax, "fitted value", "residual")
 
@@ -60,6 +63,7 @@ def qq(
     *,
     target: int = 0,
     ax: Axes | None = None,
+    absorb: Any = None,
 ) -> Axes:
     """The sorted residuals, over their deviation, against the quantiles of a normal distribution.
 
@@ -73,6 +77,8 @@ def qq(
         Which of several targets.
     ax
         Where to draw. By default, on new axes.
+    absorb
+        The rows' labels, if the fit has absorbed factors.
 
     Returns
     -------
@@ -87,7 +93,7 @@ def qq(
     from scipy.special import ndtri  # noqa: PLC0415 (slow to import)
 
     ax = axes_or_new(ax)
-    errors = np.sort(_residuals(fit, X, y, sample_weight, target)[1])
+    errors = np.sort(_residuals(fit, X, y, sample_weight, absorb, target)[1])
     scatter(
         ax, ndtri((np.arange(len(errors)) + 0.5) / len(errors)), errors / (errors.std() or 1), None
     )
@@ -95,15 +101,21 @@ def qq(
     return finish(ax, "normal quantile", "standardised residual")
 
 
-def _residuals(fit: Fit[Any], X: Any, y: Any, weights: Any, target: int) -> tuple[Any, Any]:
+def _residuals(
+    fit: Fit[Any], X: Any, y: Any, weights: Any, absorb: Any, target: int
+) -> tuple[Any, Any]:
     """Fitted values and residuals of the complete rows, each times the root of its weight."""
-    fit, backend = getattr(fit, "fit", fit), backend_of(X)
+    model, backend = getattr(fit, "fit", fit)._model(), backend_of(X)
+    labels = given_factors(model, absorb, X)
     with backend.full_precision():
-        data = read_data(backend, X, y, weights, fit._spec, missing="drop").data
-        _, inputs, targets, weights = (
-            replace(data, X=data.X.without_terms()).without_absent_rows().block()
+        data, model = prepare(
+            read_data(backend, X, y, weights, model.spec, missing="drop").data, model
         )
-    values = on_host(fit.predict(inputs.to_dense(backend)[:, : fit._spec.inputs]), "X")
-    values = values.reshape(len(values), -1)[:, target]
-    scale = 1 if weights is None else np.sqrt(on_host(weights, "sample_weight")[:, 0])
-    return values, scale * (on_host(targets, "y")[:, target] - values)
+        rows, params = anchored(data, model)
+        values = rows.map(lambda block: block.predict(params))
+        values = values if labels is None else values + row_effects(data, model, labels)
+        _, targets, _, weights = data.targets_alone().block()
+    present = data.present_rows()
+    values = on_host(values, "X")[present, target]
+    scale = 1 if weights is None else np.sqrt(on_host(weights, "sample_weight")[present, 0])
+    return values, scale * (on_host(targets.to_dense(backend), "y")[present, target] - values)
