@@ -117,6 +117,28 @@ def test_a_long_chain_in_two_parts(route, monkeypatch):
     assert effects.groupby(effects.index < 0).mean().abs().max() < 1e-9
 
 
+@pytest.mark.parametrize("seed", [5, 14, 17])
+@pytest.mark.parametrize("digits", [0, 2], ids=["equal weights", "uneven weights"])
+def test_a_long_chain_beside_a_factor_of_few_levels(seed, digits):
+    rng, row = np.random.default_rng(seed), np.arange(60_000)
+    factors = [row // 6, (row + 3) // 6, rng.integers(0, 10, len(row))]
+    effects = sum(rng.normal(size=codes.max() + 1)[codes] for codes in factors)
+    X = rng.normal(size=(len(row), 2)) + np.outer(effects, [1, 0])
+    y, weights = X @ [1, 2] + effects, 10 ** rng.uniform(-digits, digits, len(row))
+    fit = xpfit.fit(X, y, absorb=factors, sample_weight=weights)
+    np.testing.assert_allclose(fit.coef, [1, 2], rtol=1e-12)
+    np.testing.assert_allclose(fit.predict(X, absorb=factors), y, atol=1e-6)
+
+
+def test_nested_factors_that_explain_a_column():
+    rng, firm = np.random.default_rng(0), np.arange(3000) // 5
+    X = np.c_[rng.normal(size=3000), rng.normal(size=600)[firm]]
+    with pytest.warns(UserWarning, match=r"explain \['x1'\]"):
+        fit = xpfit.fit(X, X @ [2, 1], absorb=[firm, firm // 10], l2=[1e-20, 0])
+    assert fit.converged
+    np.testing.assert_allclose(fit.coef, [2, 0])
+
+
 def test_it_says_when_it_has_not_converged(monkeypatch):
     monkeypatch.setattr(schur, "_FILL_PER_ROW", 0)
     monkeypatch.setattr(schur, "_MOST_STEPS", 3)

@@ -241,8 +241,9 @@ def test_the_dual_gap_is_that_of_the_coefficients(l1_ratio, as_matrix):
 
     assert 0 <= model.dual_gap_ < 1e-12 * cost(model.coef_)
     least, coef = cost(model.coef_), model.coef_ + 0.01
-    model.fit_ = dataclasses.replace(model.fit_, coef=coef, intercept=np.mean(y - X @ coef))
-    gap = dual_gap(model, model._sample((X, y, None)))
+    assert model.set_params(fit_intercept=False).dual_gap_ < 1e-12 * least
+    moved = dataclasses.replace(model.fit_, coef=coef, intercept=np.mean(y - X @ coef))
+    gap = dual_gap(moved, model.set_params(fit_intercept=True)._sample((X, y, None)), False, None)
     assert 0 < cost(coef) - least <= gap < cost(0 * coef)
 
 
@@ -259,3 +260,6 @@ def test_assigned_parameters_predict_without_a_fit(name):
     X, model = oracles.table()[0], getattr(ours, name)()
     model.coef_, model.intercept_ = np.arange(8.0).reshape(2, 4), np.array([1.0, 2.0])
     np.testing.assert_allclose(model.predict(X), X @ model.coef_.T + [1, 2])
+    model.intercept_ = [1, 2, 3]
+    with pytest.raises(ValueError, match=r"shape \(3,\), for 2 targets"):
+        model.predict(X)

@@ -115,6 +115,31 @@ def test_a_stalled_iteration_is_factored_or_says_so(monkeypatch):
             assert not xpfit.fit(sp.csr_array(X), y, **penalty).converged
 
 
+def test_a_column_that_differs_from_another_only_by_its_rounding(monkeypatch):
+    X, y = table(TALL)
+    X[:, 7] = X[:, 7].round(1) - 1000
+    alone = lstsq(X.astype("f").astype(float), y)[0]
+    X = sp.csr_array(np.c_[X, X[:, 7] + 273.15].astype("f"))  # Celsius, and Kelvin
+    fit = xpfit.fit(X, y.astype("f"))
+    np.testing.assert_allclose(fit.coef[[7, -1]], alone[7] / 2, rtol=1e-4)
+    monkeypatch.setattr(solvers, "_MOST_FACTORED", 0)
+    with pytest.warns(xpfit.ConvergenceWarning, match="too alike"):
+        assert not xpfit.fit(X, y.astype("f")).converged
+
+
+@pytest.mark.parametrize("steps_per_penalty", [0, 10**6], ids=["one by one", "all at once"])
+def test_a_wide_ridge_path_down_to_a_faint_penalty(steps_per_penalty, monkeypatch):
+    monkeypatch.setattr(solvers, "_STEPS_PER_PENALTY", steps_per_penalty)
+    (X, y), grid = table(WIDE), [1, 1e-12]
+    for fit, l2 in zip(xpfit.path(sp.csr_array(X), y, l2_grid=grid), grid, strict=True):
+        np.testing.assert_allclose(fit.coef, xpfit.fit(X, y, l2=l2).coef, atol=1e-9)
+
+
+def test_repeated_flags_count_once():
+    flags = sp.csr_array((np.ones(3, bool), [0, 0, 1], [0, 2, 3, 3]), (3, 2))
+    np.testing.assert_allclose(xpfit.fit(flags, [3.0, 5.0, 1.0]).coef, [2, 4])
+
+
 def untidy(X):
     """Each entry in two halves, in no order, beside explicit zeros: values, rows and columns."""
     rows, columns = np.nonzero(X)

@@ -21,11 +21,11 @@ _SHORT_ROW = 16
 def read(backend: Backend, X: Any) -> ScipySparse:
     """Of any format. Its arrays are shared where they can be, and never written to."""
     compressed = X.reshape(matrix_shape(X.shape)).tocsr()
-    values = backend.upcast(compressed.data)
-    own = csr_array((values, compressed.indices, compressed.indptr), compressed.shape)
+    own = csr_array((compressed.data, compressed.indices, compressed.indptr), compressed.shape)
     if not own.has_canonical_format:
         own = own.copy()
         own.sum_duplicates()
+    own.data = backend.upcast(own.data)
     return ScipySparse(backend, own)
 
 

@@ -136,13 +136,9 @@ class SparseArray:
 
     def take_columns(self, index: Array) -> Self:
         """At a vector of distinct positions."""
-        backend, count = self.backend, index.shape[0]
-        numbers = backend.upcast(backend.arange(count) + 1)
-        slots = (
-            backend.cast(self.backend.add_at(numbers, index, self.shape[1]), self.columns.dtype) - 1
-        )
-        columns = backend.xp.take(slots, self.columns)
-        return self._picked(backend.xp.nonzero(columns >= 0)[0], columns, count)
+        xp = self.backend.xp
+        columns = xp.take(slots_of(self.backend, index, self.shape[1]), self.columns)
+        return self._picked(xp.nonzero(columns >= 0)[0], columns, index.shape[0])
 
     def _picked(self, entries: Array, columns: Array, n_columns: int) -> Self:
         values, rows, columns = self._take(entries, self.values, self.rows, columns)
@@ -170,6 +166,12 @@ class SparseArray:
 
     def _take(self, entries: Array, *vectors: Array) -> list[Array]:
         return [self.backend.xp.take(vector, entries) for vector in vectors]
+
+
+def slots_of(backend: Backend, index: Array, size: int) -> Array:
+    """For each of `size` positions, where it stands in a vector of distinct ones, or −1."""
+    numbers = backend.upcast(backend.arange(index.shape[0]) + 1)
+    return backend.cast(backend.add_at(numbers, index, size), backend.index_dtype) - 1
 
 
 def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:

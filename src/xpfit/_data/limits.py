@@ -26,7 +26,10 @@ def check_memory(backend: Backend, dims: Dims, gram: bool, *penalties: Array | N
     if gram or (is_computed and not dims.is_sparse):
         height = n_features if gram else n_rows if dims.is_wide else _BUILT_ROWS
         remedy = "Use fewer columns or a lower degree"
-        remedy += ', or solver="minibatch", which builds no d × d matrix' * gram
+        if gram:
+            remedy += (
+                ', absorb= for a large factor, or fit(solver="minibatch"), which needs no d × d'
+            )
         elements = n_features * height * math.prod(x_batch)
         check_size(backend, elements, f"A fit of {n_features:,} features", remedy)
     aligned = itertools.zip_longest(batch[::-1], stacked[::-1], fillvalue=1)

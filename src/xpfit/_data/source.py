@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 #: Up to this many values, a pass costs little more than its calls, so extra care is cheap.
 SMALL_DATASET = 2**16
 #: To factor a matrix of this size takes no longer than the calls of a hundred conjugate gradients.
-_FEW_SPARSE_FEATURES = 1024
+FEW_SPARSE_FEATURES = 1024
 #: A larger Gram matrix may have this many values for each of the sparse entries.
 _GRAM_PER_ENTRY = 1
 
@@ -73,7 +73,7 @@ class Dims(NamedTuple):
             return not self.is_wide
         n_entries = self.n_rows * self.row_entries * self.n_targets
         return (
-            self.n_features <= _FEW_SPARSE_FEATURES
+            self.n_features <= FEW_SPARSE_FEATURES
             or self.n_features**2 <= _GRAM_PER_ENTRY * n_entries
         )
 

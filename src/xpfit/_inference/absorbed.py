@@ -47,16 +47,18 @@ class Absorbed(NamedTuple):
 
     def notes(self) -> tuple[str, ...]:
         """For the summary."""
-        notes = absorbed_note(self.absorption.given.sample.spec.absorbed)
+        notes = absorbed_note(self.absorption.original.sample.spec.absorbed)
         if self.n_singletons:
             notes.append(f"{self.n_singletons:,} rows are alone in a level, and do not count.")
         if explained := self.absorption.explained:
             notes.append(f"Not identified, since the factors explain them: {explained}")
+        if not self.absorption.within.converged:
+            notes.append("The effects have not converged, so these figures may be wrong.")
         return tuple(notes)
 
     def deviation_of_y(self) -> Array:
         """As it was given, in the user's units."""
-        stats, data = self.absorption.stats, self.absorption.given.sample.dataset
+        stats, data = self.absorption.stats, self.absorption.original.sample.dataset
         if self.n_singletons:
             data = replace(data, X=given(data.y), weights=self.observed.sample.dataset.weights)
             return data.backend.xp.sqrt(feature_moments(data, self.observed.sample.spec)[1])

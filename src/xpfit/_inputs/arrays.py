@@ -100,12 +100,12 @@ def refuse_live(backend: Backend, inputs: Any, caller: str) -> None:
     if backend.traced:
         raise TypeError(
             f"{caller} reads values as it goes, so it cannot be traced or differentiated. Call it "
-            "outside the transformation, on detached arrays, or use xpfit.fit or xpfit.path."
+            "outside the transformation, on detached arrays."
         )
     if backend.may_differentiate(inputs):
         raise Live(
             f"{caller} has no derivatives, but an input requires them. Call .detach() on it, or "
-            "use torch.no_grad(). xpfit.fit, xpfit.path and xpfit.grouped have derivatives."
+            "use torch.no_grad(). A plain xpfit.fit of dense arrays has derivatives."
         )
 
 

@@ -35,11 +35,7 @@ def _called(name: Name) -> str:
 def split_factors(absorb: Any, X: Any) -> dict[Name, Any]:
     """The labels of each, as they were given."""
     absorb = as_frame(absorb)
-    if isinstance(absorb, str) or not hasattr(absorb, "__len__"):
-        raise TypeError(
-            "absorb takes a label for each row, or a frame or a list of such columns, but is "
-            f"{absorb!r}. For a column of a frame, pass frame[name]."
-        )
+    _require_labels(absorb)
     pairs: list[tuple[Name, Any]]
     if isinstance(absorb, Mapping):
         pairs = [(str(name), labels) for name, labels in absorb.items()]
@@ -53,9 +49,18 @@ def split_factors(absorb: Any, X: Any) -> dict[Name, Any]:
     if not pairs:
         raise ValueError("absorb holds no factor. Leave it out to absorb none.")
     for _, labels in pairs:
+        _require_labels(labels)
         check_indexes(X=X, absorb=labels)
     is_distinct = len(dict(pairs)) == len(pairs)
     return {name if is_distinct else at: labels for at, (name, labels) in enumerate(pairs)}
+
+
+def _require_labels(value: Any) -> None:
+    if isinstance(value, str) or not hasattr(value, "__len__"):
+        raise TypeError(
+            "absorb takes a label for each row, or a frame or a list of such columns, but has "
+            f"{value!r}. For a column of a frame, pass frame[name]."
+        )
 
 
 def _columns_of(absorb: Any) -> list[Any]:
@@ -72,12 +77,12 @@ def _name_of(labels: Any, position: int) -> Name:
     return name if isinstance(name, str) and name else position
 
 
-def with_gaps(columns: list[Any], n_rows: int) -> HostArray:
+def with_gaps(columns: list[Any]) -> HostArray:
     """One column that is NaN wherever any of these lacks a label."""
-    gaps = np.zeros(n_rows, bool)
-    for labels in columns:
-        if (own := missing_labels(labels)).shape == gaps.shape:  # or else reading it will say so
-            gaps |= own
+    gaps, *others = map(missing_labels, columns)
+    for own in others:
+        if own.shape == gaps.shape:  # or else reading it will say so
+            gaps = gaps | own
     return np.where(gaps, np.nan, 0.0)
 
 
@@ -88,6 +93,9 @@ def read_factors(
     factors, codes = [], []
     for name, labels in given.items():
         levels, own = read_labels(labels, f"In absorb, {_called(name)}", len(present), present)
+        levels = (
+            levels.astype(object) if levels.dtype.kind == "T" else levels
+        )  # as frames hold text
         factors.append(Factor(name, levels))
         codes.append(own if present.all() else np.where(present, own, 0))
     return tuple(factors), codes
@@ -121,7 +129,9 @@ def _positions(labels: HostArray, fitted: HostArray) -> HostArray:
     """Or −1. A value is the same level in every type."""
     kinds = {labels.dtype.kind, fitted.dtype.kind}
     if kinds <= {"i", "u"} or kinds in ({"f"}, {"M"}, {"m"}, {"U"}):
-        positions = np.searchsorted(fitted, labels).clip(max=len(fitted) - 1)
+        # Signed beside unsigned integers would be searched as floats.
+        alike = labels.astype(fitted.dtype) if len(kinds) > 1 else labels
+        positions = np.searchsorted(fitted, alike).clip(max=len(fitted) - 1)
         return np.where(fitted[positions] == labels, positions, -1)
     known, names = as_text(fitted), as_text(labels)
     position = {name: at for at, name in enumerate(known)}

@@ -68,6 +68,8 @@ class Progress(NamedTuple):
     #: The trace of (diag(scaling)·H)⁻¹ within the directions so far. It is at least
     #: one over the least eigenvalue that they have met, and grows without limit if H is singular.
     trace: Array
+    #: The same of diag(noise)·H⁻¹. From one on, some direction may be nothing but that noise.
+    noise_share: Array
     direction: Direction
     n_steps: int
 
@@ -80,6 +82,7 @@ def solve(
     going: Callable[[Progress], Array],
     limit: int,
     precondition: Callable[[Array], Array] | None = None,
+    noise: Array | None = None,
 ) -> Progress:
     """From zero, for as long as a column is `going`, and by default preconditioned by `scaling`.
 
@@ -87,17 +90,19 @@ def solve(
     """
     xp, metric = backend.xp, backend.safe_divide(1.0, scaling)
     none = no_direction(backend, scaling * right)
-    state, mask = Progress(none.step, right, none.scale, none, 0), none.scale == 0
+    state, mask = Progress(none.step, right, none.scale, none.scale, none, 0), none.scale == 0
     while state.n_steps < limit and backend.any(mask := mask & going(state)):
-        x, residual, trace, last, n_steps = state
+        x, residual, trace, share, last, n_steps = state
         proposal = scaling * residual if precondition is None else precondition(residual)
         direction = next_direction(backend, proposal, last, multiply)
         step, product, scale, *_ = direction
         length = xp.where(mask, backend.sum(step * residual), 0.0)
-        trace = trace + xp.where(mask, backend.sum(metric * step * step), 0.0)
+        squares = step * step
+        trace = trace + xp.where(mask, backend.sum(metric * squares), 0.0)
+        share = share if noise is None else share + xp.where(mask, noise.mT @ squares, 0.0)
         direction = direction if backend.all(mask) else backend.flow.select(mask, direction, last)
         state = Progress(
-            x + length * step, residual - length * product, trace, direction, n_steps + 1
+            x + length * step, residual - length * product, trace, share, direction, n_steps + 1
         )
         mask = mask & (scale > 0)
     return state

@@ -27,7 +27,7 @@ from xpfit._linalg import conjugate
 from xpfit._linalg.conjugate import Progress
 from xpfit._types import HostArray
 
-#: A residual within this many eps of the terms that made it is rounding.
+#: A residual within this many eps of the terms that made it is rounding, beside that of long sums.
 _ROUNDINGS = 16
 #: Among well-mixed levels each step adds about one to the trace. The steps have stalled once they add
 #: this much on average, over at least a few.
@@ -76,16 +76,22 @@ class Schur:
         each = HOST.flow.map_each(of_column, range(effects.shape[1]), parallel=True)
         return self._among @ effects - np.column_stack(each)
 
-    def solve(self, right: HostArray, squares: HostArray, eps: float, tolerance: float) -> Solved:
-        """`squares` are those of the columns whose sums are on the `right`, with a rounding of `eps`."""
-        scaling = 1 / self._totals
+    def solve(
+        self, right: HostArray, squares: HostArray, before: HostArray, eps: float, tolerance: float
+    ) -> Solved:
+        """`squares` are those of the columns whose sums are on the `right`.
+
+        They carry a rounding of `eps` from `before` the first factor was taken out of them. Part of
+        that lies in the null space of S, so steps that went on to remove it would diverge.
+        """
+        scaling, rounding = 1 / self._totals, eps * (_ROUNDINGS + self._totals.max() ** 0.5)
 
         def error(state: Progress) -> Any:
             return HOST.at_least(state.trace, 1.0) * HOST.sum(scaling * state.residual**2)
 
         def is_left(state: Progress) -> Any:
-            terms = squares + HOST.sum(self._totals * state.x**2)
-            is_rounding = HOST.sum(scaling * state.residual**2) <= (_ROUNDINGS * eps) ** 2 * terms
+            terms = before + HOST.sum(self._totals * state.x**2)
+            is_rounding = HOST.sum(scaling * state.residual**2) <= rounding**2 * terms
             unexplained = squares - HOST.sum(state.x * right)
             return ~is_rounding & (error(state) > tolerance**2 * unexplained)
 
@@ -98,7 +104,9 @@ class Schur:
             if not is_left(state).any():
                 return Solved(state.x, error(state), ~is_left(state))
             self._precondition = self._by_factor() or self._by_diagonal()
-        state = solve(is_left, _MOST_STEPS, self._precondition)
+        state = solve(  # until a direction is too flat to be told from rounding
+            lambda state: is_left(state) & (state.trace * eps < 1), _MOST_STEPS, self._precondition
+        )
         return Solved(self._centred(state.x), error(state), ~is_left(state))
 
     def _by_diagonal(self) -> Callable[[Any], Any]:
@@ -123,12 +131,14 @@ class Schur:
         heights = _column_heights(matrix)
         if heights.sum() > _FILL_PER_ROW * n_rows or (heights**2).sum() > _WORK_PER_ROW * n_rows:
             return None
-        # A pivot that is only the shift marks a null direction, whose rounding its inverse would
+        # A pivot that grows with the shift marks a null direction, whose rounding its inverse would
         # magnify. Holding that level in place makes the matrix regular, and changes no fitted value.
-        is_null = _factor(matrix).U.diagonal() < _NULL_PIVOT * self._totals.sum()
-        factor = _factor(
-            matrix + sparse.diags_array(is_null * self._totals[order, 0], format="csc")
-        )
+        pivots, raised = [
+            _factor(matrix, (share - _SHIFT) * self._totals[order, 0]).U.diagonal()
+            for share in (_SHIFT, _NULL_PIVOT)
+        ]
+        is_null = raised > _NULL_PIVOT / _SHIFT / 2 * pivots
+        factor = _factor(matrix, is_null * raised / _NULL_PIVOT)
         places = np.argsort(order)
         return lambda residual: factor.solve(residual[order])[places]
 
@@ -160,8 +170,9 @@ class Schur:
         return parts
 
 
-def _factor(matrix: Any) -> Any:
-    """In the order of its rows."""
+def _factor(matrix: Any, diagonal: HostArray) -> Any:
+    """Of their sum, in the order of its rows."""
+    matrix = matrix + sparse.diags_array(diagonal, format="csc")
     return linalg.splu(matrix, "NATURAL", diag_pivot_thresh=0, options={"SymmetricMode": True})
 
 

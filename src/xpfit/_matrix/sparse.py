@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from xpfit._backend import Backend
-from xpfit._backend.sparse import SparseArray
+from xpfit._backend.sparse import SparseArray, slots_of
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import split_at_integers
 from xpfit._linalg.tolerances import Precision
@@ -89,10 +89,9 @@ class Sparse(DesignMatrix):
         taken = Sparse(entries, self.stored, shift=shift, is_weighed=self.is_weighed)
         if self.dense is None or self.positions is None:
             return taken
-        numbers = backend.upcast(backend.arange(self.positions.shape[0]) + 1)
-        slots = xp.take(backend.add_at(numbers, self.positions, self.shape[1]), index[0, :])
-        positions = xp.nonzero(slots > 0)[0]
-        slots = backend.cast(xp.take(slots, positions), positions.dtype) - 1
+        slots = xp.take(slots_of(backend, self.positions, self.shape[1]), index[0, :])
+        positions = xp.nonzero(slots >= 0)[0]
+        slots = xp.take(slots, positions)
         return taken._with_dense(backend, xp.take(self.dense, slots, axis=1), positions)
 
     def astype(self, backend: Backend, dtype: DType) -> DesignMatrix:
@@ -203,6 +202,8 @@ class Sparse(DesignMatrix):
 
     def outer_gram(self, backend: Backend, scale: Array) -> Array:
         """X·diag(scale²)·Xᵀ."""
+        if scale.ndim > 2:
+            return backend.linalg.one_by_one(lambda own: self.outer_gram(backend, own), scale)
         squares, entries = scale * scale, self.entries
         gram = entries.transposed.gram(squares)
         if self.shift is not None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xpfit._backend import Backend
 from xpfit._data.faults import refuse_stack
 from xpfit._data.spec import ModelSpec
@@ -29,7 +31,7 @@ _CALLER = "A fit with absorb="
 
 class Absorption(NamedTuple):
     #: The rows as they were given, and their statistics.
-    given: Observations
+    original: Observations
     stats: Statistics
     codes: list[HostArray]
     within: Within
@@ -40,22 +42,27 @@ class Absorption(NamedTuple):
         """What a solver is given. Its terms are plain columns by now."""
         data = self.within.data
         return Observations(
-            Sample.of(data, ModelSpec(data.dims.n_features), False), self.given.flat
+            Sample.of(data, ModelSpec(data.dims.n_features), False), self.original.flat
         )
 
     @property
     def explained(self) -> list[str]:
-        names = self.given.sample.spec.names
+        names = self.original.sample.spec.names
         return [names[at] for at in self.within.is_explained.nonzero()[0]]
 
     def on_given_columns(self, penalty: Penalty) -> Penalty:
         """`standardize` goes by the columns as they were given."""
-        backend = self.given.sample.backend
+        backend = self.original.sample.backend
         refuse_live(backend, penalty, _CALLER)
-        if self.explained and penalty.l1 is None and penalty.l2 is None:
+        is_free = self.within.is_explained
+        for strength in (penalty.l1, penalty.l2):
+            if strength is not None and is_free.any():
+                is_free = is_free & (backend.to_host(strength).min(axis=-1) == 0)
+        if is_free.any():
+            names = [self.original.sample.spec.names[at] for at in np.unique(is_free.nonzero()[-1])]
             warn(
-                f"The absorbed factors explain {self.explained}, whose coefficients are therefore "
-                "not identified, and are set to zero."
+                f"The absorbed factors explain {names}, whose coefficients are therefore not "
+                f"identified, and are set to zero{', or the nearest bound' * penalty.is_bounded}."
             )
         if not penalty.standardize:
             return penalty
@@ -65,7 +72,7 @@ class Absorption(NamedTuple):
     def assemble(self, outcome: Outcome, nobs: int | None = None) -> Fit[Any]:
         """With an intercept, each factor's effects have a weighted mean of zero."""
         backend, coordinates, solution = (
-            self.given.sample.backend,
+            self.original.sample.backend,
             self.stats.coordinates,
             outcome[0],
         )
@@ -91,7 +98,7 @@ class Absorption(NamedTuple):
         )
         outcome = Outcome(solution, origin if self.has_intercept else None, outcome.penalty)
         counts = None if nobs is None else backend.full((1, 1), nobs)
-        return assemble(self.given, outcome, counts, effects=backend.xp.concat(effects, axis=-2))
+        return assemble(self.original, outcome, counts, effects=backend.xp.concat(effects, axis=-2))
 
 
 def absorb_factors(
@@ -108,7 +115,7 @@ def absorb_factors(
     columns, gaps = split_factors(absorb, X), None
     if options.missing == "drop":
         labelled = [*columns.values(), *[groups] * (groups is not None)]
-        gaps = with_gaps(labelled, len(labelled[0]))
+        gaps = with_gaps(labelled)
     has_intercept = check_flag("fit_intercept", options.intercept)
     observed = read_rows(backend, X, y, weights, options._replace(intercept=True, pads=False), gaps)
     observed = observed.on_one_device(_CALLER)

@@ -156,7 +156,9 @@ def fit(
             if not backend.can_stop and (instead := route.solver.traceable_alternative):
                 return backend.flow.untraced(run, instead)
             if isinstance(init, Fit):
-                _check_names(init._spec, (absorption.given if absorption else observed).sample.spec)
+                _check_names(
+                    init._spec, (absorption.original if absorption else observed).sample.spec
+                )
             start = None if pair is None else read_start(layout, pair, sample.intercept)
             if absorption is None:
                 return fit_observed(observed, penalty, route, start, progress)

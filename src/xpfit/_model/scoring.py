@@ -95,7 +95,7 @@ def _read(
 ) -> tuple[Dataset, Model]:
     X, y, weights = rows
     columns = [] if labels is None or missing != "drop" else list(labels.values())
-    gaps = with_gaps(columns, len(columns[0])) if columns else None
+    gaps = with_gaps(columns) if columns else None
     data, *_ = read_data(
         backend, X, y, weights, model.spec, True, missing, gaps, comparable, pads=labels is None
     )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import TypeVar
 
 from xpfit._backend import Backend, kernel
 from xpfit._data.dataset import Dataset
@@ -14,19 +15,16 @@ from xpfit._types import Array
 #: Values within this many roundings of each other are one value, computed in two ways.
 _SAME_VALUE = 2 * CLEAR_OF_ROUNDING
 
+_Rows = TypeVar("_Rows", bound=Source)
+
 
 @kernel
 def least_values(data: Source, term: Polynomial) -> Array:
     """The degree + 1 least distinct values of each of its inputs, with infinity for none."""
     backend, eps = data.backend, data.meta.precision.eps
-    return (
-        data.upcast()
-        .apply(Dataset.inputs_alone)
-        .densely()
-        .reduce(
-            lambda block: _least(backend, _usable_inputs(term, block), term.degree + 1, eps),
-            lambda *parts: merged_values(backend, parts, eps),
-        )
+    return _inputs_of(data, term).reduce(
+        lambda block: _least(backend, _usable(block), term.degree + 1, eps),
+        lambda *parts: merged_values(backend, parts, eps),
     )
 
 
@@ -42,7 +40,7 @@ def count_values(backend: Backend, values: Array) -> Array:
 def count_in_windows(data: Dataset, term: Polynomial, window: int) -> Array:
     """The count of distinct values in the window that ends at each row, (n, 1, columns)."""
     backend, xp, n_rows = data.backend, data.backend.xp, data.dims.n_rows
-    values = data.upcast().inputs_alone().densely().map(lambda block: _usable_inputs(term, block))
+    values = _inputs_of(data, term).map(_usable)
     position, counts = backend.arange(n_rows), []
     for column in xp.unstack(values, axis=-1):
         order = xp.argsort(column)
@@ -62,11 +60,15 @@ def count_in_windows(data: Dataset, term: Polynomial, window: int) -> Array:
     return backend.upcast(xp.stack(counts, axis=-1)[:, None, :])
 
 
-def _usable_inputs(term: Polynomial, block: Block) -> Array:
-    """The term's columns, with infinity in the rows that are absent."""
-    backend, weights = block.backend, block.weights
-    values = backend.take_rows(block.x.mT, backend.from_host(term.columns)).mT
-    return values if weights is None else backend.xp.where(weights != 0, values, math.inf)
+def _inputs_of(data: _Rows, term: Polynomial) -> _Rows:
+    index = data.backend.from_host([term.columns])
+    return data.upcast().apply(Dataset.inputs_alone).take_columns(index).densely()
+
+
+def _usable(block: Block) -> Array:
+    """With infinity in the rows that are absent."""
+    weights = block.weights
+    return block.x if weights is None else block.backend.xp.where(weights != 0, block.x, math.inf)
 
 
 def _least(backend: Backend, values: Array, count: int, eps: float) -> Array:

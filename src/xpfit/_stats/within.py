@@ -72,15 +72,19 @@ class _Sweeper:
         means = self.sums(self.weighted(columns), self.first) / self.totals[self.first]
         return self.subtract(columns, self.first, means)
 
-    def round(self, columns: Array, tolerance: float) -> tuple[Array, HostArray, HostArray, bool]:
+    def round(
+        self, columns: Array, squares: HostArray, tolerance: float
+    ) -> tuple[Array, HostArray, HostArray, bool]:
         """What is left; the squares of its error, and of the effects; and whether it converged."""
         backend, columns = self.backend, self.without_first(columns)
         if not self.others:
-            return columns, 0.0, 0.0, True
+            return columns, 0 * squares, 0 * squares, True
         weighted = self.weighted(columns)
         right = np.concatenate([backend.to_host(self.sums(weighted, at)) for at in self.others])
-        squares = self.squares(columns)
-        effects, error, converged = self.schur.solve(right, squares, backend.accum_eps, tolerance)
+        left = self.squares(columns)
+        effects, error, converged = self.schur.solve(
+            right, left, squares, backend.accum_eps, tolerance
+        )
         size = 0.0
         for at in self.others:
             own, effects = np.split(effects, [self.totals[at].shape[0]])
@@ -103,7 +107,7 @@ def within(data: Dataset, stats: Statistics, codes: list[HostArray]) -> Within:
     squares = backend.to_host(xp.concat([stats.var_x.mT, stats.var_y], axis=-1)) * data.count()
     noise = stored.astype(float)
     for _ in range(MAX_REFINEMENTS):
-        columns, error, size, converged = sweeper.round(columns, tolerance)
+        columns, error, size, converged = sweeper.round(columns, squares, tolerance)
         rounding = (CLEAR_OF_ROUNDING * backend.accum_eps) ** 2 * (squares + size)
         squares, noise = sweeper.squares(columns), noise + rounding
         is_explained = squares <= noise

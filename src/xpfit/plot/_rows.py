@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from xpfit._features.term import locate_integer
 from xpfit._inputs.arrays import as_matrix, read_array
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.frames import check_indexes, is_frame, read_frame
+from xpfit._model.prediction import predict
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
@@ -116,7 +118,9 @@ def line(
         scatter(ax, values, on_host(y, "y"), "data")
     grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (_CURVE_POINTS, 1))
     grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
-    curve = on_host(fit.predict(backend_of(fit.coef).from_host(grid)), "the predictions")
+    model = fit._model()  # whose absorbed effects have a mean of zero
+    model = model._replace(spec=replace(model.spec, absorbed=()))
+    curve = on_host(predict(model, backend_of(fit.coef).from_host(grid)), "the predictions")
     drawn = len(ax.lines)  # lines often coincide, so each has its own dashes
     style = ("-", "--", ":", "-.")[drawn % 4]
     ax.plot(

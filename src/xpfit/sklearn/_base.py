@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import numbers
 from typing import Any, Self
 
@@ -114,9 +115,7 @@ class Estimator(RegressorMixin, BaseEstimator):  # type: ignore[misc]
             read_array(backend, one, "coef_") for one in (self.coef_, self.intercept_)
         ]
         coef, flat = coef if coef.ndim == 1 else coef.mT, coef.ndim == 1
-        intercept = backend.xp.broadcast_to(
-            backend.cast(intercept, fit.coef.dtype), fit.intercept.shape
-        )
+        intercept = _one_for_each(backend.cast(intercept, fit.coef.dtype), fit.intercept.shape)
         return dataclasses.replace(
             fit,
             coef=coef,
@@ -131,10 +130,17 @@ def _as_fit(coef: Any, intercept: Any) -> Fit[Any]:
     coef, intercept = [read_array(backend, one, "coef_") for one in (coef, intercept)]
     dtype, flat = result_dtype(backend, coef), coef.ndim == 1
     coef = backend.cast(coef[:, None] if flat else coef.mT, dtype)
-    intercept = backend.cast(intercept, dtype) + backend.full((1, coef.shape[1]), 0, dtype)
+    intercept = _one_for_each(backend.cast(intercept, dtype), (1, coef.shape[1]))
     outcome = Outcome(Solution(Params(coef, intercept), intercept), None, Penalty())
     sample = Sample(Precision(backend, dtype, dtype), ModelSpec(coef.shape[0]), True, None)
     return assemble(Observations(sample, flat), outcome, backend.full((1, 1), 0))
+
+
+def _one_for_each(intercept: Any, shape: tuple[int, ...]) -> Any:
+    xp, count = backend_of(intercept).xp, math.prod(shape)
+    if math.prod(intercept.shape) not in (1, count):
+        raise ValueError(f"intercept_ has shape {tuple(intercept.shape)}, for {count} targets.")
+    return xp.reshape(xp.broadcast_to(xp.reshape(intercept, (-1,)), (count,)), shape)
 
 
 def _is_plain_host_data(value: Any) -> bool:

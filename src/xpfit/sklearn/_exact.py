@@ -7,11 +7,12 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 from sklearn.utils import metadata_routing
+from sklearn.utils.validation import check_is_fitted
 
 import xpfit
 from xpfit._backend import backend_of, is_sparse
 from xpfit._data.dask import is_dask
-from xpfit._data.source import Dims
+from xpfit._data.source import FEW_SPARSE_FEATURES, Dims
 from xpfit._inputs.arrays import is_live, read_array, refuse_live
 from xpfit._inputs.frames import is_frame
 from xpfit._inputs.options import check_number
@@ -24,8 +25,6 @@ from xpfit.sklearn._base import Estimator, has_no_rows, on_host, total_weight
 from xpfit.sklearn._gap import dual_gap
 from xpfit.sklearn._spectrum import singular_values
 
-#: The moments of more sparse columns would take far longer, and more memory, than their fit.
-_MOST_KEPT_FEATURES = 1024
 #: scikit-learn's names for the kinds of route.
 _SOLVER_NAMES = {"qr": "svd", "conjugate": "sparse_cg", "active": "lbfgs", "projected": "lbfgs"}
 
@@ -45,7 +44,8 @@ class _Exact(Estimator):
         options = self._options(total_weight(X, weights))
         # Moments let `partial_fit` carry on. Those of a wide table would be as large as it is.
         kept: Any = None
-        is_vast = dims.is_sparse and dims.n_features > _MOST_KEPT_FEATURES
+        # Those of many sparse columns would take far longer, and more memory, than their fit.
+        is_vast = dims.is_sparse and dims.n_features > FEW_SPARSE_FEATURES
         keeps = rows > width and not is_vast and not backend_of(X).shards_of(X)
         large = keeps and repays_summary(dims)
         if keeps and not large and type(X) is np.ndarray:
@@ -337,13 +337,17 @@ class ElasticNet(_Exact):
     @property
     def dual_gap_(self) -> Any:
         """At most this far is the cost above its minimum, for each target."""
-        return (
-            dual_gap(self, self._moments._sample(self.fit_intercept)) if self._kept else self._gap
-        )
+        check_is_fitted(self)
+        if not self._kept:
+            return self._gap
+        intercept, *limits = self._fitted_with
+        return dual_gap(self.fit_, self._moments._sample(intercept), *limits)
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:
         super()._finish(fit, data)
-        self._gap = None if self._kept else dual_gap(self, self._sample(data))
+        limits = self.positive, self.bounds
+        self._fitted_with = self.fit_intercept, *limits
+        self._gap = None if self._kept else dual_gap(fit, self._sample(data), *limits)
         return self
 
     @property

@@ -16,20 +16,21 @@ import numpy as np
 from xpfit._backend import adopt
 from xpfit._data.source import Block
 from xpfit._model.prediction import Model, anchored, prepare
+from xpfit._model.result import Fit
 from xpfit._stats.sample import Sample
 from xpfit._types import Array, HostArray, given
 from xpfit.sklearn._base import on_host
 
 
-def dual_gap(estimator: Any, sample: Sample) -> Any:
-    """Of its `fit_`: a number, or one for each of several targets."""
-    model = estimator.fit_._model()
+def dual_gap(fit: Fit[Any], sample: Sample, positive: bool, bounds: Any) -> Any:
+    """A number, or one for each of several targets."""
+    model = fit._model()
     with sample.backend.full_precision():
         square, pull = [on_host(one).astype(float) for one in _residual_stats(sample, model)]
     l1, l2 = [0.0 if one is None else float(on_host(one).max()) for one in model.penalty[:2]]
-    ends = zip(estimator.bounds or (None, None), (-np.inf, np.inf), strict=True)
+    ends = zip(bounds or (None, None), (-np.inf, np.inf), strict=True)
     low, high = [np.reshape(end if side is None else on_host(side), (-1, 1)) for side, end in ends]
-    low = np.maximum(low, 0) if estimator.positive else low
+    low = np.maximum(low, 0) if positive else low
     gaps = _gaps(on_host(model.coef).astype(float), square, pull, (l1, l2), (low, high))
     return gaps[0] if len(gaps) == 1 else gaps
 

@@ -302,7 +302,8 @@ class ElasticNetCV(_Search):
         self.alphas_ = tried[0] if len(ratios) > 1 and automatic else tried[0][0]
         self.mse_path_ = on_host(found.fold_errors).T.reshape(*tried[0].shape, -1).squeeze()
         self.n_iter_ = max(1, int(found.best.n_iter))
-        self.dual_gap_ = dual_gap(self._adopt(found.best), observed.sample)
+        self._adopt(found.best)
+        self.dual_gap_ = dual_gap(found.best, observed.sample, self.positive, self.bounds)
         return self
 
     def _alphas(self, ratios: Any, largest: Callable[[], float]) -> Any:

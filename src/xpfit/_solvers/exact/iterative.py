@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from xpfit._data.coordinates import Params
@@ -74,6 +75,25 @@ def _flattest(problem: Problem) -> float:
     return _PRODUCT_ROUNDINGS * problem.backend.accum_eps
 
 
+def _is_resolved(problem: Problem, state: Progress) -> Array:
+    """Whether its directions stand out from the rounding of the products, and of the stored columns."""
+    return (state.trace * _flattest(problem) < 1) & (state.noise_share < 1)
+
+
+def _descend(
+    problem: Problem, right: Array, scaling: Array, going: Callable[[Progress], Array], limit: int
+) -> Progress:
+    return conjugate.solve(
+        problem.backend,
+        functools.partial(hessian_product, problem),
+        right,
+        scaling,
+        lambda state: going(state) & _is_resolved(problem, state),
+        limit,
+        noise=problem.stats.noise,
+    )
+
+
 def _metric(problem: Problem, moves: Array, limit: int) -> Metric:
     backend, xp, diagonal = problem.backend, problem.backend.xp, problem.diagonal
     l2 = 0 * diagonal if problem.penalty.l2 is None else problem.penalty.l2
@@ -120,12 +140,10 @@ def _probe(problem: Problem, scaling: Array, limit: int) -> Progress:
     lengths = backend.xp.sqrt(backend.safe_divide(1.0, scaling))
 
     def going(state: Progress) -> Array:
-        is_left = backend.sum(scaling * state.residual**2) > _PROBE_RESIDUAL**2
-        return is_left & (state.trace * _flattest(problem) < 1)
+        return backend.sum(scaling * state.residual**2) > _PROBE_RESIDUAL**2
 
     right = lengths * start_vector(backend, problem.dims.n_features, _PROBES)
-    multiply = functools.partial(hessian_product, problem)
-    return conjugate.solve(backend, multiply, right, scaling, going, limit)
+    return _descend(problem, right, scaling, going, limit)
 
 
 def refined(
@@ -134,10 +152,11 @@ def refined(
     """From coef, with its signs held. A `gradient` that is at hand saves the first precise pass."""
     backend, l1 = problem.backend, problem.penalty.l1
     slope = 0.0 if l1 is None else l1 * backend.sign(coef)
-    n_steps = 0
+    n_steps, share = 0, 0 * coef[..., :1, :]
     if gradient is not None:
         first, _ = _round(problem, coef, gradient + slope, metric, limit)
         coef, n_steps, metric = coef + first.x, first.n_steps, _informed(problem, metric, first)
+        share = first.noise_share
     params = problem.with_best_intercept(coef)
     for _ in range(MAX_REFINEMENTS):
         found = problem.residual_stats(params, precisely=True)
@@ -146,8 +165,14 @@ def refined(
         change = problem.correction(state.x, found)
         intercept = precise.intercept(backend, problem.coordinates, params, change)
         params, n_steps = params.plus(change), n_steps + state.n_steps
-        metric = _informed(problem, metric, state)
-        if backend.all(converged) or n_steps >= limit:
+        metric, share = (
+            _informed(problem, metric, state),
+            backend.xp.maximum(share, state.noise_share),
+        )
+        # The minimum along a direction that is only noise would be far off, and mean nothing.
+        is_sound = backend.all_per_problem(share < 1)
+        converged = converged & is_sound
+        if backend.all(converged | ~is_sound) or n_steps >= limit:
             break
     n_iter = 0 * backend.upcast(converged) + n_steps
     return Solution(params, intercept, n_iter=n_iter, converged=converged)
@@ -189,13 +214,9 @@ def _round(
 
     def going(state: Progress) -> Array:
         left = backend.sum(inverse_floor * state.residual**2)
-        is_rounding = (left <= _flattest(problem) ** 2 * first) | (
-            state.trace * _flattest(problem) >= 1
-        )
-        return ~(is_near(state) | is_rounding)
+        return ~(is_near(state) | (left <= _flattest(problem) ** 2 * first))
 
-    multiply = functools.partial(hessian_product, problem)
-    state = conjugate.solve(backend, multiply, -gradient, scaling, going, limit)
+    state = _descend(problem, -gradient, scaling, going, limit)
     # The products have rounded in proportion to the step.
     rounding = _flattest(problem) ** 2 * backend.sum(
         inverse_floor * (problem.diagonal * state.x) ** 2

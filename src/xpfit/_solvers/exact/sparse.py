@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 
 from xpfit._backend import map_arrays
@@ -9,15 +10,14 @@ from xpfit._backend.batches import broadcast_batch
 from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.base import completed
+from xpfit._solvers.base import Solver, completed
 from xpfit._solvers.exact import (
     ActiveSet,
+    DualEquations,
     NormalEquations,
-    dual,
     iterative,
     lasso,
     lasso_path,
-    normal,
     sparse_lasso,
 )
 from xpfit._solvers.exact.working_set import Point
@@ -29,9 +29,11 @@ _MOST_FACTORED = 2**26
 _DENSE_WORK_PER_ENTRY = 100
 #: Steps before the iteration counts as stalled. Well-scaled problems take a few dozen.
 _FEWEST_STEPS, _MOST_STEPS = 1000, 20_000
+#: About so many steps does each point of a path take.
+_STEPS_PER_PENALTY = 100
 
 
-class ConjugateGradients(NormalEquations):
+class ConjugateGradients(Solver):
     """Least squares and ridge."""
 
     needs = "products"
@@ -41,16 +43,25 @@ class ConjugateGradients(NormalEquations):
         solution = iterative.solve(problem, _limit(problem))
         if problem.backend.all(given(solution.converged)) or not _can_factor(problem):
             return _reported(problem, solution)
-        factored = (
-            dual.solve(problem) if problem.dims.is_wide else normal.solve(problem.with_gram())
-        )
-        return completed(problem.backend, factored, problem.batch)
+        solver, problem = _by_factoring(problem)
+        return completed(problem.backend, solver.solve(problem, progress), problem.batch)
 
     def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
-        return super(NormalEquations, self).solve_batch(_prepared(problem), progress)
+        """One decomposition serves all penalties, if that costs less than the steps of each."""
+        problem, count = _prepared(problem), math.prod(problem.batch)
+        if _can_factor(problem) and _cost_of_factoring(problem) <= _STEPS_PER_PENALTY * count:
+            solver, problem = _by_factoring(problem)
+            return solver.solve_batch(problem, progress)
+        return super().solve_batch(problem, progress)
 
     def matrix_size(self, problem: Problem) -> int:
-        return sum(problem.dims[:2]) * problem.dims.n_targets
+        return sys.maxsize  # together, all would take as many steps as the slowest
+
+
+def _by_factoring(problem: Problem) -> tuple[Solver, Problem]:
+    if problem.dims.is_wide:
+        return DualEquations(), problem
+    return NormalEquations(), problem.with_gram()
 
 
 def _by_projected_newton(problem: Problem) -> tuple[Solution, Point]:
@@ -63,9 +74,8 @@ def _by_projected_newton(problem: Problem) -> tuple[Solution, Point]:
     )
     solution, point = sparse_lasso.solve(problem, _limit(problem))
     if not backend.all(given(solution.converged)):
-        if (
-            int(given(solution.rank)[0, 0]) ** 2 <= _MOST_FACTORED / 4
-        ):  # its working sets are larger
+        working_set = 2 * int(given(solution.rank)[0, 0])
+        if working_set**2 <= _MOST_FACTORED:
             solution, point = lasso.solve_prepared(problem.starting_at(point.coef))
         else:
             _reported(problem, solution)
@@ -90,19 +100,23 @@ def _can_factor(problem: Problem) -> bool:
     return min(n_rows, n_features) * n_features <= _MOST_FACTORED
 
 
-def _limit(problem: Problem) -> int:
-    """As many steps as a factorisation would cost."""
+def _cost_of_factoring(problem: Problem) -> int:
+    """In steps."""
     n_rows, n_features, *_ = problem.dims
+    step = _DENSE_WORK_PER_ENTRY * n_rows * given(problem.dims.row_entries)
+    return min(n_rows, n_features) ** 2 * n_features // step
+
+
+def _limit(problem: Problem) -> int:
     if not _can_factor(problem):
         return _MOST_STEPS
-    step = _DENSE_WORK_PER_ENTRY * n_rows * given(problem.dims.row_entries)
-    return min(max(_FEWEST_STEPS, min(n_rows, n_features) ** 2 * n_features // step), _MOST_STEPS)
+    return min(max(_FEWEST_STEPS, _cost_of_factoring(problem)), _MOST_STEPS)
 
 
 def _reported(problem: Problem, solution: Solution) -> Solution:
     if not problem.backend.all(given(solution.converged)):
         warn_unconverged(
-            f"After {_MOST_STEPS:,} steps the fit has not reached the promised accuracy: the columns of "
-            "this sparse X are too alike, and too many to factor. Add some l2."
+            "The fit has not reached the promised accuracy: the columns of this sparse X are too "
+            "alike, and too many to factor. Leave out those that repeat others, or add some l2."
         )
     return solution
