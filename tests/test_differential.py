@@ -33,7 +33,7 @@ AS_LARGE = [
     *[(module, "LARGE", 2) for module in (factorization, normal)],
 ]
 #: With these, a few sparse columns are solved as many would be.
-AS_MANY = [(source, "_FEW_SPARSE_FEATURES", 0), (source, "_GRAM_PER_ENTRY", 0)]
+AS_MANY = [(source, "FEW_SPARSE_FEATURES", 0), (source, "_GRAM_PER_ENTRY", 0)]
 
 
 class Trial:

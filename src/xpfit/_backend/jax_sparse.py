@@ -12,7 +12,7 @@ from xpfit._backend.base import Backend
 from xpfit._backend.sparse import SparseArray, matrix_shape
 
 
-def read(backend: Backend, X: Any) -> JaxSparse:
+def read(backend: Backend, X: Any) -> SparseArray:
     shape, listed = matrix_shape(X.shape), X.to_bcoo() if hasattr(X, "to_bcoo") else X
     if listed.n_batch or listed.n_dense:
         listed = listed.update_layout(n_batch=0, n_dense=0)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 from xpfit._types import Array
 
@@ -98,9 +98,18 @@ class SparseArray:
         """Where each row's entries begin, and then where the last one's end."""
         return self.backend.xp.searchsorted(self.rows, self.backend.arange(self.shape[0] + 1))
 
-    def column_weights(self, weights: Array) -> Array:
+    @property
+    def is_binary(self) -> bool:
+        return self.backend.all(self.values * self.values == self.values)
+
+    def column_sums(self, weights: Array | None) -> Array:
+        return self.rmatmul(
+            self.backend.full((self.shape[0], 1), 1) if weights is None else weights
+        )
+
+    def column_weights(self, weights: Array | None) -> Array:
         """For each column, the sum of the weights of the rows that are not zero in it."""
-        return self.with_values(self.backend.upcast(self.values != 0)).rmatmul(weights)
+        return self.with_values(self.backend.upcast(self.values != 0)).column_sums(weights)
 
     def by_column(self, row: Array) -> Array:
         """For each entry, the item of a (1, d) that is in its column."""
@@ -108,10 +117,10 @@ class SparseArray:
 
     # Other matrices
 
-    def copy(self) -> Self:
+    def copy(self) -> SparseArray:
         return self.take_rows(self.backend.arange(self.shape[0]))
 
-    def above(self, others: list[Self]) -> Self:
+    def above(self, others: list[SparseArray]) -> SparseArray:
         """With their rows after its own."""
         xp, parts = self.backend.xp, [self, *others]
         *firsts, n_rows = itertools.accumulate([part.shape[0] for part in parts], initial=0)
@@ -122,29 +131,34 @@ class SparseArray:
         )
         return type(self)(self.backend, values, rows, columns, (n_rows, self.shape[1]))
 
-    def with_values(self, values: Array) -> Self:
+    def with_values(self, values: Array) -> SparseArray:
         return type(self)(self.backend, values, self.rows, self.columns, self.shape)
 
-    def zeroed(self, mask: Array) -> Self:
+    def zeroed(self, mask: Array) -> SparseArray:
         """With zeros for the entries that this vector flags."""
         return self.with_values(self.backend.xp.where(mask, 0.0, self.values))
 
-    def without_zeros(self) -> Self:
+    def without_zeros(self) -> SparseArray:
         return self._picked(
             self.backend.xp.nonzero(self.values != 0)[0], self.columns, self.shape[1]
         )
 
-    def take_columns(self, index: Array) -> Self:
+    def take_columns(self, index: Array) -> SparseArray:
         """At a vector of distinct positions."""
         xp = self.backend.xp
         columns = xp.take(slots_of(self.backend, index, self.shape[1]), self.columns)
         return self._picked(xp.nonzero(columns >= 0)[0], columns, index.shape[0])
 
-    def _picked(self, entries: Array, columns: Array, n_columns: int) -> Self:
+    def split_columns(self, is_taken: Array) -> tuple[Array, SparseArray]:
+        """The columns that a (d, 1) flags, as a dense matrix, and itself with zeros in them."""
+        taken = self.take_columns(self.backend.positions(is_taken)[:, 0]).to_dense()
+        return taken, self.zeroed(self.by_column(is_taken.mT))
+
+    def _picked(self, entries: Array, columns: Array, n_columns: int) -> SparseArray:
         values, rows, columns = self._take(entries, self.values, self.rows, columns)
         return type(self)(self.backend, values, rows, columns, (self.shape[0], n_columns))
 
-    def take_rows(self, index: Array) -> Self:
+    def take_rows(self, index: Array) -> SparseArray:
         """At a vector of positions, which may repeat."""
         backend, xp, count = self.backend, self.backend.xp, index.shape[0]
         first = xp.take(self.starts, index)
@@ -155,11 +169,11 @@ class SparseArray:
         values, columns = self._take(entries, self.values, self.columns)
         return type(self)(backend, values, rows, columns, (count, self.shape[1]))
 
-    def slice_rows(self, start: int, count: int) -> Self:
+    def slice_rows(self, start: int, count: int) -> SparseArray:
         return self.take_rows(self.backend.arange(count) + start)
 
     @functools.cached_property
-    def transposed(self) -> Self:
+    def transposed(self) -> SparseArray:
         order = self.backend.xp.argsort(self.columns, stable=True)
         values, rows, columns = self._take(order, self.values, self.columns, self.rows)
         return type(self)(self.backend, values, rows, columns, (self.shape[1], self.shape[0]))

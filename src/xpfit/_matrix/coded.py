@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import HOST, Backend
+from xpfit._backend.sparse import SparseArray
 from xpfit._features.function import Function
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
@@ -33,18 +34,14 @@ class _Group(NamedTuple):
     #: Positions among the frame's columns. Each factor maps its codes to offsets in the tables.
     factors: list[tuple[int, HostArray]]
     numbers: tuple[int, ...]
-    #: For each combination of levels, its column and a one. Without one it has a zero, and a gap NaN.
+    #: For each combination of levels: its column and a one. Without one it has a zero, and a gap NaN.
     columns: HostArray
     values: HostArray
 
-    def read(self, arrays: list[HostArray], key: Any) -> tuple[HostArray, HostArray]:
-        """Each row's column, and its value there."""
+    def slots(self, arrays: list[HostArray], key: Any) -> HostArray:
+        """Each row's place in the tables."""
         offsets = [axis.take(arrays[at][key]) for at, axis in self.factors]
-        slots = functools.reduce(operator.iadd, offsets)
-        numbers = [arrays[at][key] for at in self.numbers]
-        return self.columns.take(slots), functools.reduce(
-            operator.imul, numbers, self.values.take(slots)
-        )
+        return functools.reduce(operator.iadd, offsets)
 
 
 def _group(schema: Schema, fields: tuple[int, ...], members: list[tuple[Any, int]]) -> _Group:
@@ -60,7 +57,7 @@ def _group(schema: Schema, fields: tuple[int, ...], members: list[tuple[Any, int
             factors.append((field, axis * len(values)))
             slots = slots + axis[own] * len(values)
             values = np.append(np.tile(values, len(used) + 1), values + np.nan)
-    table = np.full(len(values), columns[0], np.int32)
+    table = np.full(len(values), columns[0])
     table[slots], values[slots] = columns, 1
     return _Group(factors, tuple(at for at in fields if schema[at].levels is None), table, values)
 
@@ -113,13 +110,34 @@ class Coding:
         is_thin = self.row_entries <= _MOST_FILLED * self.n_columns
         return self.is_possible and is_thin and self.n_columns >= _FEWEST_COLUMNS
 
-    def entries(self, key: Any, n_rows: int) -> Any:
-        from scipy.sparse import csr_array  # noqa: PLC0415 (slow to import)
+    @functools.cached_property
+    def _is_binary(self) -> bool:
+        """Whether its entries are all ones: without numbers, and without the NaN of a gap."""
+        factors = {at for group in self.groups for at, _ in group.factors}
+        has_gaps = any(self.columns.arrays[at].min(initial=0) < 0 for at in factors)
+        has_numbers = self.columns.is_sparse or any(group.numbers for group in self.groups)
+        return not has_gaps and not has_numbers
+
+    def entries(self, key: Any, n_rows: int) -> SparseArray:
+        # SciPy is slow to import.
+        from xpfit._backend.indicators import Indicators  # noqa: PLC0415
+        from xpfit._backend.scipy_sparse import ScipySparse  # noqa: PLC0415
+
+        slots = [group.slots(self.columns.arrays, key) for group in self.groups]
+        if not self._is_binary:
+            return ScipySparse(HOST, self._with_values(slots, key, n_rows))
+        tables = [np.where(one.values == 1, one.columns, self.n_columns) for one in self.groups]
+        return Indicators(HOST, list(map(np.take, tables, slots)), self.n_columns)
+
+    def _with_values(self, slots: list[HostArray], key: Any, n_rows: int) -> Any:
+        from scipy.sparse import csr_array  # noqa: PLC0415
 
         columns = np.empty((n_rows, len(self.groups)), np.int32)
         values = np.empty(columns.shape)
-        for at, group in enumerate(self.groups):
-            columns[:, at], values[:, at] = group.read(self.columns.arrays, key)
+        for at, (group, own) in enumerate(zip(self.groups, slots, strict=True)):
+            numbers = [self.columns.arrays[number][key] for number in group.numbers]
+            columns[:, at] = group.columns.take(own)
+            values[:, at] = functools.reduce(operator.imul, numbers, group.values.take(own))
         starts = np.arange(n_rows + 1, dtype=np.int32 if columns.size < 2**31 else np.int64) * len(
             self.groups
         )
@@ -188,10 +206,8 @@ class Coded(DesignMatrix):
         return Coded(Coding(self.coding.columns, ())) if self.is_computed else self
 
     def row_block(self, backend: Backend, rows: Rows, dtype: DType) -> DesignMatrix:
-        from xpfit._backend.scipy_sparse import ScipySparse  # noqa: PLC0415
-
         key = host_key(rows)
         entries = self.coding.entries(
             key, rows.length if isinstance(rows, RowRange) else rows.shape[0]
         )
-        return Sparse(ScipySparse(backend, entries), backend.accum_dtype, *self.coding.dense(key))
+        return Sparse(entries, backend.accum_dtype, *self.coding.dense(key))

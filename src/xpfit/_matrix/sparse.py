@@ -118,17 +118,15 @@ class Sparse(DesignMatrix):
         if weights is not None and has_zeros:
             entries = entries.zeroed(xp.take(weights[:, 0] == 0, entries.rows))
             dense = None if dense is None else xp.where(weights != 0, dense, 0.0)
-        weights = backend.full((self.shape[0], 1), 1) if weights is None else weights
-        is_full = entries.column_weights(weights) > _FULL * backend.sum(weights)
+        is_full = entries.column_weights(weights) > _FULL * self._total(backend, weights)
         weighed = replace(self, entries=entries, dense=dense, is_weighed=True)
         if not backend.any(is_full):
             return weighed
         positions, shift = backend.positions(is_full)[:, 0], self.shift
-        columns = entries.take_columns(positions).to_dense()
+        columns, rest = entries.split_columns(is_full)
         if shift is not None:
             columns = columns - xp.take(shift, positions, axis=1)
             shift = xp.where(is_full.mT, 0.0, shift)
-        rest = entries.zeroed(entries.by_column(is_full.mT))
         return replace(weighed, entries=rest, shift=shift)._with_dense(backend, columns, positions)
 
     def split(self, backend: Backend, grid: Array) -> tuple[DesignMatrix, DesignMatrix]:
@@ -177,23 +175,23 @@ class Sparse(DesignMatrix):
     def column_moments(
         self, backend: Backend, weights: Array | None, order: Literal[1, 2]
     ) -> Array:
-        each = backend.full((self.shape[0], 1), 1) if weights is None else weights
-        if order == 1:
-            return self.rmatvec(backend, each).mT
         entries = self.entries
-        squares = entries.with_values(entries.values * entries.values).rmatmul(each)
-        if self.shift is not None:
-            squares -= 2 * self.shift.mT * self._about_half_shift(backend, each)
+        if order == 2:
+            entries = entries.with_values(entries.values * entries.values)
+        sums = entries.column_sums(weights)
+        if self.shift is not None and order == 1:
+            sums -= self.shift.mT * self._total(backend, weights)
+        elif self.shift is not None:
+            sums -= 2 * self.shift.mT * self._about_half_shift(backend, weights)
         if self.dense is None:
-            return squares.mT
-        dense = Dense(self.dense).column_moments(backend, weights, 2)
-        return self._put(backend, squares, dense.mT).mT
+            return sums.mT
+        dense = Dense(self.dense).column_moments(backend, weights, order)
+        return self._put(backend, sums, dense.mT).mT
 
     def gram(self, backend: Backend, weights: Array | None) -> Array:
-        each = backend.full((self.shape[0], 1), 1) if weights is None else weights
         gram = self.entries.gram(weights)
         if self.shift is not None and backend.any(self.shift != 0):
-            shift, sums = self.shift.mT, self._about_half_shift(backend, each)
+            shift, sums = self.shift.mT, self._about_half_shift(backend, weights)
             gram -= backend.concat([shift, sums], -1) @ backend.concat([sums, shift], -1).mT
         if self.dense is None:
             return gram
@@ -215,10 +213,15 @@ class Sparse(DesignMatrix):
         scaled = self.dense * self._of_dense(backend, scale.mT)
         return gram + scaled @ scaled.mT
 
-    def _about_half_shift(self, backend: Backend, weights: Array) -> Array:
+    def _about_half_shift(self, backend: Backend, weights: Array | None) -> Array:
         """m = Σ w·(x − shift / 2), for which Σ w·(x − shift)² = Σ w·x² − 2·shift·m."""
         assert self.shift is not None
-        return self.entries.rmatmul(weights) - self.shift.mT * (backend.sum(weights) / 2)
+        return self.entries.column_sums(weights) - self.shift.mT * (
+            self._total(backend, weights) / 2
+        )
+
+    def _total(self, backend: Backend, weights: Array | None) -> Operand:
+        return float(self.shape[0]) if weights is None else backend.sum(weights)
 
     # Its values
 

@@ -36,11 +36,11 @@ def from_long_sums(block: Block) -> Array:
     """In eps. A sparse product adds up all of a column in one run, so its rounding is measured."""
     assert isinstance(block.X, Sparse)
     backend, xp, entries = block.backend, block.backend.xp, block.X.entries
+    if block.weights is None and entries.is_binary:  # indicators add up exactly
+        return backend.full((1, 1), 1)
     terms = entries.values * entries.values
     if block.weights is not None:
         terms = terms * xp.take(block.weights[:, 0], entries.rows)
-    elif backend.all(terms == entries.values):  # indicators add up exactly
-        return backend.full((1, 1), 1)
     ones = backend.full((entries.shape[0], 1), 1)
     sums = entries.with_values(terms).rmatmul(ones)
     grid = backend.power_of_two(sums) * (4 * backend.accum_eps)  # whose multiples add up exactly

@@ -36,6 +36,8 @@ _MARGIN = 2
 _PROBES, _PROBE_RESIDUAL = 2, 0.01
 #: Without a known floor, a last round must cut its residual by this, so that flat directions show.
 _LAST_REDUCTION = 1e-3
+#: Columns within three deviations of zero are centred after each product, which spares a copy.
+_SPARED_DIGITS = 0.5
 
 
 class Metric(NamedTuple):
@@ -85,7 +87,7 @@ def _descend(
 ) -> Progress:
     return conjugate.solve(
         problem.backend,
-        functools.partial(hessian_product, problem),
+        functools.partial(hessian_product, problem.for_many_passes(_SPARED_DIGITS)),
         right,
         scaling,
         lambda state: going(state) & _is_resolved(problem, state),
