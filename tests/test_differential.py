@@ -358,5 +358,6 @@ def test_absorbed_equals_indicators(seed):
         exact = whole.minimum(l2, l1, start=found)[0]
         size = np.linalg.norm((np.abs(exact) + l1 / (whole.squares + l2))[:width])
         # The columns are rounded once more as the effects are taken out of them.
-        allowed = max(PROMISE[X.dtype] * size, 10 * whole.rounding_error(exact, l2, exact != 0))
+        moved = whole.rounding_error(exact, l2, exact != 0) if exact.any() else 0
+        allowed = max(PROMISE[X.dtype] * size, 10 * moved)
         assert np.linalg.norm((found - exact)[:width]) <= allowed

@@ -135,6 +135,17 @@ def test_a_wide_ridge_path_down_to_a_faint_penalty(steps_per_penalty, monkeypatc
         np.testing.assert_allclose(fit.coef, xpfit.fit(X, y, l2=l2).coef, atol=1e-9)
 
 
+def test_a_lasso_on_long_columns_of_few_values():
+    """Their sums round alike in every term, and so by far more than usual."""
+    rng = np.random.default_rng(0)
+    long = 0.1 * (rng.random((200_000, 3)) < 0.4)
+    X = sp.hstack([sp.csr_array(long), sp.random_array((200_000, 2000), density=1e-5, rng=rng)])
+    y = long @ [1, 2, 3] + 0.3 * (rng.random(200_000) < 0.5)
+    fit = xpfit.fit(X, y, l1=1e-4)
+    assert fit.method == "projected newton"
+    np.testing.assert_allclose(fit.coef[:3], xpfit.fit(long, y, l1=1e-4).coef, rtol=1e-12)
+
+
 def test_repeated_flags_count_once():
     flags = sp.csr_array((np.ones(3, bool), [0, 0, 1], [0, 2, 3, 3]), (3, 2))
     np.testing.assert_allclose(xpfit.fit(flags, [3.0, 5.0, 1.0]).coef, [2, 4])

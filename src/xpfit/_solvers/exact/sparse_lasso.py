@@ -2,7 +2,7 @@
 
 Each round takes the columns that are in use or nearest to entering, and makes projected Newton steps
 on them: a few conjugate gradients on the face, and then a search along the step's projection on that
-face. Once the face has settled, `iterative.refined` solves it to the tolerance, and a precise gradient
+face. Once the face has settled, `iterative.refined` solves it to the tolerance, and the gradient
 confirms the optimality conditions of all columns. Vectors are (d, 1).
 """
 
@@ -134,8 +134,12 @@ def _finished(problem: Problem, search: _Search, limit: int) -> tuple[Solution, 
         if backend.any(values != solution.params.coef):
             solution = problem.solution(coef)._replace(converged=solution.converged)
     point = working_set.point_at(problem, coef)
+    params = solution.params._replace(coef=coef)
+    if _violation(problem, point) > 0:  # which may be only the rounding of a long column's sum
+        found = problem.residual_stats(params, precisely=True)
+        point = point._replace(gradient=problem.gradient(coef, found))
     solution = solution._replace(
-        params=solution.params._replace(coef=coef),
+        params=params,
         rank=backend.count(penalty.is_free(coef)),
         converged=given(solution.converged) & (_violation(problem, point) == 0),
         method=method_code(backend, "projected newton"),
