@@ -14,7 +14,7 @@ test: .venv/test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
 
 sklearn-tests: .venv/test
-	$(BIN)/pytest -c /dev/null --rootdir output -o pythonpath=$(CURDIR) -p tests.sklearn_swap -q --pyargs \
+	$(BIN)/pytest -c /dev/null --rootdir .venv -p no:cacheprovider -o pythonpath=$(CURDIR) -p tests.sklearn_swap -q --pyargs \
 		$(addprefix sklearn.linear_model.tests.test_,base ridge coordinate_descent sparse_coordinate_descent)
 
 lint: .venv/test

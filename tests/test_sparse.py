@@ -141,9 +141,9 @@ def test_a_lasso_on_long_columns_of_few_values():
     long = 0.1 * (rng.random((200_000, 3)) < 0.4)
     X = sp.hstack([sp.csr_array(long), sp.random_array((200_000, 2000), density=1e-5, rng=rng)])
     y = long @ [1, 2, 3] + 0.3 * (rng.random(200_000) < 0.5)
-    fit = xpfit.fit(X, y, l1=1e-4)
+    fit = xpfit.fit(X, y, l1=2e-3)
     assert fit.method == "projected newton"
-    np.testing.assert_allclose(fit.coef[:3], xpfit.fit(long, y, l1=1e-4).coef, rtol=1e-12)
+    np.testing.assert_allclose(fit.coef[:3], xpfit.fit(long, y, l1=2e-3).coef, rtol=1e-12)
 
 
 def test_repeated_flags_count_once():
