@@ -15,6 +15,8 @@ long and thin, and so S has a sparse factorisation, unless it also has a large d
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -33,6 +35,8 @@ _ROUNDINGS = 16
 #: this much on average, over at least a few.
 _STALLED_TRACE, _TRIAL_STEPS = 2, 3
 _MOST_STEPS = 20_000
+#: To form the blocks of a factor with at most this many levels costs less than a few products.
+_FEW_LEVELS = 32
 #: For each row: the multiplications that may form S and factor it, and the values of the factor.
 _PAIRS_PER_ROW, _WORK_PER_ROW, _FILL_PER_ROW = 200, 2000, 16
 #: Below this many rows, those limits no longer shrink.
@@ -54,7 +58,7 @@ class Solved(NamedTuple):
 
 class Schur:
     def __init__(self, codes: list[HostArray], totals: list[HostArray], weights: HostArray) -> None:
-        """The eliminated factor comes first. `totals` has the weight of each level."""
+        """The factors come in falling order of size. `totals` has the weight of each level."""
         self._n_rows, self._first_totals = len(weights), totals[0][:, None]
         self._totals = np.concatenate(totals[1:])[:, None]
         self._cuts = np.cumsum([len(one) for one in totals[1:-1]], dtype=int)
@@ -63,18 +67,38 @@ class Schur:
             _cross_table(codes[0], own, weights, (len(totals[0]), len(total)))
             for own, total in zip(codes[1:], totals[1:], strict=True)
         ]
-        self._among = _among(codes[1:], totals[1:], weights)
+        #: Those that each product with S reads. The blocks of all others are formed once.
+        self._read = [link for link in self._links if link.shape[1] > _FEW_LEVELS]
+        self._formed = _among(codes[1:], totals[1:], weights) - self._taken(of_read=False)
         self._precondition: Callable[[Any], Any] | None = None
 
-    def times(self, effects: HostArray) -> HostArray:
-        def of_column(at: int) -> HostArray:
-            own = np.split(effects[:, at].copy(), self._cuts)
-            sums = sum(link @ part for link, part in zip(self._links, own, strict=True))
-            means = sums / self._first_totals[:, 0]
-            return np.concatenate([link.T @ means for link in self._links])
+    def _taken(self, of_read: bool) -> Any:
+        """Cᵀ·(D₁ᵀWD₁)⁻¹·C: only its blocks among the links that are read, or only the others."""
 
-        each = HOST.flow.map_each(of_column, range(effects.shape[1]), parallel=True)
-        return self._among @ effects - np.column_stack(each)
+        def block(row: int, column: int) -> Any:
+            left, right = self._links[row], self._links[column]
+            if (max(row, column) < len(self._read)) != of_read:
+                return sparse.csr_array((left.shape[1], right.shape[1]))
+            return sparse.csr_array(left.T @ (right * (1 / self._first_totals)))
+
+        return _symmetric(block, len(self._links))
+
+    def times(self, effects: HostArray) -> HostArray:
+        product = self._formed @ effects
+        if self._read:
+            parts = zip(self._read, np.split(effects, self._cuts), strict=False)
+            means = functools.reduce(operator.iadd, [link @ own for link, own in parts])
+            means /= self._first_totals
+            taken = np.concatenate([link.T @ means for link in self._read])
+            product[: len(taken)] -= taken
+        return self._balanced(product)
+
+    def _balanced(self, sums: HostArray) -> HostArray:
+        """Each factor's add up to zero, but for the rounding of long sums, which no step can remove."""
+        each = zip(*[np.split(one, self._cuts) for one in (sums, self._totals)], strict=True)
+        return np.concatenate(
+            [own - totals * (HOST.sum(own) / totals.sum()) for own, totals in each]
+        )
 
     def solve(
         self, right: HostArray, squares: HostArray, before: HostArray, eps: float, tolerance: float
@@ -98,7 +122,7 @@ class Schur:
         def has_stalled(state: Progress) -> bool:
             return HOST.any(state.trace > _STALLED_TRACE * max(state.n_steps, _TRIAL_STEPS))
 
-        solve = functools.partial(conjugate.solve, HOST, self.times, right, scaling)
+        solve = functools.partial(conjugate.solve, HOST, self.times, self._balanced(right), scaling)
         if self._precondition is None:
             state = solve(lambda state: is_left(state) & (not has_stalled(state)), _MOST_STEPS)
             if not is_left(state).any():
@@ -118,14 +142,12 @@ class Schur:
 
     def _by_factor(self) -> Callable[[Any], Any] | None:
         """None if it would take too long or fill too much, as the envelope of S shows beforehand."""
-        links, n_rows = self._links, max(self._n_rows, _FEWEST_ROWS)
-        lengths = sum(np.diff(link.indptr) for link in links if sparse.issparse(link))
+        n_rows = max(self._n_rows, _FEWEST_ROWS)
+        lengths = sum(np.diff(link.indptr) for link in self._read if sparse.issparse(link))
         if np.sum(lengths**2.0) > _PAIRS_PER_ROW * n_rows:
             return None
-        means = [link * (1 / self._first_totals) for link in links]
-        taken = [[sparse.csr_array(link.T @ one) for one in means] for link in links]
         shift = sparse.diags_array(_SHIFT * self._totals[:, 0])
-        matrix = (self._among - sparse.block_array(taken) + shift).tocsr()
+        matrix = (self._formed - self._taken(of_read=True) + shift).tocsr()
         order = _thin_order(matrix)
         matrix = matrix[order][:, order].tocsc()
         heights = _column_heights(matrix)
@@ -188,13 +210,22 @@ def _cross_table(
 
 def _among(codes: list[HostArray], totals: list[HostArray], weights: HostArray) -> Any:
     """D₂ᵀWD₂."""
-    blocks: Any = np.full((len(codes), len(codes)), None)
-    for row, (own, total) in enumerate(zip(codes, totals, strict=True)):
-        blocks[row, row] = sparse.diags_array(total)
-        for column in range(row):
-            shape = len(total), len(totals[column])
-            blocks[row, column] = sparse.csr_array(_cross_table(own, codes[column], weights, shape))
-            blocks[column, row] = blocks[row, column].T
+
+    def block(row: int, column: int) -> Any:
+        if row == column:
+            return sparse.diags_array(totals[row])
+        shape = len(totals[row]), len(totals[column])
+        return sparse.csr_array(_cross_table(codes[row], codes[column], weights, shape))
+
+    return _symmetric(block, len(codes))
+
+
+def _symmetric(block: Callable[[int, int], Any], count: int) -> Any:
+    """From its blocks on and above the diagonal."""
+    blocks: Any = np.full((count, count), None)
+    for row, column in itertools.combinations_with_replacement(range(count), 2):
+        blocks[row, column] = block(row, column)
+        blocks[column, row] = blocks[row, column].T
     return sparse.block_array(blocks, format="csr")
 
 

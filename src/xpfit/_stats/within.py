@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from xpfit._backend import Backend
+from xpfit._backend import Backend, map_arrays
+from xpfit._backend.batches import count_per_block
 from xpfit._data.dataset import Dataset
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_REFINEMENTS
@@ -57,8 +58,16 @@ class _Sweeper:
         return columns if self.weights is None else self.weights * columns
 
     def squares(self, columns: Array) -> HostArray:
-        sums = self.backend.products.column_dots(self.weighted(columns), columns)
-        return self.backend.to_host(sums).astype(float)
+        backend, (n_rows, width) = self.backend, columns.shape
+
+        def of_block(start: int, count: int) -> Array:
+            own, weights = map_arrays(
+                lambda whole: backend.slice_rows(whole, start, count), (columns, self.weights)
+            )
+            return Dense(own).column_moments(backend, weights, 2)
+
+        sums = backend.flow.reduce_blocks(of_block, n_rows, count_per_block(backend, 4 * width))
+        return backend.to_host(sums).astype(float)
 
     def sums(self, weighted: Array, factor: int) -> Array:
         return self.backend.add_at(weighted, self.codes[factor], self.totals[factor].shape[0])
