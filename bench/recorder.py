@@ -15,7 +15,7 @@ from bench.report import write_report
 
 PACKAGES = ["xpfit", "numpy", "scipy", "torch", "jax", "scikit-learn", "scikit-learn-intelex"]
 PACKAGES += ["optax", "statsmodels", "skglm", "celer", "himalaya", "lineax", "glmstar"]
-PACKAGES += ["pandas", "polars", "polars-ds", "dask", "dask-ml"]
+PACKAGES += ["pandas", "polars", "polars-ds", "dask", "dask-ml", "glum", "tabmat", "pyfixest"]
 
 
 class Recorder:
