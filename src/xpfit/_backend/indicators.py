@@ -15,7 +15,7 @@ import numpy as np
 from scipy.sparse import csc_array, csr_array
 
 from xpfit._backend.base import Backend
-from xpfit._backend.scipy_sparse import ScipySparse
+from xpfit._backend.scipy_sparse import ScipySparse, unchecked
 
 
 class Indicators(ScipySparse):
@@ -50,7 +50,13 @@ class Indicators(ScipySparse):
         if right.shape[1] == 1:
             return self._summed(lambda picks: np.bincount(picks, right[:, 0], size))[:, None]
         ones, starts, rows = np.ones(n_rows), np.arange(n_rows + 1), np.ascontiguousarray(right)
-        return self._summed(lambda picks: csc_array((ones, picks, starts), (size, n_rows)) @ rows)
+        native = unchecked(csc_array, (size, n_rows), ones, self.picks[0], starts)
+
+        def sums(picks: Any) -> Any:
+            native.indices = picks
+            return native @ rows
+
+        return self._summed(sums)
 
     def _summed(self, by_column: Callable[[Any], Any]) -> Any:
         """Over the factors, without the column that stands for none."""

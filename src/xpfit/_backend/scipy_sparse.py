@@ -62,9 +62,7 @@ class ScipySparse(SparseArray):
     @functools.cached_property
     def _by_columns(self) -> Any:
         """The transpose, in the same arrays."""
-        native = csc_array(self.shape[::-1])
-        native.data, native.indices, native.indptr = self.values, self.columns, self.starts
-        return native
+        return unchecked(csc_array, self.shape[::-1], self.values, self.columns, self.starts)
 
     def _gram_by_pairs(self, weights: Any) -> Any:
         weighted = self
@@ -104,13 +102,18 @@ class ScipySparse(SparseArray):
         return self._like(self._by_columns.tocsr())
 
     def _of(self, values: Any, columns: Any, starts: Any) -> ScipySparse:
-        """Of the very arrays. SciPy's constructor would copy one that is part of a larger."""
-        native = csr_array((len(starts) - 1, self.shape[1]))
-        native.data, native.indices, native.indptr = values, columns, starts
-        return self._like(native)
+        shape = len(starts) - 1, self.shape[1]
+        return self._like(unchecked(csr_array, shape, values, columns, starts))
 
     def _like(self, native: Any) -> ScipySparse:
         return ScipySparse(self.backend, native)
+
+
+def unchecked(kind: Any, shape: tuple[int, int], *arrays: Any) -> Any:
+    """Of the very arrays. SciPy's constructor would read them, and may copy them."""
+    native = kind(shape)
+    native.data, native.indices, native.indptr = arrays
+    return native
 
 
 def _product(multiply: Callable[[Any], Any], right: Any) -> Any:

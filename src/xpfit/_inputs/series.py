@@ -157,8 +157,10 @@ def factorise(series: Any) -> tuple[list[Any], HostArray, list[Any] | None]:
     native, declared = series.to_native(), None
     if series.implementation.is_pandas_like():
         if _has_codes(native):
-            declared, codes = native.dtype.categories.tolist(), native.array.codes.astype(np.intp)
-            occurs = np.bincount(codes + 1, minlength=len(declared) + 1)[1:] > 0
+            declared, codes = native.dtype.categories.tolist(), native.array.codes
+            occurs = np.zeros(len(declared) + 1, bool)  # the last is that of the gaps
+            occurs[codes] = True
+            occurs = occurs[:-1]
             codes = codes if occurs.all() else np.append(occurs.cumsum() - 1, -1)[codes]
             return list(itertools.compress(declared, occurs)), codes, declared
         if not hasattr(native.dtype, "pyarrow_dtype"):

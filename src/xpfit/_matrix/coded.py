@@ -38,10 +38,13 @@ class _Group(NamedTuple):
     columns: HostArray
     values: HostArray
 
-    def slots(self, arrays: list[HostArray], key: Any) -> HostArray:
-        """Each row's place in the tables."""
+    def look_up(self, table: HostArray, arrays: list[HostArray], key: Any) -> HostArray:
+        """Each row's item of a table."""
+        if len(self.factors) == 1:
+            ((at, axis),) = self.factors
+            return table.take(axis).take(arrays[at][key])
         offsets = [axis.take(arrays[at][key]) for at, axis in self.factors]
-        return functools.reduce(operator.iadd, offsets)
+        return table.take(functools.reduce(operator.iadd, offsets))
 
 
 def _group(schema: Schema, fields: tuple[int, ...], members: list[tuple[Any, int]]) -> _Group:
@@ -123,21 +126,27 @@ class Coding:
         from xpfit._backend.indicators import Indicators  # noqa: PLC0415
         from xpfit._backend.scipy_sparse import ScipySparse  # noqa: PLC0415
 
-        slots = [group.slots(self.columns.arrays, key) for group in self.groups]
         if not self._is_binary:
-            return ScipySparse(HOST, self._with_values(slots, key, n_rows))
-        tables = [np.where(one.values == 1, one.columns, self.n_columns) for one in self.groups]
-        return Indicators(HOST, list(map(np.take, tables, slots)), self.n_columns)
+            return ScipySparse(HOST, self._with_values(key, n_rows))
+        picks = [
+            one.look_up(
+                np.where(one.values == 1, one.columns, self.n_columns), self.columns.arrays, key
+            )
+            for one in self.groups
+        ]
+        return Indicators(HOST, picks, self.n_columns)
 
-    def _with_values(self, slots: list[HostArray], key: Any, n_rows: int) -> Any:
+    def _with_values(self, key: Any, n_rows: int) -> Any:
         from scipy.sparse import csr_array  # noqa: PLC0415
 
         columns = np.empty((n_rows, len(self.groups)), np.int32)
         values = np.empty(columns.shape)
-        for at, (group, own) in enumerate(zip(self.groups, slots, strict=True)):
-            numbers = [self.columns.arrays[number][key] for number in group.numbers]
-            columns[:, at] = group.columns.take(own)
-            values[:, at] = functools.reduce(operator.imul, numbers, group.values.take(own))
+        arrays = self.columns.arrays
+        for at, group in enumerate(self.groups):
+            numbers = [arrays[number][key] for number in group.numbers]
+            columns[:, at] = group.look_up(group.columns, arrays, key)
+            flags = group.look_up(group.values, arrays, key)
+            values[:, at] = functools.reduce(operator.imul, numbers, flags)
         starts = np.arange(n_rows + 1, dtype=np.int32 if columns.size < 2**31 else np.int64) * len(
             self.groups
         )
