@@ -17,7 +17,14 @@ PUBLIC = {
     for name in module.__all__
     if not name.endswith(("Error", "Warning"))
 }
-RESULTS = [xpfit.Fit, xpfit.Path, xpfit.CrossValidation, xpfit.Inference, xpfit.Moments]
+RESULTS = [
+    xpfit.Fit,
+    xpfit.Path,
+    xpfit.CrossValidation,
+    xpfit.Inference,
+    xpfit.Moments,
+    xpfit.WaldTest,
+]
 METHODS = {
     f"{kind.__name__}.{name}": method
     for kind in (*RESULTS, xpfit.textbook.LinearRegression)

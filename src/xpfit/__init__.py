@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from xpfit._features.term import Term
     from xpfit._inference.infer import infer
     from xpfit._inference.result import Inference
+    from xpfit._inference.wald import WaldTest
     from xpfit._model.fitting import fit
     from xpfit._model.loading import load
     from xpfit._model.observations import moments
@@ -51,6 +52,7 @@ __all__ = [
     "Solver",
     "Sqrt",
     "Term",
+    "WaldTest",
     "cross_validate",
     "fit",
     "grouped",
@@ -69,6 +71,7 @@ _MODULES = {
     "_features.term": ["Term"],
     "_inference.infer": ["infer"],
     "_inference.result": ["Inference"],
+    "_inference.wald": ["WaldTest"],
     "_model.fitting": ["fit"],
     "_model.loading": ["load"],
     "_model.result": ["Fit"],

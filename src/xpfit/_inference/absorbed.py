@@ -7,13 +7,12 @@ dependences, as in a panel whose parts are not linked, are not looked for, which
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from xpfit._data.dataset import Dataset
 from xpfit._data.weights import checked_weights
-from xpfit._inputs.labels import read_labels
 from xpfit._model.absorption import Absorption
 from xpfit._model.observations import Observations
 from xpfit._model.report import absorbed_note
@@ -34,15 +33,11 @@ class Absorbed(NamedTuple):
     def n_parameters(self) -> int:
         return 1 + sum(count - 1 for count in self.n_levels)
 
-    def n_nested(self, groups: Any) -> int:
+    def n_nested(self, keys: list[HostArray]) -> int:
         """The parameters of factors whose every level lies within one cluster, and so costs nothing."""
         present, count = self.observed.sample.dataset.present_rows(), 0
-        clusters = read_labels(groups, "groups", len(present), present)[1][present]
         for codes, n_levels in zip(self.absorption.codes, self.n_levels, strict=True):
-            own = codes[present]
-            cluster_of = np.zeros(own.max() + 1, clusters.dtype)
-            cluster_of[own] = clusters
-            count += (n_levels - 1) * bool((cluster_of[own] == clusters).all())
+            count += (n_levels - 1) * any(_is_nested(codes[present], own) for own in keys)
         return count
 
     def notes(self) -> tuple[str, ...]:
@@ -63,6 +58,12 @@ class Absorbed(NamedTuple):
             data = replace(data, X=given(data.y), weights=self.observed.sample.dataset.weights)
             return data.backend.xp.sqrt(feature_moments(data, self.observed.sample.spec)[1])
         return data.backend.xp.sqrt(stats.var_y) * stats.coordinates.y_unit
+
+
+def _is_nested(codes: HostArray, clusters: HostArray) -> bool:
+    cluster_of = np.zeros(codes.max() + 1, clusters.dtype)
+    cluster_of[codes] = clusters
+    return bool((cluster_of[codes] == clusters).all())
 
 
 def without_singletons(absorption: Absorption) -> Absorbed:

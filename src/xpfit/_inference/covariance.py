@@ -10,9 +10,10 @@ import numpy as np
 from xpfit._backend import Backend
 from xpfit._inference import meat
 from xpfit._inference.meat import Fitted
+from xpfit._inputs.keys import combined
 from xpfit._inputs.labels import read_labels
 from xpfit._inputs.options import check_choice, check_count
-from xpfit._types import Array
+from xpfit._types import Array, HostArray, given
 
 KINDS = ("nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC")
 
@@ -30,16 +31,28 @@ class Covariance(NamedTuple):
     #: Of the t distribution.
     freedom: int
 
+    @property
+    def relative_meat(self) -> Array:
+        """Over the residual variance."""
+        return given(self.meat) / self.variance.mT[:, :, None]
+
     def of(self, backend: Backend, u: Array) -> Array:
         """The variance of each row of u, for each target."""
-        xp, size = backend.xp, backend.sum(u * u, -1)
+        xp, classical = backend.xp, backend.sum(u * u, -1) * self.variance
         if self.meat is None:
-            return size * self.variance / self.n_samples
-        variance = xp.abs(xp.sum((u @ self.meat) * u, axis=-1)).mT / self.n_samples
+            return classical / self.n_samples
+        variance = xp.sum((u @ self.meat) * u, axis=-1).mT
+        # Two-way clusters subtract, which may leave less than zero by more than rounding.
+        is_negative = variance < -math.sqrt(backend.accum_eps) * classical
+        is_void = is_negative | self.is_unknown(backend, u)
+        return xp.where(is_void, math.nan, xp.abs(variance) / self.n_samples)
+
+    def is_unknown(self, backend: Backend, u: Array) -> Array:
+        """Whether the error of each row of u cannot be estimated."""
+        size = backend.sum(u * u, -1)
         if self.unknown is None:
-            return variance
-        is_unknown = backend.sum((u @ self.unknown) * u, -1) > math.sqrt(backend.accum_eps) * size
-        return xp.where(is_unknown, math.nan, variance)
+            return size < 0
+        return backend.sum((u @ self.unknown) * u, -1) > math.sqrt(backend.accum_eps) * size
 
 
 def check_kind(cov_type: str, groups: Any, maxlags: int | None) -> None:
@@ -50,38 +63,59 @@ def check_kind(cov_type: str, groups: Any, maxlags: int | None) -> None:
         raise ValueError(f'maxlags is for cov_type="HAC", but cov_type is {cov_type!r}.')
 
 
-def robust(
-    model: Fitted, classical: Covariance, cov_type: str, groups: Any, maxlags: int | None
-) -> Covariance:
-    """With the small-sample corrections of statsmodels."""
-    backend, rows = model.backend, model.rows
-    *_, n_samples, freedom = classical
-    spare = freedom or math.nan  # with no residual, there is nothing to estimate from
-    if cov_type == "HAC":
-        lags = _newey_west_lags(n_samples) if maxlags is None else int(maxlags)
-        if maxlags is not None and lags >= n_samples:
-            raise ValueError(f"maxlags must be below the {n_samples} rows, but is {maxlags}.")
-        sums = meat.autocorrelated(model._replace(rows=rows.without_absent_rows()), lags)
-        return classical._replace(meat=sums * (freedom / spare / n_samples))
-    if cov_type == "cluster":
-        present = rows.present_rows()
-        labels, codes = read_labels(groups, "groups", rows.dims.n_rows, present)
-        if len(labels) < 2:
-            raise ValueError(
-                "groups has one label only. Clustered errors need at least two clusters."
-            )
-        order = np.flatnonzero(present)[np.argsort(codes[present], kind="stable")]
-        sums = meat.clustered(
-            model._replace(rows=rows.subset(backend.from_host(order))), codes[order]
-        )
-        correction = len(labels) / (len(labels) - 1) * (n_samples - 1) / spare
-        return classical._replace(meat=sums * (correction / n_samples), freedom=len(labels) - 1)
+def robust(model: Fitted, classical: Covariance, cov_type: str) -> Covariance:
+    """White's. This and the others have the small-sample corrections of statsmodels."""
+    backend, (*_, n_samples, freedom) = model.backend, classical
     sums, n_alone = meat.heteroskedastic(model, {"HC2": 1, "HC3": 2}.get(cov_type, 0))
-    correction = (n_samples if cov_type == "HC1" else freedom) / spare
+    correction = (n_samples if cov_type == "HC1" else freedom) / _spare(classical)
     unknown = meat.lone_rows(model) if backend.any(n_alone > 0) else None
     return classical._replace(meat=sums * (correction / n_samples), unknown=unknown)
 
 
-def _newey_west_lags(n_samples: int) -> int:
-    """Their rule of thumb, which is also the default of statsmodels."""
-    return int(4 * (n_samples / 100) ** (2 / 9))
+def autocorrelated(model: Fitted, classical: Covariance, lags: int) -> Covariance:
+    sums = meat.autocorrelated(model._replace(rows=model.rows.without_absent_rows()), lags)
+    correction = classical.freedom / _spare(classical)
+    return classical._replace(meat=sums * (correction / classical.n_samples))
+
+
+def clustered(model: Fitted, classical: Covariance, keys: list[HostArray]) -> Covariance:
+    """`keys` are from `read_clusters`. Two add up, less the clusters that they form together."""
+    backend, rows, n_samples = model.backend, model.rows, classical.n_samples
+    present = np.flatnonzero(rows.present_rows())
+
+    def one_way(codes: HostArray) -> Array:
+        order, count = np.argsort(codes, kind="stable"), int(codes.max()) + 1
+        in_order = model._replace(rows=rows.subset(backend.from_host(present[order])))
+        correction = count / (count - 1) * (n_samples - 1) / _spare(classical)
+        return meat.clustered(in_order, codes[order]) * (correction / n_samples)
+
+    sums = one_way(keys[0])
+    if len(keys) == 2:
+        sums = sums + one_way(keys[1]) - one_way(combined(keys))
+    return classical._replace(meat=sums, freedom=min(int(codes.max()) for codes in keys))
+
+
+def read_clusters(keys: list[Any], present: HostArray) -> list[HostArray]:
+    """For each key, the codes of the rows that are present."""
+    if len(keys) > 2:
+        raise ValueError(
+            f"groups has {len(keys)} keys, but errors can be clustered by two at most."
+        )
+    codes = [read_labels(one, "groups", len(present), present)[1][present] for one in keys]
+    if not all(one.any() for one in codes):
+        raise ValueError("groups has one label only. Clustered errors need at least two clusters.")
+    return codes
+
+
+def _spare(classical: Covariance) -> float:
+    """With no residual, there is nothing to estimate from."""
+    return classical.freedom or math.nan
+
+
+def read_lags(maxlags: int | None, n_samples: int) -> int:
+    """By default Newey and West's rule of thumb, as in statsmodels."""
+    if maxlags is None:
+        return int(4 * (n_samples / 100) ** (2 / 9))
+    if maxlags >= n_samples:
+        raise ValueError(f"maxlags must be below the {n_samples} rows, but is {maxlags}.")
+    return int(maxlags)

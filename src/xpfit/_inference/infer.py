@@ -13,11 +13,21 @@ from xpfit._data.limits import check_memory
 from xpfit._data.spec import Features
 from xpfit._inference import meat
 from xpfit._inference.absorbed import Absorbed, without_singletons
-from xpfit._inference.covariance import Covariance, check_kind, robust
+from xpfit._inference.covariance import (
+    Covariance,
+    autocorrelated,
+    check_kind,
+    clustered,
+    read_clusters,
+    read_lags,
+    robust,
+)
 from xpfit._inference.overall import overall_statistics
 from xpfit._inference.result import Inference, Uncertainty
-from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening, whiten
-from xpfit._inputs.frames import check_indexes
+from xpfit._inference.wald import functions_of
+from xpfit._inference.whitening import Whitening, whiten
+from xpfit._inputs.factors import name_of, with_gaps
+from xpfit._inputs.keys import split_keys
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
 from xpfit._model.absorption import absorb_factors, require_rows
@@ -73,7 +83,7 @@ def infer(
         "nonrobust"; "HC0" to "HC3" for unequal variances; "cluster" for errors that are correlated
         within groups; or "HAC" for correlated rows in time order.
     groups
-        For "cluster": a label per row.
+        For "cluster": a label per row, or two such keys as a frame, a list, a dict or a 2-D array.
     maxlags
         For "HAC": over how many rows errors are correlated. By default 4·(n/100)^(2/9).
     influence
@@ -103,28 +113,36 @@ def infer(
     check_kind(cov_type, groups, maxlags)
     needs_rows = check_flag("influence", influence) or cov_type != "nonrobust"
     caller = "xpfit.infer" + f" with {'influence' if influence else cov_type}" * needs_rows
-    options = RowOptions(features, fit_intercept, missing, progress, pads=not needs_rows)
-    request = _Request(cov_type, groups, maxlags, bool(influence), needs_rows)
+    may_drop = missing == "drop" or sample_weight is not None
+    options = RowOptions(
+        features, fit_intercept, missing, progress, not needs_rows and not may_drop
+    )
+    keys = [] if groups is None else list(split_keys(groups, X).values())
+    target = str(name_of(y, "y"))
+    request = _Request(cov_type, keys, maxlags, bool(influence), needs_rows, may_drop, target)
+    gaps = with_gaps(keys) if keys and missing == "drop" else None
     if absorb is None:
-        with observe(caller, X, y, sample_weight, options, needs_rows, groups) as observed:
+        with observe(caller, X, y, sample_weight, options, needs_rows, gaps) as observed:
             return _inference(observed, request, None)
     require_rows(X, y)
-    check_indexes(X=X, groups=groups)
     if influence or cov_type in ("HC2", "HC3"):
         raise ValueError(f'{caller} needs leverages, which absorb= does not find. Use "HC1".')
     backend = backend_of(X, y, sample_weight)
     with backend.full_precision():
-        absorption = absorb_factors(backend, X, y, sample_weight, options, absorb, groups)
+        absorption = absorb_factors(backend, X, y, sample_weight, options, absorb, gaps)
         absorbed = without_singletons(absorption)
         return _inference(absorbed.observed, request, absorbed)
 
 
 class _Request(NamedTuple):
     cov_type: str
-    groups: Any
+    keys: list[Any]
     maxlags: int | None
     influence: bool
     needs_rows: bool
+    may_drop: bool
+    #: The name of a y without an axis for its targets.
+    target: str
 
 
 def _inference(
@@ -144,14 +162,11 @@ def _inference(
     freedom = max(0, n_samples - rank - (absorbed.n_parameters if absorbed else 0))
     residual = _residual_variance(problem, found.iterate.params)
     variance = residual * (n_samples / (freedom or math.nan))
-    covariance, each_row = Covariance(variance, None, None, n_samples, freedom), None
+    covariance, each_row, basis = Covariance(variance, None, None, n_samples, freedom), None, ""
     if request.needs_rows:
         rows = observed.sample.dataset.densely().upcast().in_coordinates(problem.coordinates)
         model = meat.Fitted(rows, found.iterate.params, whitening, intercept)
-        if absorbed and request.cov_type == "cluster":
-            covariance = covariance._replace(freedom=freedom + absorbed.n_nested(request.groups))
-        if request.cov_type != "nonrobust":
-            covariance = robust(model, covariance, *request[:3])
+        covariance, basis = _of_kind(model, covariance, request, absorbed)
         each_row = meat.influence(model, variance, float(rank)) if request.influence else None
 
     def public(array: Array) -> Array:
@@ -165,6 +180,11 @@ def _inference(
     x_scale, y_scale, x_shift, y_shift, _ = problem.coordinates
     scale = None if x_scale is None else (x_scale, y_scale)
     shift = None if x_shift is None else (x_shift, y_shift)
+    notes = [f"p-values use {covariance.freedom:,} degrees of freedom{basis}."]
+    if request.may_drop and observed.moments is None:
+        n_singletons = absorbed.n_singletons if absorbed else 0
+        if n_dropped := problem.dims.n_rows - n_samples - n_singletons:
+            notes.append(f"Rows dropped, as incomplete or of weight zero: {n_dropped:,}")
     return Inference(
         fit=fit,
         cov_type=request.cov_type,
@@ -182,8 +202,28 @@ def _inference(
         else backend.cast(each_row[:, 0], problem.precision.result),
         cooks_distance=None if each_row is None else public(each_row[:, 1:]),
         _uncertainty=Uncertainty(whitening, covariance, scale, shift, observed.mean_weight()),
-        _notes=() if absorbed is None else absorbed.notes(),
+        _notes=(*notes, *(absorbed.notes() if absorbed else ())),
+        _target=request.target,
     )
+
+
+def _of_kind(
+    model: meat.Fitted, classical: Covariance, request: _Request, absorbed: Absorbed | None
+) -> tuple[Covariance, str]:
+    """And what the summary says that it rests on."""
+    if request.cov_type == "cluster":
+        keys = read_clusters(request.keys, model.rows.present_rows())
+        freedom = classical.freedom + (absorbed.n_nested(keys) if absorbed else 0)
+        counts = " and ".join(f"{codes.max() + 1:,}" for codes in keys)
+        return clustered(
+            model, classical._replace(freedom=freedom), keys
+        ), f", from {counts} clusters"
+    if request.cov_type == "HAC":
+        lags = read_lags(request.maxlags, classical.n_samples)
+        return autocorrelated(model, classical, lags), f", and the errors {lags:,} lags"
+    if request.cov_type == "nonrobust":
+        return classical, ""
+    return robust(model, classical, request.cov_type), ""
 
 
 def _least_squares(observed: Observations, needs_rows: bool) -> Problem:
@@ -213,20 +253,12 @@ def _parameters(
 ) -> tuple[Array, Array]:
     """The estimates and their standard errors, in the user's units."""
     backend, xp, coordinates = problem.backend, problem.backend.xp, problem.coordinates
-    x = backend.eye(solution.params.coef.shape[-2])
     estimates = solution.params.coef
-    ones = 0 * x[:, :1]
-    units = ones + coordinates.x_unit
-    if coordinates.x_shift is not None:  # the intercept is the prediction at zero
-        one = 1 + ones[:1, :]
-        x = xp.concat([-coordinates.x_shift, x])
-        ones = xp.concat([one, ones])
-        units = xp.concat([one, units])
+    if coordinates.x_shift is not None:
         estimates = xp.concat([solution.intercept, estimates])
-    u = whitening.rows(backend, x, ones)
-    stderr = xp.sqrt(covariance.of(backend, u)) * coordinates.y_unit / units
-    known = whitening.identifies(backend, x, ones, u, NULL_ROUNDINGS * ones)
-    return xp.where(known, estimates, math.nan), xp.where(known, stderr, math.nan)
+    functions = functions_of(backend, whitening, coordinates)
+    stderr = functions.stderr(backend, covariance) * coordinates.y_unit
+    return xp.where(functions.known, estimates, math.nan), stderr
 
 
 def _t_test(backend: Backend, t: Array, freedom: int) -> Array:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from xpfit._backend import Backend
 from xpfit._inference.absorbed import Absorbed
 from xpfit._inference.covariance import Covariance
+from xpfit._inference.wald import whitened_square
 from xpfit._inference.whitening import Whitening
 from xpfit._linalg.tolerances import surely_rounding
 from xpfit._model.observations import Observations
@@ -87,16 +88,11 @@ def _null_model(
 
 def _f_value(backend: Backend, covariance: Covariance, null: _Null, df_model: int) -> Array:
     """Wald's test that the model explains no more than a constant does."""
-    xp = backend.xp
     scale = covariance.n_samples / (df_model or math.nan)
     variance = covariance.variance
     if covariance.meat is None:
         return scale * backend.sum(null.estimates**2) / variance
     others = backend.eye(null.tested.shape[0]) - null.tested
-    relative = null.tested @ covariance.meat[:, :-1, :-1] @ null.tested / variance.mT[:, :, None]
-    inverse = backend.linalg.invert_lower(backend.linalg.cholesky(relative + others))
-    wald = xp.sum((inverse @ null.estimates.mT[:, :, None]) ** 2, axis=-2).mT / variance
-    # With fewer clusters than slopes, say, the test does not exist.
-    condition = xp.sum(inverse * inverse, axis=(-2, -1))[None, :]
-    exists = condition * surely_rounding(backend.accum_eps) < 1
-    return xp.where(exists & (covariance.unknown is None), scale * wald, math.nan)
+    relative = null.tested @ covariance.relative_meat[:, :-1, :-1] @ null.tested
+    wald = whitened_square(backend, relative + others, null.estimates) / variance
+    return scale * wald * (1.0 if covariance.unknown is None else math.nan)

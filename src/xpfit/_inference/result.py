@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, cast
 
 import numpy as np
 
@@ -13,17 +13,18 @@ from xpfit._data.dataset import Dataset
 from xpfit._data.faults import refuse_stack
 from xpfit._data.read import read_inputs
 from xpfit._data.source import Block
+from xpfit._extras import needs
 from xpfit._inference.covariance import Covariance
+from xpfit._inference.restrictions import Restrictions, read_restrictions
+from xpfit._inference.summary import COLUMNS, cells_of, reports
+from xpfit._inference.wald import Functions, WaldTest, f_value, functions_of
 from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening
 from xpfit._inputs.arrays import read_array
+from xpfit._inputs.columns import reference_labels
 from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.options import check_choice, check_number
-from xpfit._model.report import Report, shown
 from xpfit._model.result import Fit
 from xpfit._types import A, Array
-
-#: Each target has a table of its own, so only the first few are printed.
-_TARGETS_SHOWN = 4
 
 
 class Uncertainty(NamedTuple):
@@ -36,6 +37,10 @@ class Uncertainty(NamedTuple):
     shift: tuple[Any, Any] | None
     #: The average of the fitted weights as they were given.
     mean_weight: float = 1.0
+
+    @property
+    def coordinates(self) -> Coordinates:
+        return Coordinates(*(self.scale or (None, None)), *(self.shift or (None, None)))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -101,6 +106,90 @@ class Inference(Generic[A]):
     _uncertainty: Uncertainty
     within_r2: A | None = None
     _notes: tuple[str, ...] = ()
+    _target: str = "y"
+
+    @property
+    def target_names(self) -> list[str]:
+        """One name per target."""
+        return [self._target] if self.fit._flat else self.fit.target_names
+
+    @property
+    def cov(self) -> A:
+        """The covariance matrix of `params`, with a last axis for several targets."""
+        backend, (whitening, covariance, *_) = backend_of(self.params), self._uncertainty
+        coordinates = self._uncertainty.coordinates
+        with backend.full_precision():
+            matrix = functions_of(backend, whitening, coordinates).covariance(backend, covariance)
+            return self._public(matrix * coordinates.y_unit * coordinates.y_unit)
+
+    def test(self, hypothesis: Any, q: Any = None) -> WaldTest[A]:
+        """Wald's test that some linear equations in the parameters all hold.
+
+        Parameters
+        ----------
+        hypothesis
+            Equations in the `names`, such as "a = b, 2*c + d = 1", or a list of such texts. One
+            without a right side equals zero. Or a matrix R with a column for each name.
+        q
+            With a matrix, the right side of R·params = q. By default it is zero.
+
+        Returns
+        -------
+        WaldTest
+            What the data identifies has an answer, even where single parameters have none.
+
+        Examples
+        --------
+        >>> import xpfit
+        >>> table = xpfit.infer([1.0, 2.0, 3.0, 4.0], [1.0, 3.0, 2.0, 4.0])
+        >>> print(table.test("intercept = 0, x0 = 1").statistic.round(4))
+        0.1111
+        """
+        from scipy.special import fdtrc  # noqa: PLC0415 (slow to import)
+
+        references = reference_labels(self.fit._spec.schema or ())
+        asked = read_restrictions(hypothesis, q, self.names, references)
+        tested, backend = asked.independent(), backend_of(self.params)
+        covariance, unit = self._uncertainty.covariance, self._uncertainty.coordinates.y_unit
+        df = len(tested.matrix), covariance.freedom
+        with backend.full_precision():
+            functions, miss = self._evaluated(tested)
+            f = f_value(backend, covariance, functions, miss / unit)[0, :]
+            p = backend.from_host(fdtrc(*df, backend.to_host(f).astype(float)), backend.accum_dtype)
+            functions, miss = self._evaluated(asked)
+            estimate = backend.xp.where(functions.known, miss, np.nan)
+            stderr = functions.stderr(backend, covariance) * unit
+        public = self._public
+        return WaldTest(public(f), public(p), df, public(estimate), public(stderr))
+
+    def _evaluated(self, restrictions: Restrictions) -> tuple[Functions, Array]:
+        """Their left sides, and by how much those miss the right ones in the shortest solution."""
+        backend, model, uncertainty = backend_of(self.params), self.fit._model(), self._uncertainty
+        parts = [model.coef] if uncertainty.shift is None else [model.intercept, model.coef]
+        params = backend.upcast(backend.xp.concat(parts))
+        matrix, values = [backend.from_host(one, backend.accum_dtype) for one in restrictions]
+        functions = functions_of(backend, uncertainty.whitening, uncertainty.coordinates, matrix)
+        return functions, matrix @ params - values
+
+    def _public(self, array: Array) -> A:
+        """From one with an axis for the targets."""
+        backend, like = backend_of(self.params), self.fit._model().coef
+        array = backend.cast(array, like.dtype)
+        return cast(A, backend.as_result(array[..., 0]) if self.fit._flat else array)
+
+    def predict(self, X: Any, absorb: Any = None) -> Any:
+        """The model's value at each row.
+
+        Parameters
+        ----------
+        X, absorb
+            As for `Fit.predict`.
+
+        Returns
+        -------
+        array
+        """
+        return self.fit.predict(X, absorb)
 
     def conf_int(self, level: float = 0.95) -> A:
         """Confidence intervals of the parameters.
@@ -155,11 +244,9 @@ class Inference(Generic[A]):
         with backend.full_precision():
             data = read_inputs(backend, X, self.fit._spec).on_one_device("interval")
             refuse_stack(data, "interval")
-            whitening, covariance, scale, shift, mean_weight = adopt(
-                backend, self._uncertainty, data.X.any_array
-            )
-            coordinates = Coordinates(*(scale or (None, None)), *(shift or (None, None)))
-            ones = float(shift is not None)
+            uncertainty = adopt(backend, self._uncertainty, data.X.any_array)
+            whitening, covariance, _, shift, mean_weight = uncertainty
+            coordinates, ones = uncertainty.coordinates, float(shift is not None)
 
             def variance(block: Block) -> Array:
                 u = whitening.rows(backend, block.x, ones)
@@ -176,59 +263,44 @@ class Inference(Generic[A]):
             )
             return _ends(backend, values, half[:, 0] if self.fit._flat else half)
 
+    def to_frame(self, level: float = 0.95) -> Any:
+        """The table of the parameters, as a pandas frame.
+
+        Parameters
+        ----------
+        level
+            The coverage of the interval from `low` to `high`.
+
+        Returns
+        -------
+        pandas.DataFrame
+            With the columns estimate, stderr, t, p, low and high. It is indexed by name, and first by
+            target if y has an axis for several.
+        """
+        with needs("pandas", "to_frame"):
+            import pandas  # noqa: PLC0415
+
+        index = pandas.Index(self.names, name="name")
+        if not self.fit._flat:
+            levels = [self.target_names, self.names]
+            index = pandas.MultiIndex.from_product(levels, names=["target", "name"])
+        cells = cells_of(self, level).swapaxes(0, 1).reshape(-1, len(COLUMNS))
+        return pandas.DataFrame(cells, index, list(COLUMNS))
+
+    def summary(self) -> str:
+        """What printing it shows, but with every parameter and target.
+
+        Returns
+        -------
+        str
+        """
+        return "\n\n".join(report.text() for report in reports(self, is_whole=True))
+
     def __repr__(self) -> str:
-        return "\n\n".join(report.text() for report in self._reports())
+        return "\n\n".join(report.text() for report in reports(self, is_whole=False))
 
     def _repr_html_(self) -> str:
-        return "".join(report.html() for report in self._reports())
-
-    def _reports(self) -> list[Report]:
-        to_host, count = backend_of(self.params).to_host, len(self.names)
-        columns = [
-            to_host(array).reshape(count, -1)
-            for array in (self.params, self.stderr, self.tvalues, self.pvalues)
-        ]
-        ends = to_host(self.conf_int()).reshape(count, -1, 2)
-        overall = (
-            self.sigma,
-            self.r2,
-            self.adj_r2,
-            self.fvalue,
-            self.f_pvalue,
-            self.log_likelihood,
-            self.aic,
-            self.bic,
-        )
-        cells = np.stack([*columns, ends[..., 0], ends[..., 1]], axis=-1)
-        within = [] if self.within_r2 is None else [to_host(self.within_r2).reshape(-1)]
-        formats, reports = (".5g", ".4g", ".2f", ".2g", ".4g", ".4g"), []
-        for target in range(min(cells.shape[1], _TARGETS_SHOWN)):
-            rows = [
-                ["…"] * (1 + len(formats))
-                if at is None
-                else [self.names[at], *map(format, cells[at, target], formats)]
-                for at in shown(count)
-            ]
-            figures = [to_host(array).reshape(-1)[target] for array in overall]
-            notes = [
-                "σ {:.4g}, R² {:.4f}, adjusted R² {:.4f}, F {:.4g} (p {:.2g})".format(*figures[:5]),
-                "log-likelihood {:.6g}, AIC {:.6g}, BIC {:.6g}".format(*figures[5:]),
-                *[f"within R² {one[target]:.4f}" for one in within],
-                *self._notes,
-                *["nan marks what the data does not determine."]
-                * bool(np.isnan(cells[:, target, :2]).any()),
-            ]
-            which = (
-                ""
-                if self.fit._flat
-                else f", {self.fit._spec.target_name(target)} ({target + 1} of {cells.shape[1]})"
-            )
-            sizes = f"{self.nobs:,} rows, {self.df_resid:,} residual df"
-            title = f"Least squares{which}: {sizes}, {self.cov_type} errors"
-            reports.append(
-                Report(title, ["", "estimate", "stderr", "t", "p", "2.5%", "97.5%"], rows, notes)
-            )
-        return reports
+        return "".join(report.html() for report in reports(self, is_whole=False))
 
 
 def _read_new_weights(data: Dataset, weights: Any) -> Array:

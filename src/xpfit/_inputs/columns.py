@@ -34,6 +34,12 @@ def labels_of(schema: Schema) -> list[str]:
     return [label for field in schema for label in field.labels]
 
 
+def reference_labels(schema: Schema) -> list[str]:
+    """What the indicators that are left out would be called."""
+    factors = [field for field in schema if field.levels and field.levels[0] != NO_LEVEL]
+    return [f"{field.name}[{(field.levels or ())[0]}]" for field in factors]
+
+
 #: Codes that stand for no level.
 MISSING, UNSEEN = -1, -2
 #: A reference level that no row has.

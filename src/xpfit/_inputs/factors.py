@@ -32,10 +32,10 @@ def _called(name: Name) -> str:
     return name if isinstance(name, str) else f"factor {name}"
 
 
-def split_factors(absorb: Any, X: Any) -> dict[Name, Any]:
+def split_factors(absorb: Any, X: Any, argument: str = "absorb") -> dict[Name, Any]:
     """The labels of each, as they were given."""
     absorb = as_frame(absorb)
-    _require_labels(absorb)
+    _require_labels(absorb, argument)
     pairs: list[tuple[Name, Any]]
     if isinstance(absorb, Mapping):
         pairs = [(str(name), labels) for name, labels in absorb.items()]
@@ -45,20 +45,20 @@ def split_factors(absorb: Any, X: Any) -> dict[Name, Any]:
         columns = narwhals.from_native(absorb, eager_only=True).iter_columns()
         pairs = [(str(column.name), column.to_native()) for column in columns]
     else:
-        pairs = [(_name_of(one, at), one) for at, one in enumerate(_columns_of(absorb))]
+        pairs = [(name_of(one, at), one) for at, one in enumerate(_columns_of(absorb))]
     if not pairs:
-        raise ValueError("absorb holds no factor. Leave it out to absorb none.")
+        raise ValueError(f"{argument} holds no factor.")
     for _, labels in pairs:
-        _require_labels(labels)
-        check_indexes(X=X, absorb=labels)
+        _require_labels(labels, argument)
+        check_indexes(X=X, **{argument: labels})
     is_distinct = len(dict(pairs)) == len(pairs)
     return {name if is_distinct else at: labels for at, (name, labels) in enumerate(pairs)}
 
 
-def _require_labels(value: Any) -> None:
+def _require_labels(value: Any, argument: str) -> None:
     if isinstance(value, str) or not hasattr(value, "__len__"):
         raise TypeError(
-            "absorb takes a label for each row, or a frame or a list of such columns, but has "
+            f"{argument} takes a label for each row, or a frame or a list of such columns, but has "
             f"{value!r}. For a column of a frame, pass frame[name]."
         )
 
@@ -72,9 +72,9 @@ def _columns_of(absorb: Any) -> list[Any]:
     return [absorb]
 
 
-def _name_of(labels: Any, position: int) -> Name:
-    name = getattr(labels, "name", None)
-    return name if isinstance(name, str) and name else position
+def name_of(series: Any, default: Name) -> Name:
+    name = getattr(series, "name", None)
+    return name if isinstance(name, str) and name else default
 
 
 def with_gaps(columns: list[Any]) -> HostArray:

@@ -25,7 +25,7 @@ class Report(NamedTuple):
             "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
             for row in rows
         ]
-        return "\n".join([self.title, *lines, *self.notes])
+        return "\n".join([_printable(self.title), *lines, *map(_printable, self.notes)])
 
     def html(self) -> str:
         head = "".join(f"<th>{_plain(cell)}</th>" for cell in self.header)
@@ -44,7 +44,7 @@ class Report(NamedTuple):
 
 
 def absorbed_note(factors: Sequence[Factor]) -> list[str]:
-    each = [_printable(f"{factor} ({len(factor.labels):,} levels)") for factor in factors]
+    each = [f"{factor} ({len(factor.labels):,} levels)" for factor in factors]
     return [f"Absorbed: {', '.join(each)}"] if each else []
 
 

@@ -16,6 +16,7 @@ from xpfit._backend.batches import broadcast_batch
 from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
 from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
+from xpfit._inputs.options import check_flag
 from xpfit._model import derived, prediction, scoring
 from xpfit._model.prediction import Anchor, Model
 from xpfit._model.report import Report, absorbed_note, shown
@@ -111,6 +112,11 @@ class Fit(Generic[A]):
     def feature_names(self) -> list[str]:
         """One name per coefficient."""
         return self._spec.names
+
+    @property
+    def target_names(self) -> list[str]:
+        """One name per target: those of a frame's columns, or else by position."""
+        return [self._spec.target_name(at) for at in range(self._model().coef.shape[-1])]
 
     @property
     def method(self) -> str | None:
@@ -213,6 +219,7 @@ class Fit(Generic[A]):
         sample_weight: Any = None,
         missing: str = "raise",
         absorb: Any = None,
+        per_target: bool = False,
     ) -> Any:
         """R² on these rows, averaged over the targets.
 
@@ -220,13 +227,16 @@ class Fit(Generic[A]):
         ----------
         X, y, sample_weight, missing, absorb
             As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
+        per_target
+            Give each target's in place of their average.
 
         Returns
         -------
         array
-            One number for each problem.
+            One number for each problem; with `per_target`, in the shape of `intercept`.
         """
-        return scoring.score(self._model(), (X, y, sample_weight), missing, absorb)
+        is_apart = check_flag("per_target", per_target) and not self._flat
+        return scoring.score(self._model(), (X, y, sample_weight), missing, absorb, is_apart)
 
     def __getitem__(self, index: Any) -> Fit[A]:
         """Problems of a batched fit, by an index into its first axis."""

@@ -37,18 +37,26 @@ def cost(model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any) ->
     return _evaluate(_Metric(tally.of_errors, _cost), model, rows, missing, absorb)
 
 
-def score(model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any) -> Array:
-    return _evaluate(_Metric(tally.of_errors_and_targets, _score), model, rows, missing, absorb)
+def score(
+    model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any, per_target: bool
+) -> Array:
+    metric = _Metric(tally.of_errors_and_targets, _scores if per_target else _mean_score)
+    return _evaluate(metric, model, rows, missing, absorb)
 
 
 @kernel
 def _cost(backend: Backend, found: Tally, model: Model) -> Array:
     penalty = model.penalty.value(backend, backend.upcast(model.coef))
-    return backend.sum(found.squares / 2 + penalty, -1)
+    return backend.sum(found.squares / 2 + penalty, -1)[..., 0, 0]
 
 
 @kernel
-def _score(backend: Backend, found: Tally, model: Model) -> Array:
+def _mean_score(backend: Backend, found: Tally, model: Model) -> Array:
+    return backend.xp.mean(_scores(backend, found, model), axis=-1)
+
+
+@kernel
+def _scores(backend: Backend, found: Tally, model: Model) -> Array:
     xp, residual, targets = backend.xp, found.squares, given(found.targets)
     rounding = (targets.eps * targets.middle) ** 2
     # A rare step makes a small variance, but is no rounding.
@@ -57,7 +65,7 @@ def _score(backend: Backend, found: Tally, model: Model) -> Array:
     matched = backend.upcast(residual <= _MATCHING_ROUNDINGS**2 * rounding)
     matched = xp.where(xp.isfinite(residual), matched, residual)
     scores = xp.where(constant, matched, 1 - residual / xp.where(constant, 1.0, targets.variance))
-    return backend.sum(scores, -1) / scores.shape[-1]
+    return scores[..., 0, :]
 
 
 def is_rounding(variance: Array, rounding: Operand) -> Array:
@@ -113,7 +121,7 @@ def _of_dataset(
         y = backend.upcast(given(data.y).to_dense(backend)) - effects
         squares = tally.of_errors(replace(data.upcast(), y=Dense(y)), model).squares
         found = found._replace(squares=squares / (found.targets.unit**2 if found.targets else 1.0))
-    value = metric.finish(backend, found, model)[..., 0, 0]
+    value = metric.finish(backend, found, model)
     return backend.cast(value, _result_dtype(data, model)), backend.xp.isfinite(value)
 
 
@@ -145,7 +153,7 @@ def _of_chunks(metric: _Metric, model: Model, X: Any, y: Any, weights: Any, miss
     with backend.full_precision():
         value = metric.finish(backend, total.found, adopt(backend, model, total.found.squares))
     value = value if total.is_widest else backend.cast(value, backend.xp.float32)
-    return backend.as_result(value[..., 0, 0])
+    return backend.as_result(value)
 
 
 def _of_chunk(metric: _Metric, model: Model, missing: Any, *rows: Any) -> _Part | None:

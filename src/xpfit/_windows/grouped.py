@@ -15,6 +15,7 @@ from xpfit._data.limits import check_results
 from xpfit._data.spec import Features
 from xpfit._data.weights import checked_weights
 from xpfit._inputs.arrays import refuse_live
+from xpfit._inputs.keys import Combinations, split_keys
 from xpfit._inputs.labels import missing_labels, read_labels
 from xpfit._matrix import Dense, DesignMatrix
 from xpfit._matrix.terms import WithTerms
@@ -61,14 +62,15 @@ def grouped(
     X, y
         Arrays or frames, without leading axes.
     groups
-        A label per row.
+        A label per row; or several such keys, as a frame, a list, a dict or a 2-D array.
     l1, l2, positive, standardize, features, sample_weight, fit_intercept, missing, bounds
         As for `fit`, within each group.
 
     Returns
     -------
     labels : numpy.ndarray
-        Sorted. One whose rows are all absent is left out.
+        Sorted. One whose rows are all absent is left out. Several keys give a structured array, with
+        a field for each.
     fits : Fit
         Batched, in the order of the labels.
 
@@ -79,7 +81,9 @@ def grouped(
     (['a', 'b'], [[1.0], [3.0]])
     """
     options = RowOptions(features, fit_intercept, missing)
-    live = (l1, l2, sides(bounds))
+    live, keys = (l1, l2, sides(bounds)), split_keys(groups, X)
+    combinations = Combinations(keys) if len(keys) > 1 else None
+    groups = next(iter(keys.values())) if combinations is None else combinations.labels
     with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, live) as observed:
         sample, data, backend = observed.sample, observed.sample.dataset, observed.sample.backend
         refuse_live(backend, (), "xpfit.grouped")  # under a trace
@@ -106,6 +110,7 @@ def grouped(
             )
             outcomes.append(broadcast_batch(backend, outcome, (len(chosen),)))
         outcome = in_order(backend, outcomes, [chosen for chosen, _ in stacks])
+        labels = labels if combinations is None else combinations.records(labels)
         return labels, assemble(observed, outcome, nobs)
 
 

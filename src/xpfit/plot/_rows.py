@@ -13,6 +13,7 @@ from xpfit._data.spec import ModelSpec
 from xpfit._features.term import locate_integer
 from xpfit._inputs.arrays import as_matrix, read_array
 from xpfit._inputs.columns import Schema
+from xpfit._inputs.factors import name_of
 from xpfit._inputs.frames import check_indexes, is_frame, read_frame
 from xpfit._model.prediction import predict
 from xpfit._model.result import Fit
@@ -66,7 +67,7 @@ def data(
         rows, schema = _inputs(inputs, schema)
         at, name = _column(rows, schema, column)
         scatter(ax, rows[:, at], on_host(targets, "y" + suffix), label)
-    return finish(ax, xlabel or name, ylabel or _name(y))
+    return finish(ax, xlabel or name, ylabel or str(name_of(y, "y")))
 
 
 def line(
@@ -126,7 +127,7 @@ def line(
     ax.plot(
         grid[:, column], curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
     )
-    return finish(ax, xlabel or name, ylabel or _name(y))
+    return finish(ax, xlabel or name, ylabel or str(name_of(y, "y")))
 
 
 def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:
@@ -147,8 +148,3 @@ def _column(rows: Any, schema: Schema | None, column: int | str) -> tuple[int, s
             f"Cannot plot column {column!r} of an X of shape {rows.shape}, with columns {labels}."
         )
     return at, labels[at]
-
-
-def _name(y: Any) -> str:
-    name = getattr(y, "name", None)
-    return name if isinstance(name, str) and name else "y"

@@ -1,0 +1,51 @@
+"""`groups=` of one key or of several."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from xpfit._inputs.factors import Name, split_factors, with_gaps
+from xpfit._inputs.labels import read_labels
+from xpfit._types import HostArray
+
+
+def split_keys(groups: Any, X: Any) -> dict[Name, Any]:
+    """The labels of each, as they were given."""
+    if isinstance(groups, (list, tuple)):
+        is_single = not groups or np.shape(groups[0]) in ((), (1,))
+    else:
+        is_single = isinstance(groups, str) or not hasattr(groups, "__len__")
+    return {0: groups} if is_single else split_factors(groups, X, "groups")
+
+
+def combined(codes: list[HostArray]) -> HostArray:
+    """One code for each combination, which sorts by the first key, then the second, and so on."""
+    joint = codes[0]
+    for own in codes[1:]:
+        joint = np.unique(joint * (own.max() + 1) + own, return_inverse=True)[1]
+    return joint
+
+
+class Combinations:
+    """Several keys as one."""
+
+    def __init__(self, keys: dict[Name, Any]) -> None:
+        gaps = with_gaps(list(keys.values()))
+        is_whole = gaps == 0
+        read = [read_labels(one, "groups", len(gaps), is_whole) for one in keys.values()]
+        joint = combined([np.where(is_whole, codes, 0) for _, codes in read])
+        #: A label for each row. It is NaN where any key has none.
+        self.labels = joint if is_whole.all() else joint + gaps
+        rows = np.zeros(joint.max() + 1, np.intp)
+        rows[joint[is_whole]] = np.flatnonzero(is_whole)
+        self._rows, self._read = rows, dict(zip(keys, read, strict=True))
+
+    def records(self, labels: HostArray) -> HostArray:
+        """What these stand for, as a structured array with a field for each key."""
+        rows = self._rows[labels.astype(np.intp)]
+        names = [name if isinstance(name, str) else f"key{name}" for name in self._read]
+        columns = [levels[codes[rows]] for levels, codes in self._read.values()]
+        fields = [(name, column.dtype) for name, column in zip(names, columns, strict=True)]
+        return np.asarray(np.rec.fromarrays(columns, fields))
