@@ -215,6 +215,15 @@ def test_missing_labels_and_absent_rows():
     assert fit.score(rows, rows["y"], missing="drop", absorb=rows) == pytest.approx(expected)
 
 
+def test_predictions_for_rows_that_lack_a_level_or_a_label():
+    rows, columns = panel(), ["x", "firm"]
+    fit = xpfit.fit(rows[columns], rows["y"], absorb=rows["worker"])
+    expected = fit.predict(rows, absorb=rows)
+    rows.loc[1, "firm"], rows.loc[2, "worker"], expected[1:3] = None, np.nan, np.nan
+    np.testing.assert_allclose(fit.predict(rows, absorb=rows, missing="nan"), expected)
+    assert np.isnan(fit.predict(rows[1:3], absorb=rows[1:3], missing="nan")).all()
+
+
 def test_refusals():
     rows = panel(n_rows=600)
     X, y, firm = rows[NAMES], rows["y"], rows["firm"]

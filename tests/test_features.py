@@ -77,3 +77,9 @@ def test_a_function_is_not_cached(lib):
 def test_bad_terms_are_named(features, message):
     with pytest.raises((ValueError, TypeError), match=message):
         xpfit.fit(X, X[:, 0], features=features())
+
+
+def test_functions_of_one_name_are_numbered():
+    features = [lambda X: X[:, 0] ** 2, np.sin, lambda X: X[:, :2] ** 3]
+    names = xpfit.fit(*oracles.table(columns=2), features=features).feature_names
+    assert names[2:] == ["lambda", "sin[0]", "sin[1]", "lambda_2[0]", "lambda_2[1]"]

@@ -138,3 +138,17 @@ def test_import_loads_no_heavy_package():
     heavy = {"torch", "jax", "sklearn", "matplotlib", "dask", "scipy", "pandas"}
     code = f"import sys; from xpfit import *; print(sorted({heavy} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+@pytest.mark.parametrize("targets", [None, 2])
+def test_predictions_for_incomplete_rows(lib, targets):
+    X, y = lib.stored(*oracles.table(targets=targets))
+    fit, gapped = xpfit.fit(lib(X), lib(y), features=xpfit.Polynomial(2, 0)), X.copy()
+    gapped[[3, 7], [0, 2]] = np.nan
+    expected = host(fit.predict(lib(X))).copy()
+    expected[[3, 7]] = np.nan
+    lib.assert_close(fit.predict(lib(gapped), missing="nan"), expected)
+    assert np.isnan(host(fit.predict(lib(gapped[3:4]), missing="nan"))).all()
+    gapped[9, 1] = np.inf
+    with pytest.raises(ValueError, match=r"infinity .* row 9"):
+        fit.predict(lib(gapped), missing="nan")

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from xpfit._data.dataset import Dataset
-from xpfit._features.function import PROBE_ROWS, Function
+from xpfit._features.function import PROBE_ROWS, Function, name_of
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
 from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
@@ -105,7 +105,9 @@ def read_spec(features: Any, schema: Schema | None, inputs: Dataset) -> ModelSpe
         if isinstance(feature, Term):
             terms += [term.bind(labels, bare.inputs) for term in _by_label(feature, schema)]
         elif callable(feature) and not isinstance(feature, type):
-            function = Function(feature).bind(None, bare.inputs)
+            earlier = [name_of(term.function) for term in terms if isinstance(term, Function)]
+            function = Function(feature, namesakes=earlier.count(name_of(feature)))
+            function = function.bind(None, bare.inputs)
             terms.append(function.probed(inputs.backend, inputs.first_rows(PROBE_ROWS)))
         else:
             raise TypeError(

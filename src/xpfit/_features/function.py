@@ -16,6 +16,10 @@ from xpfit._types import Array
 PROBE_ROWS = 16
 
 
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "function")).strip("<>")
+
+
 @dataclass(frozen=True)
 class Function(Term):
     """`function` maps a matrix of inputs to one value, or one row of values, per row."""
@@ -25,12 +29,15 @@ class Function(Term):
     columns: ColumnList = ()
     #: Whether it may hold parameters that derivatives are taken of.
     live: bool = field(default=False, compare=False)
+    #: How many earlier functions have its name.
+    namesakes: int = 0
     #: Neither cached in a compiled program nor called from another thread.
     opaque: ClassVar[bool] = True
 
     @property
     def label(self) -> str:
-        return str(getattr(self.function, "__name__", "function")).strip("<>")
+        name = name_of(self.function)
+        return f"{name}_{self.namesakes + 1}" if self.namesakes else name
 
     def width(self) -> int:
         return self.count

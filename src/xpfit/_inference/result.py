@@ -177,19 +177,19 @@ class Inference(Generic[A]):
         array = backend.cast(array, like.dtype)
         return cast(A, backend.as_result(array[..., 0]) if self.fit._flat else array)
 
-    def predict(self, X: Any, absorb: Any = None) -> Any:
+    def predict(self, X: Any, absorb: Any = None, missing: str = "raise") -> Any:
         """The model's value at each row.
 
         Parameters
         ----------
-        X, absorb
+        X, absorb, missing
             As for `Fit.predict`.
 
         Returns
         -------
         array
         """
-        return self.fit.predict(X, absorb)
+        return self.fit.predict(X, absorb, missing)
 
     def conf_int(self, level: float = 0.95) -> A:
         """Confidence intervals of the parameters.

@@ -9,6 +9,7 @@ import numpy as np
 
 from xpfit._backend import backend_of
 from xpfit._inference.wald import parameter_rows
+from xpfit._inference.whitening import NULL_ROUNDINGS
 from xpfit._inputs.columns import reference_labels
 from xpfit._model.report import Report, shown
 from xpfit._types import HostArray
@@ -96,10 +97,13 @@ def _dependences(table: Inference[Any], is_unknown: HostArray) -> list[list[int]
     if whitening.null is None or whitening.fixed is None:
         return []
     x, ones, _ = parameter_rows(backend, coordinates, whitening.root.shape[-2])
-    offsets = backend.to_host(x - ones * whitening.mean_x)[is_unknown].astype(float)
-    null, fixed = [backend.to_host(one).astype(float) for one in (whitening.null, whitening.fixed)]
-    parts = np.hstack([offsets @ null, offsets * fixed.T])
-    parts /= np.linalg.norm(parts, axis=1, keepdims=True)
+    offsets, u = x - ones * whitening.mean_x, whitening.rows(backend, x, ones)
+    along = offsets @ whitening.null
+    length = backend.norm(along.mT).mT
+    length = backend.xp.where(length**2 > NULL_ROUNDINGS * backend.sum(u * u, -1), length, 0.0)
+    on_constants = backend.upcast(offsets * whitening.fixed.mT != 0)
+    parts = backend.concat([backend.safe_divide(along, length), on_constants], -1)
+    parts = backend.to_host(parts)[is_unknown]
     is_linked, unknown = np.abs(parts @ parts.T) > _LINKED, np.flatnonzero(is_unknown)
     first = int(coordinates.x_shift is not None and is_unknown[0])
     count, labels = connected_components(is_linked[first:, first:], directed=False)

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from xpfit._backend import adopt, backend_of, batch_shape, kernel
 from xpfit._data.coordinates import Coordinates, Params
-from xpfit._data.dataset import Dataset
+from xpfit._data.dataset import Dataset, Weights
 from xpfit._data.faults import raise_on_bad_value, refuse_stack
 from xpfit._data.read import check_batches, read_inputs
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import result_dtype
-from xpfit._inputs.factors import Name, codes_among, split_factors
+from xpfit._inputs.factors import Name, codes_among, split_factors, with_gaps
 from xpfit._inputs.limits import check_size
 from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
@@ -85,7 +85,9 @@ def row_effects(data: Dataset, model: Model, labels: dict[Name, Any]) -> Array:
     return sum(terms[1:], terms[0])
 
 
-def predict(model: Model, X: Any, flat: bool = False, absorb: Any = None) -> Array:
+def predict(
+    model: Model, X: Any, flat: bool = False, absorb: Any = None, missing: str = "raise"
+) -> Array:
     """Without the axis of the targets, if `flat`."""
     backend, labels = backend_of(X, model), given_factors(model, absorb, X)
     with backend.full_precision():
@@ -96,12 +98,28 @@ def predict(model: Model, X: Any, flat: bool = False, absorb: Any = None) -> Arr
         remedy = "Predict fewer rows, or with fewer members"
         check_size(backend, math.prod(shape), "The predictions", remedy, copies=1)
         values, is_spoiled = _predict(data, model, flat)
+        if missing == "nan":
+            data = _without_incomplete_rows(data, labels)
+            is_complete = given(data.weights).values
+            values = backend.xp.where(
+                is_complete[..., 0] if flat else is_complete, values, math.nan
+            )
         if not backend.traced and backend.any(is_spoiled):
             raise_on_bad_value(data, model.spec)
-        if labels is not None:
+        if labels is not None and data.present_rows().any():
             effects = row_effects(data, model, labels)
             values = backend.cast(values + (effects[..., 0] if flat else effects), values.dtype)
         return _released(data, values, flat) if data.dims.is_sharded else values
+
+
+def _without_incomplete_rows(data: Dataset, labels: dict[Name, Any] | None) -> Dataset:
+    """They become absent, so that only faults in the others are raised."""
+    backend, inputs = data.backend, data.on_one_device('missing="nan"').inputs_alone()
+    is_complete = ~inputs.map(lambda block: block.any_in_row(backend.xp.isnan))
+    if labels is not None and len(gaps := with_gaps(list(labels.values()))) == data.dims.n_rows:
+        is_complete = is_complete & backend.from_host(gaps[:, None] == 0)
+    weights = Weights(is_complete, backend.full((1, 1), 1), backend.count(is_complete), True)
+    return replace(data, weights=weights)
 
 
 def _released(data: Dataset, values: Array, flat: bool) -> Array:

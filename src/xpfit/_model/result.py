@@ -16,7 +16,7 @@ from xpfit._backend.batches import broadcast_batch
 from xpfit._backend.pytrees import Pytree, register_pytree, register_with_imported
 from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
-from xpfit._inputs.options import check_flag
+from xpfit._inputs.options import check_choice, check_flag
 from xpfit._model import derived, prediction, scoring
 from xpfit._model.prediction import Anchor, Model
 from xpfit._model.report import Report, absorbed_note, shown
@@ -165,7 +165,7 @@ class Fit(Generic[A]):
         """
         return None if self._extras.effects is None else derived.effects_by_factor(self)
 
-    def predict(self, X: Any, absorb: Any = None) -> Any:
+    def predict(self, X: Any, absorb: Any = None, missing: str = "raise") -> Any:
         """The model's value at each row.
 
         Parameters
@@ -174,6 +174,8 @@ class Fit(Generic[A]):
             New rows, in any library. The columns of a frame are matched by name.
         absorb
             Their labels, if the fit has absorbed factors. Those of a frame are matched by name too.
+        missing
+            "raise", or "nan" to give NaN for each row that lacks a value or a label.
 
         Returns
         -------
@@ -185,10 +187,11 @@ class Fit(Generic[A]):
         ValueError
             For a missing value, a missing column, or a level that the fit has not seen.
         """
+        check_choice("missing", missing, ("raise", "nan"))
         if is_dask(X):
             prediction.given_factors(self._model(), None, X)
-            return self._predict_lazily(X)
-        return prediction.predict(self._model(), X, self._flat, absorb)
+            return self._predict_lazily(X, missing)
+        return prediction.predict(self._model(), X, self._flat, absorb, missing)
 
     def cost(
         self,
@@ -323,7 +326,7 @@ class Fit(Generic[A]):
         ]
         return Report(title, header, rows, absorbed_note(self._spec.absorbed)).text()
 
-    def _predict_lazily(self, X: Any) -> Any:
+    def _predict_lazily(self, X: Any, missing: str) -> Any:
         if self.converged.shape:
             raise ValueError("A batched fit cannot predict on Dask data. Index one of its members.")
         if hasattr(X, "dtype"):  # an array of the wrong width fails now, not when it is computed
@@ -331,8 +334,9 @@ class Fit(Generic[A]):
         dtype = np.result_type(
             backend_of(self.coef).to_host(self.coef), getattr(X, "dtype", float), np.float32
         )
+        tail = tuple(self.coef.shape[1:])
         return map_rows(
-            X, lambda block: self.predict(block).astype(dtype), tuple(self.coef.shape[1:]), dtype
+            X, lambda block: self.predict(block, None, missing).astype(dtype), tail, dtype
         )
 
     def _map(self, function: Callable[[Array], Array]) -> Fit[Any]:
