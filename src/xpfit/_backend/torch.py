@@ -152,10 +152,10 @@ class TorchBackend(Backend):
         return bool(mask if mask.numel() == 1 else mask.all())
 
     def any_per_problem(self, mask: Any) -> Any:
-        return mask.any(-2, keepdim=True) if mask.shape[-1] == 1 else super().any_per_problem(mask)
+        return (mask if mask.shape[-1] == 1 else mask.any(-1, keepdim=True)).any(-2, keepdim=True)
 
     def all_per_problem(self, mask: Any) -> Any:
-        return mask.all(-2, keepdim=True) if mask.shape[-1] == 1 else super().all_per_problem(mask)
+        return (mask if mask.shape[-1] == 1 else mask.all(-1, keepdim=True)).all(-2, keepdim=True)
 
     def max(self, matrix: Any, axis: int = -2) -> Any:
         return matrix.amax(axis, keepdim=True)
