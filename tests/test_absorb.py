@@ -155,7 +155,7 @@ def test_columns_that_the_factors_explain(kind):
     table = xpfit.infer(rows[["x", "age", "z"]], rows["y"], absorb=rows[factors])
     np.testing.assert_allclose(table.params[::2], by_indicators(rows, factors, rows["y"])[0])
     assert np.isnan([table.params[1], table.stderr[1]]).all()
-    assert "the factors explain them: ['age']" in repr(table)
+    assert "the factors explain them: age" in repr(table)
     with pytest.warns(UserWarning, match=r"explain \['age'\]"):
         assert xpfit.fit(rows[["x", "age"]], rows["y"], absorb=rows[factors]).coef[1] == 0
     table = xpfit.infer(rows[["x", "z", "sum", "w"]], rows["y"], absorb=rows[factors])

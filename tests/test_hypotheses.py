@@ -112,7 +112,7 @@ def test_two_way_clusters():
         table = xpfit.infer(X, y, cov_type="cluster", groups=groups)
         np.testing.assert_allclose([table.stderr, table.pvalues], [peer.bse, peer.pvalues], 1e-8)
     assert_same_test(table.test("value = capital"), peer.f_test("value = capital"))
-    assert "10 degrees of freedom, from 11 and 20 clusters" in str(table)
+    assert "11 and 20 clusters.\np-values use 10 degrees of freedom" in str(table)
 
     gapped = keys.assign(year=keys["year"].where(keys.index > 2))
     table = xpfit.infer(X, y, cov_type="cluster", groups=gapped, missing="drop")
@@ -167,3 +167,67 @@ def test_groups_of_several_keys():
     np.testing.assert_allclose(fits.coef[:, 0], slopes)
     with pytest.raises(ValueError, match=r"groups has a missing value .* at row 0"):
         xpfit.grouped(rows["value"], rows["invest"], rows[["firm", "late"]])
+
+
+@pytest.mark.parametrize("kind", ["nonrobust", "HC1"])
+@pytest.mark.parametrize("unit", [1e-20, 1e13, 1e20])
+def test_a_chain_of_equations_in_far_units(kind, unit):
+    X, y = oracles.table(80, 3, noise=20)
+    table = xpfit.infer(X * [1, unit, 1], y, cov_type=kind)
+    peer = statsmodels(sm.add_constant(X), y, kind)
+    np.testing.assert_allclose(table.test("x0 = x1 = x2 = 0").statistic, peer.fvalue, rtol=1e-9)
+
+
+def test_labels_of_a_hypothesis_are_matched_by_name():
+    table = xpfit.infer(GRUNFELD[["value", "capital"]], GRUNFELD["invest"])
+    peer = sm.OLS(GRUNFELD["invest"], sm.add_constant(GRUNFELD[["value", "capital"]])).fit()
+    factors = {"capital": -1, "value": 3, "intercept": 0}
+    for R in (factors, pd.Series(factors), pd.DataFrame([factors])[["capital", "value"]]):
+        assert_same_test(table.test(R), peer.f_test("3*value = capital"))
+    assert_same_test(table.test(GRUNFELD.columns[1:3]), peer.f_test("value, capital"))
+    with pytest.raises(ValueError, match=r"labels \['const'\]"):
+        table.test({"const": 1})
+    with pytest.raises(TypeError, match=r"test\(R, q\)"):
+        table.test((np.eye(3), np.zeros(3)))
+
+
+def test_a_float32_test_has_the_digits_of_the_solution():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(500, 2)).astype(np.float32)
+    y = (X @ [1e3, 1e3] + 1e-2 * rng.normal(size=500)).astype(np.float32)
+    peer = sm.OLS(y.astype(float), sm.add_constant(X.astype(float))).fit().f_test("x1 = x2")
+    np.testing.assert_allclose(xpfit.infer(X, y).test("x0 = x1").statistic, peer.fvalue, 1e-5)
+
+
+@pytest.mark.parametrize("other", ["y", "sample_weight", "year"])
+def test_labels_in_another_order_than_their_neighbours(other):
+    X = GRUNFELD[["value"]].to_numpy()
+    given = {
+        "y": GRUNFELD["invest"],
+        "sample_weight": GRUNFELD["capital"],
+        "year": GRUNFELD["year"],
+    }
+    given = {name: one if name == other else one.to_numpy() for name, one in given.items()}
+    keys = {"firm": GRUNFELD["firm"][::-1], "year": given.pop("year")}
+    for call in (
+        lambda: xpfit.infer(X, cov_type="cluster", groups=keys, **given),
+        lambda: xpfit.grouped(X, groups=keys, **given),
+        lambda: xpfit.fit(X, absorb=keys, **given),
+    ):
+        with pytest.raises(ValueError, match=r"indexes of .* disagree"):
+            call()
+
+
+def test_keys_as_a_tuple_for_each_row():
+    X, y, keys = GRUNFELD[["value"]], GRUNFELD["invest"], GRUNFELD[["firm", "year"]]
+    tuples = list(keys.itertuples(index=False))
+    tables = [xpfit.infer(X, y, cov_type="cluster", groups=one) for one in (keys, tuples)]
+    np.testing.assert_array_equal(tables[0].cov, tables[1].cov)
+    with pytest.raises(ValueError, match=r"groups\['year'\] has a missing value .* row 0"):
+        xpfit.infer(X, y, cov_type="cluster", groups=keys.assign(year=keys["year"].shift()))
+
+
+def test_the_summary_says_why_there_is_no_f():
+    X, y = oracles.table(30, 4)
+    assert "There is no F" in str(xpfit.infer(X, y, cov_type="cluster", groups=np.arange(30) % 3))
+    assert "There is no F" not in str(xpfit.infer(X, y))

@@ -45,7 +45,7 @@ class ModelSpec:
     terms: tuple[Term, ...] = ()
     #: The columns of the frame that the inputs came from, if they did.
     schema: Schema | None = None
-    #: The names of the targets, if they came in a frame.
+    #: The names of the targets, if they came in a frame or as a series.
     targets: tuple[str, ...] = ()
     absorbed: tuple[Factor, ...] = ()
 
@@ -65,9 +65,6 @@ class ModelSpec:
         inputs = self.labels
         built = [term.names([inputs[at] for at in term.columns]) for term in self.terms]
         return inputs + [name for names in built for name in names]
-
-    def target_name(self, target: int) -> str:
-        return self.targets[target] if self.targets else f"target {target}"
 
     def with_schema(self, schema: Schema) -> ModelSpec:
         """The same terms, on inputs among which they find their columns by name."""

@@ -46,7 +46,7 @@ class Absorbed(NamedTuple):
         if self.n_singletons:
             notes.append(f"{self.n_singletons:,} rows are alone in a level, and do not count.")
         if explained := self.absorption.explained:
-            notes.append(f"Not identified, since the factors explain them: {explained}")
+            notes.append(f"Not identified, since the factors explain them: {', '.join(explained)}")
         if not self.absorption.within.converged:
             notes.append("The effects have not converged, so these figures may be wrong.")
         return tuple(notes)

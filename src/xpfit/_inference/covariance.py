@@ -10,6 +10,7 @@ import numpy as np
 from xpfit._backend import Backend
 from xpfit._inference import meat
 from xpfit._inference.meat import Fitted
+from xpfit._inputs.factors import Name, called
 from xpfit._inputs.keys import combined
 from xpfit._inputs.labels import read_labels
 from xpfit._inputs.options import check_choice, check_count
@@ -51,7 +52,7 @@ class Covariance(NamedTuple):
         """Whether the error of each row of u cannot be estimated."""
         size = backend.sum(u * u, -1)
         if self.unknown is None:
-            return size < 0
+            return backend.xp.zeros_like(size, dtype=backend.xp.bool)
         return backend.sum((u @ self.unknown) * u, -1) > math.sqrt(backend.accum_eps) * size
 
 
@@ -92,16 +93,20 @@ def clustered(model: Fitted, classical: Covariance, keys: list[HostArray]) -> Co
     sums = one_way(keys[0])
     if len(keys) == 2:
         sums = sums + one_way(keys[1]) - one_way(combined(keys))
-    return classical._replace(meat=sums, freedom=min(int(codes.max()) for codes in keys))
+    n_clusters = min(int(codes.max()) + 1 for codes in keys)
+    return classical._replace(meat=sums, freedom=n_clusters - 1)
 
 
-def read_clusters(keys: list[Any], present: HostArray) -> list[HostArray]:
+def read_clusters(keys: dict[Name, Any], present: HostArray) -> list[HostArray]:
     """For each key, the codes of the rows that are present."""
     if len(keys) > 2:
         raise ValueError(
             f"groups has {len(keys)} keys, but errors can be clustered by two at most."
         )
-    codes = [read_labels(one, "groups", len(present), present)[1][present] for one in keys]
+    codes = [
+        read_labels(one, called("groups", keys, name), len(present), present)[1][present]
+        for name, one in keys.items()
+    ]
     if not all(one.any() for one in codes):
         raise ValueError("groups has one label only. Clustered errors need at least two clusters.")
     return codes

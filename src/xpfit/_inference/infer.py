@@ -26,7 +26,7 @@ from xpfit._inference.overall import overall_statistics
 from xpfit._inference.result import Inference, Uncertainty
 from xpfit._inference.wald import functions_of
 from xpfit._inference.whitening import Whitening, whiten
-from xpfit._inputs.factors import name_of, with_gaps
+from xpfit._inputs.factors import Name, with_gaps
 from xpfit._inputs.keys import split_keys
 from xpfit._inputs.limits import check_size
 from xpfit._inputs.options import check_flag
@@ -114,13 +114,11 @@ def infer(
     needs_rows = check_flag("influence", influence) or cov_type != "nonrobust"
     caller = "xpfit.infer" + f" with {'influence' if influence else cov_type}" * needs_rows
     may_drop = missing == "drop" or sample_weight is not None
-    options = RowOptions(
-        features, fit_intercept, missing, progress, not needs_rows and not may_drop
-    )
-    keys = [] if groups is None else list(split_keys(groups, X).values())
-    target = str(name_of(y, "y"))
-    request = _Request(cov_type, keys, maxlags, bool(influence), needs_rows, may_drop, target)
-    gaps = with_gaps(keys) if keys and missing == "drop" else None
+    pads = not needs_rows and not may_drop  # padding would count among the rows that were dropped
+    options = RowOptions(features, fit_intercept, missing, progress, pads)
+    keys = {} if groups is None else split_keys(groups, X=X, y=y, sample_weight=sample_weight)
+    request = _Request(cov_type, keys, maxlags, bool(influence), needs_rows, may_drop)
+    gaps = with_gaps(list(keys.values())) if keys and missing == "drop" else None
     if absorb is None:
         with observe(caller, X, y, sample_weight, options, needs_rows, gaps) as observed:
             return _inference(observed, request, None)
@@ -136,13 +134,11 @@ def infer(
 
 class _Request(NamedTuple):
     cov_type: str
-    keys: list[Any]
+    keys: dict[Name, Any]
     maxlags: int | None
     influence: bool
     needs_rows: bool
     may_drop: bool
-    #: The name of a y without an axis for its targets.
-    target: str
 
 
 def _inference(
@@ -162,25 +158,26 @@ def _inference(
     freedom = max(0, n_samples - rank - (absorbed.n_parameters if absorbed else 0))
     residual = _residual_variance(problem, found.iterate.params)
     variance = residual * (n_samples / (freedom or math.nan))
-    covariance, each_row, basis = Covariance(variance, None, None, n_samples, freedom), None, ""
+    covariance, each_row = Covariance(variance, None, None, n_samples, freedom), None
+    notes: list[str] = []
     if request.needs_rows:
         rows = observed.sample.dataset.densely().upcast().in_coordinates(problem.coordinates)
         model = meat.Fitted(rows, found.iterate.params, whitening, intercept)
-        covariance, basis = _of_kind(model, covariance, request, absorbed)
+        covariance, notes = _of_kind(model, covariance, request, absorbed)
         each_row = meat.influence(model, variance, float(rank)) if request.influence else None
 
     def public(array: Array) -> Array:
         array = backend.cast(array, problem.precision.result)
         return backend.as_result(array[..., 0]) if observed.flat else array
 
-    estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
+    shortest, estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
     df_model, overall = overall_statistics(
         observed, problem, whitening, covariance, residual, rank, absorbed
     )
     x_scale, y_scale, x_shift, y_shift, _ = problem.coordinates
     scale = None if x_scale is None else (x_scale, y_scale)
     shift = None if x_shift is None else (x_shift, y_shift)
-    notes = [f"p-values use {covariance.freedom:,} degrees of freedom{basis}."]
+    notes.append(f"p-values use {covariance.freedom:,} degrees of freedom.")
     if request.may_drop and observed.moments is None:
         n_singletons = absorbed.n_singletons if absorbed else 0
         if n_dropped := problem.dims.n_rows - n_samples - n_singletons:
@@ -201,29 +198,29 @@ def _inference(
         if each_row is None
         else backend.cast(each_row[:, 0], problem.precision.result),
         cooks_distance=None if each_row is None else public(each_row[:, 1:]),
-        _uncertainty=Uncertainty(whitening, covariance, scale, shift, observed.mean_weight()),
+        _uncertainty=Uncertainty(
+            whitening, covariance, scale, shift, observed.mean_weight(), shortest
+        ),
         _notes=(*notes, *(absorbed.notes() if absorbed else ())),
-        _target=request.target,
     )
 
 
 def _of_kind(
     model: meat.Fitted, classical: Covariance, request: _Request, absorbed: Absorbed | None
-) -> tuple[Covariance, str]:
-    """And what the summary says that it rests on."""
+) -> tuple[Covariance, list[str]]:
+    """And the summary's notes on what it rests on."""
     if request.cov_type == "cluster":
         keys = read_clusters(request.keys, model.rows.present_rows())
         freedom = classical.freedom + (absorbed.n_nested(keys) if absorbed else 0)
+        covariance = clustered(model, classical._replace(freedom=freedom), keys)
         counts = " and ".join(f"{codes.max() + 1:,}" for codes in keys)
-        return clustered(
-            model, classical._replace(freedom=freedom), keys
-        ), f", from {counts} clusters"
+        return covariance, [f"The errors allow for {counts} clusters."]
     if request.cov_type == "HAC":
         lags = read_lags(request.maxlags, classical.n_samples)
-        return autocorrelated(model, classical, lags), f", and the errors {lags:,} lags"
+        return autocorrelated(model, classical, lags), [f"The errors allow for {lags:,} lags."]
     if request.cov_type == "nonrobust":
-        return classical, ""
-    return robust(model, classical, request.cov_type), ""
+        return classical, []
+    return robust(model, classical, request.cov_type), []
 
 
 def _least_squares(observed: Observations, needs_rows: bool) -> Problem:
@@ -250,15 +247,15 @@ def _residual_variance(problem: Problem, params: Params) -> Array:
 @kernel
 def _parameters(
     problem: Problem, whitening: Whitening, covariance: Covariance, solution: Solution
-) -> tuple[Array, Array]:
-    """The estimates and their standard errors, in the user's units."""
+) -> tuple[Array, Array, Array]:
+    """In the user's units: the shortest solution, what of it is identified, and the standard errors."""
     backend, xp, coordinates = problem.backend, problem.backend.xp, problem.coordinates
     estimates = solution.params.coef
     if coordinates.x_shift is not None:
         estimates = xp.concat([solution.intercept, estimates])
     functions = functions_of(backend, whitening, coordinates)
     stderr = functions.stderr(backend, covariance) * coordinates.y_unit
-    return xp.where(functions.known, estimates, math.nan), stderr
+    return estimates, xp.where(functions.known, estimates, math.nan), stderr
 
 
 def _t_test(backend: Backend, t: Array, freedom: int) -> Array:

@@ -35,6 +35,23 @@ class Restrictions(NamedTuple):
         chosen = np.sort(qr(matrix.T, mode="r", pivoting=True)[1][:rank])
         return Restrictions(self.matrix[chosen], self.values[chosen])
 
+    def eliminated(self, sizes: HostArray) -> Restrictions:
+        """The same hypothesis, after Gaussian elimination with complete pivoting.
+
+        A parameter with a huge error, by its `sizes`, would make all equations that hold it parallel.
+        Afterwards it is in only one.
+        """
+        rows = np.hstack(self)
+        sizes = np.where(sizes > 0, sizes, sizes[sizes > 0].min(initial=1.0))
+        for done in range(len(rows) - 1):
+            rest = rows[done:]
+            row, column = np.divmod((np.abs(rest[:, :-1]) * sizes).argmax(), len(sizes))
+            rest[[0, row]] = rest[[row, 0]]
+            others = np.flatnonzero(rest[1:, column]) + 1
+            rest[others] -= np.outer(rest[others, column] / rest[0, column], rest[0])
+            rest[others, column] = 0
+        return Restrictions(rows[:, :-1], rows[:, -1:])
+
 
 def _balanced(matrix: HostArray) -> HostArray:
     """So that neither a parameter's units nor an equation's has a say in its rank."""
@@ -48,15 +65,14 @@ def read_restrictions(
     hypothesis: Any, q: Any, names: Sequence[str], zeros: Iterable[str]
 ) -> Restrictions:
     """`zeros` are names that stand for zero: those of the reference levels."""
-    texts = [hypothesis] if isinstance(hypothesis, str) else hypothesis
-    if isinstance(texts, (list, tuple)) and texts and all(isinstance(one, str) for one in texts):
+    if texts := _texts(hypothesis):
         if q is not None:
             raise TypeError('q goes with a matrix. In text, write its values: "a = 1, b = 2".')
         reader = _Reader(names, zeros)
         rows = np.array([row for text in texts for row in reader.equations(text)])
         matrix, values = rows[:, :-1], -rows[:, -1:]
     else:
-        matrix = np.atleast_2d(_on_host(hypothesis))
+        matrix = np.atleast_2d(_matrix(hypothesis, names))
         if matrix.ndim > 2 or matrix.shape[1] != len(names) or not len(matrix):
             raise ValueError(
                 f"R has shape {matrix.shape}, but needs a column for each of the {len(names)} names."
@@ -68,6 +84,30 @@ def read_restrictions(
     if not (np.isfinite(matrix).all() and np.isfinite(values).all()):
         raise ValueError("The hypothesis holds a number that is not finite.")
     return Restrictions(matrix, values)
+
+
+def _texts(hypothesis: Any) -> list[str]:
+    """None, if it is not one text or several."""
+    if isinstance(hypothesis, str):
+        return [hypothesis]
+    is_listed = isinstance(hypothesis, (list, tuple)) or getattr(hypothesis, "ndim", 0) == 1
+    return list(hypothesis) if is_listed and all(isinstance(one, str) for one in hypothesis) else []
+
+
+def _matrix(hypothesis: Any, names: Sequence[str]) -> HostArray:
+    """With a column for each name, if it has labels."""
+    labels = list(getattr(hypothesis, "columns", getattr(hypothesis, "keys", tuple)()))
+    try:
+        if all(label == at for at, label in enumerate(labels)):
+            return _on_host(hypothesis)
+        columns = {str(label): _on_host(hypothesis[label]) for label in labels}
+    except (TypeError, ValueError):
+        raise TypeError(
+            "The hypothesis must be text or a matrix R. A right side goes apart: test(R, q)."
+        ) from None
+    if unknown := [label for label in columns if names.count(label) != 1]:
+        raise ValueError(f"R has the labels {unknown}, which do not each name one parameter.")
+    return np.stack(np.broadcast_arrays(*[columns.get(name, 0.0) for name in names]), axis=-1)
 
 
 def _on_host(value: Any) -> HostArray:

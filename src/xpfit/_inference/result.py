@@ -37,6 +37,8 @@ class Uncertainty(NamedTuple):
     shift: tuple[Any, Any] | None
     #: The average of the fitted weights as they were given.
     mean_weight: float = 1.0
+    #: The shortest solution before it was rounded, in the user's units. Old pickles lack it.
+    params: Array | None = None
 
     @property
     def coordinates(self) -> Coordinates:
@@ -106,12 +108,11 @@ class Inference(Generic[A]):
     _uncertainty: Uncertainty
     within_r2: A | None = None
     _notes: tuple[str, ...] = ()
-    _target: str = "y"
 
     @property
     def target_names(self) -> list[str]:
         """One name per target."""
-        return [self._target] if self.fit._flat else self.fit.target_names
+        return self.fit.target_names
 
     @property
     def cov(self) -> A:
@@ -129,7 +130,8 @@ class Inference(Generic[A]):
         ----------
         hypothesis
             Equations in the `names`, such as "a = b, 2*c + d = 1", or a list of such texts. One
-            without a right side equals zero. Or a matrix R with a column for each name.
+            without a right side equals zero. Or a matrix R with a column for each name. The
+            columns of a frame, and the keys of a dict or a series, are matched by name.
         q
             With a matrix, the right side of R·params = q. By default it is zero.
 
@@ -149,10 +151,13 @@ class Inference(Generic[A]):
 
         references = reference_labels(self.fit._spec.schema or ())
         asked = read_restrictions(hypothesis, q, self.names, references)
-        tested, backend = asked.independent(), backend_of(self.params)
-        covariance, unit = self._uncertainty.covariance, self._uncertainty.coordinates.y_unit
-        df = len(tested.matrix), covariance.freedom
+        backend, (whitening, covariance, *_) = backend_of(self.params), self._uncertainty
+        coordinates = self._uncertainty.coordinates
+        unit = coordinates.y_unit
         with backend.full_precision():
+            sizes = functions_of(backend, whitening, coordinates).sizes(backend)
+            tested = asked.independent().eliminated(backend.to_host(sizes)[:, 0])
+            df = len(tested.matrix), covariance.freedom
             functions, miss = self._evaluated(tested)
             f = f_value(backend, covariance, functions, miss / unit)[0, :]
             p = backend.from_host(fdtrc(*df, backend.to_host(f).astype(float)), backend.accum_dtype)
@@ -165,8 +170,9 @@ class Inference(Generic[A]):
     def _evaluated(self, restrictions: Restrictions) -> tuple[Functions, Array]:
         """Their left sides, and by how much those miss the right ones in the shortest solution."""
         backend, model, uncertainty = backend_of(self.params), self.fit._model(), self._uncertainty
-        parts = [model.coef] if uncertainty.shift is None else [model.intercept, model.coef]
-        params = backend.upcast(backend.xp.concat(parts))
+        if (params := uncertainty.params) is None:
+            parts = [model.coef] if uncertainty.shift is None else [model.intercept, model.coef]
+            params = backend.upcast(backend.xp.concat(parts))
         matrix, values = [backend.from_host(one, backend.accum_dtype) for one in restrictions]
         functions = functions_of(backend, uncertainty.whitening, uncertainty.coordinates, matrix)
         return functions, matrix @ params - values
@@ -245,7 +251,7 @@ class Inference(Generic[A]):
             data = read_inputs(backend, X, self.fit._spec).on_one_device("interval")
             refuse_stack(data, "interval")
             uncertainty = adopt(backend, self._uncertainty, data.X.any_array)
-            whitening, covariance, _, shift, mean_weight = uncertainty
+            whitening, covariance, _, shift, mean_weight, _ = uncertainty
             coordinates, ones = uncertainty.coordinates, float(shift is not None)
 
             def variance(block: Block) -> Array:

@@ -11,7 +11,7 @@ from xpfit._backend import backend_of
 from xpfit._inference.wald import parameter_rows
 from xpfit._inference.whitening import NULL_ROUNDINGS
 from xpfit._inputs.columns import reference_labels
-from xpfit._model.report import Report, shown
+from xpfit._model.report import MOST_ROWS, Report, shown
 from xpfit._types import HostArray
 
 if TYPE_CHECKING:
@@ -20,9 +20,10 @@ if TYPE_CHECKING:
 COLUMNS = ("estimate", "stderr", "t", "p", "low", "high")
 _FORMATS = (".5g", ".4g", ".2f", ".2g", ".4g", ".4g")
 #: Each target has a table of its own, so only the first few are printed. So are long lists.
-_TARGETS_SHOWN, _ROWS_SHOWN, _NAMES_SHOWN = 4, 40, 12
+_TARGETS_SHOWN, _NAMES_SHOWN = 4, 12
 #: Parameters depend on each other if their parts of the null space have a cosine above this.
 _LINKED = 1e-4
+_NO_F = "There is no F, since the covariance of the slopes is not positive definite."
 
 
 def cells_of(table: Inference[Any], level: float) -> HostArray:
@@ -37,7 +38,7 @@ def reports(table: Inference[Any], is_whole: bool) -> list[Report]:
     """Unless it `is_whole`, long ones leave out their middle."""
     cells, found = cells_of(table, 0.95), []
     most_targets, most_rows, most_names = (
-        [sys.maxsize] * 3 if is_whole else [_TARGETS_SHOWN, _ROWS_SHOWN, _NAMES_SHOWN]
+        [sys.maxsize] * 3 if is_whole else [_TARGETS_SHOWN, MOST_ROWS, _NAMES_SHOWN]
     )
     notes = [*table._notes, *_on_columns(table, np.isnan(cells[:, 0, 0]), most_names)]
     if len(cells) > most_rows or cells.shape[1] > most_targets:
@@ -51,6 +52,7 @@ def reports(table: Inference[Any], is_whole: bool) -> list[Report]:
         ]
         has_gaps = bool(np.isnan(cells[:, target, :2]).any())
         legend = ["nan marks what the data does not determine."] * has_gaps
+        legend += [_NO_F] * _lacks_f(table, target)
         which = "" if table.fit._flat else f" ({target + 1} of {cells.shape[1]})"
         sizes = f"{table.nobs:,} rows, {table.df_resid:,} residual df"
         title = f"Least squares of {name}{which}: {sizes}, {table.cov_type} errors"
@@ -70,6 +72,11 @@ def _overall(table: Inference[Any], target: int) -> list[str]:
         "log-likelihood {:.6g}, AIC {:.6g}, BIC {:.6g}".format(*likelihood),
         *([] if table.within_r2 is None else [f"within R² {of(table.within_r2)[0]:.4f}"]),
     ]
+
+
+def _lacks_f(table: Inference[Any], target: int) -> bool:
+    f = backend_of(table.fvalue).to_host(table.fvalue).reshape(-1)[target]
+    return bool(np.isnan(f)) and table.df_model > 0 and table.df_resid > 0
 
 
 def _on_columns(table: Inference[Any], is_unknown: HostArray, most: int) -> list[str]:

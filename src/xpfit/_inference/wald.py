@@ -58,6 +58,10 @@ class Functions(NamedTuple):
     #: Whether all solutions agree on it.
     known: Array
 
+    def sizes(self, backend: Backend) -> Array:
+        """In proportion to their classical standard errors."""
+        return backend.norm(self.u.mT).mT * self.scale
+
     def stderr(self, backend: Backend, covariance: Covariance) -> Array:
         deviation = backend.xp.sqrt(covariance.of(backend, self.u)) * self.scale
         return backend.xp.where(self.known, deviation, math.nan)

@@ -32,8 +32,8 @@ def _called(name: Name) -> str:
     return name if isinstance(name, str) else f"factor {name}"
 
 
-def split_factors(absorb: Any, X: Any, argument: str = "absorb") -> dict[Name, Any]:
-    """The labels of each, as they were given."""
+def split_factors(absorb: Any, argument: str = "absorb", **beside: Any) -> dict[Name, Any]:
+    """The labels of each, as they were given. They must have the rows of the arguments `beside`."""
     absorb = as_frame(absorb)
     _require_labels(absorb, argument)
     pairs: list[tuple[Name, Any]]
@@ -50,9 +50,15 @@ def split_factors(absorb: Any, X: Any, argument: str = "absorb") -> dict[Name, A
         raise ValueError(f"{argument} holds no factor.")
     for _, labels in pairs:
         _require_labels(labels, argument)
-        check_indexes(X=X, **{argument: labels})
     is_distinct = len(dict(pairs)) == len(pairs)
-    return {name if is_distinct else at: labels for at, (name, labels) in enumerate(pairs)}
+    factors = {name if is_distinct else at: labels for at, (name, labels) in enumerate(pairs)}
+    check_indexes(**beside, **{called(argument, factors, name): factors[name] for name in factors})
+    return factors
+
+
+def called(argument: str, factors: Sized, name: Name) -> str:
+    """One of the factors that an argument holds, in a message."""
+    return argument if len(factors) == 1 else f"{argument}[{name!r}]"
 
 
 def _require_labels(value: Any, argument: str) -> None:

@@ -6,18 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from xpfit._inputs.factors import Name, split_factors, with_gaps
+from xpfit._inputs.factors import Name, called, split_factors, with_gaps
 from xpfit._inputs.labels import read_labels
 from xpfit._types import HostArray
 
 
-def split_keys(groups: Any, X: Any) -> dict[Name, Any]:
-    """The labels of each, as they were given."""
+def split_keys(groups: Any, **beside: Any) -> dict[Name, Any]:
+    """As `split_factors`. Anything but several columns is one key, which reading it will check."""
     if isinstance(groups, (list, tuple)):
         is_single = not groups or np.shape(groups[0]) in ((), (1,))
+        if not is_single and len(groups) > len(groups[0]) and isinstance(groups[0], tuple):
+            groups = list(zip(*groups, strict=True))  # a tuple for each row
     else:
         is_single = isinstance(groups, str) or not hasattr(groups, "__len__")
-    return {0: groups} if is_single else split_factors(groups, X, "groups")
+    return {0: groups} if is_single else split_factors(groups, "groups", **beside)
 
 
 def combined(codes: list[HostArray]) -> HostArray:
@@ -34,7 +36,10 @@ class Combinations:
     def __init__(self, keys: dict[Name, Any]) -> None:
         gaps = with_gaps(list(keys.values()))
         is_whole = gaps == 0
-        read = [read_labels(one, "groups", len(gaps), is_whole) for one in keys.values()]
+        read = [
+            read_labels(one, called("groups", keys, name), len(gaps), is_whole)
+            for name, one in keys.items()
+        ]
         joint = combined([np.where(is_whole, codes, 0) for _, codes in read])
         #: A label for each row. It is NaN where any key has none.
         self.labels = joint if is_whole.all() else joint + gaps

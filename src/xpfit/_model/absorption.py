@@ -112,7 +112,7 @@ def absorb_factors(
 ) -> Absorption:
     """Rows that lack a label, also among the `groups`, count as those with a missing value."""
     refuse_live(backend, (), _CALLER)
-    columns, gaps = split_factors(absorb, X), None
+    columns, gaps = split_factors(absorb, X=X, y=y, sample_weight=weights), None
     if options.missing == "drop":
         labelled = [*columns.values(), *[groups] * (groups is not None)]
         gaps = with_gaps(labelled)

@@ -19,6 +19,8 @@ from xpfit._data.read import read_data
 from xpfit._data.spec import Features
 from xpfit._data.weights import log_weight_sum
 from xpfit._inputs.arrays import refuse_live
+from xpfit._inputs.factors import name_of
+from xpfit._inputs.frames import is_frame
 from xpfit._inputs.options import check_choice, check_flag
 from xpfit._model.keywords import Missing
 from xpfit._objective.penalty import Penalty
@@ -151,6 +153,8 @@ def read_rows(
     data, spec, flat = read_data(
         backend, X, y, weights, features, intercept, missing, labels, pads=pads
     )
+    if flat and type(y) is not np.ndarray and is_frame(y) and (name := name_of(y, "")):
+        spec = replace(spec, targets=(str(name),))
     return Observations(Sample(data.precision, spec, bool(intercept), data), flat)
 
 

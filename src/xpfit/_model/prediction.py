@@ -59,7 +59,7 @@ def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
     return Model(coef, intercept, anchor, penalty, spec)
 
 
-def given_factors(model: Model, absorb: Any, X: Any) -> dict[Name, Any] | None:
+def given_factors(model: Model, absorb: Any, X: Any, **beside: Any) -> dict[Name, Any] | None:
     """The labels of new rows, which a fit needs if and only if it has absorbed factors."""
     factors = model.spec.absorbed
     if factors and absorb is None:
@@ -69,7 +69,7 @@ def given_factors(model: Model, absorb: Any, X: Any) -> dict[Name, Any] | None:
         )
     if absorb is not None and not factors:
         raise TypeError("absorb is given, but this fit has absorbed no factor.")
-    return None if absorb is None else split_factors(absorb, X)
+    return None if absorb is None else split_factors(absorb, X=X, **beside)
 
 
 def row_effects(data: Dataset, model: Model, labels: dict[Name, Any]) -> Array:

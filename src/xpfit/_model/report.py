@@ -9,7 +9,7 @@ from typing import NamedTuple
 from xpfit._inputs.factors import Factor
 
 #: A table prints within about a screen, and a longer one shows its head and its last few rows.
-_MOST_ROWS, _LAST_ROWS = 40, 3
+MOST_ROWS, _LAST_ROWS = 40, 3
 
 
 class Report(NamedTuple):
@@ -48,7 +48,7 @@ def absorbed_note(factors: Sequence[Factor]) -> list[str]:
     return [f"Absorbed: {', '.join(each)}"] if each else []
 
 
-def shown(count: int, most: int = _MOST_ROWS) -> list[int | None]:
+def shown(count: int, most: int = MOST_ROWS) -> list[int | None]:
     """The positions to print, with None for a gap."""
     if count <= most:
         return list(range(count))

@@ -115,8 +115,11 @@ class Fit(Generic[A]):
 
     @property
     def target_names(self) -> list[str]:
-        """One name per target: those of a frame's columns, or else by position."""
-        return [self._spec.target_name(at) for at in range(self._model().coef.shape[-1])]
+        """One name per target: that of its column or series, or else by position."""
+        unnamed = (
+            ["y"] if self._flat else [f"target {at}" for at in range(self._model().coef.shape[-1])]
+        )
+        return list(self._spec.targets) or unnamed
 
     @property
     def method(self) -> str | None:
@@ -321,7 +324,7 @@ class Fit(Generic[A]):
             *(
                 ["coef"]
                 if self._flat
-                else ["…" if k is None else self._spec.target_name(k) for k in targets]
+                else ["…" if k is None else self.target_names[k] for k in targets]
             ),
         ]
         return Report(title, header, rows, absorbed_note(self._spec.absorbed)).text()

@@ -80,7 +80,7 @@ def _evaluate(
     if is_dask(X) or is_stream(X, y):
         given_factors(model, None, X)
         return _of_chunks(metric, model, X, y, weights, missing)
-    labels = given_factors(model, absorb, X)
+    labels = given_factors(model, absorb, X, y=y, sample_weight=weights)
     if y is None:
         raise TypeError("y is None. cost and score take rows and their targets, or chunks of both.")
     backend = backend_of(X, y, weights, model)

@@ -81,7 +81,7 @@ def grouped(
     (['a', 'b'], [[1.0], [3.0]])
     """
     options = RowOptions(features, fit_intercept, missing)
-    live, keys = (l1, l2, sides(bounds)), split_keys(groups, X)
+    live, keys = (l1, l2, sides(bounds)), split_keys(groups, X=X, y=y, sample_weight=sample_weight)
     combinations = Combinations(keys) if len(keys) > 1 else None
     groups = next(iter(keys.values())) if combinations is None else combinations.labels
     with observe("xpfit.grouped", X, y, sample_weight, options, True, groups, live) as observed:

@@ -106,7 +106,7 @@ def _residuals(
 ) -> tuple[Any, Any]:
     """Fitted values and residuals of the complete rows, each times the root of its weight."""
     model, backend = getattr(fit, "fit", fit)._model(), backend_of(X)
-    labels = given_factors(model, absorb, X)
+    labels = given_factors(model, absorb, X, y=y, sample_weight=weights)
     with backend.full_precision():
         data, model = prepare(
             read_data(backend, X, y, weights, model.spec, missing="drop").data, model
