@@ -14,7 +14,7 @@ LAYERS = [
     {"_types", "_errors", "_extras", "_pickles"},
     {"_backend"},
     {"_linalg", "_inputs", "_progress"},
-    {"_features"},
+    {"_features", "_formula"},
     {"_matrix"},
     {"_data"},
     {"_storage"},

@@ -32,8 +32,13 @@ def warn_unconverged(message: str) -> None:
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Warn at the first line of the call stack that lies outside this package."""
-    frame: FrameType | None = sys._getframe()
+    warnings.warn(message, category, stacklevel=outside_caller()[1])
+
+
+def outside_caller() -> tuple[FrameType | None, int]:
+    """The nearest frame outside this package, and its depth, where that of the caller is one."""
+    frame: FrameType | None = sys._getframe(1)
     level = 1
     while frame is not None and frame.f_globals.get("__name__", "").startswith("xpfit."):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, category, stacklevel=level)
+    return frame, level

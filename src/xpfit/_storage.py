@@ -16,11 +16,13 @@ from xpfit._backend import backend_of
 from xpfit._data.spec import ModelSpec
 from xpfit._features import TERMS
 from xpfit._features.function import Function
+from xpfit._formula import saving
 from xpfit._inputs.columns import Field
 from xpfit._inputs.factors import Factor, as_text
 from xpfit._types import T
 
-#: Version 2 adds absorbed factors. A file without any is of version 1, which older releases open too.
+#: Version 2 adds absorbed factors and formulas. A file without them is of version 1, which older
+#: releases open too.
 FORMAT_VERSION = 2
 
 Builder = Callable[[dict[str, Any], ModelSpec, dict[str, Any]], T]
@@ -42,7 +44,7 @@ def write(
     for at, factor in enumerate(spec.absorbed):
         is_plain = factor.labels.dtype != object
         present[f"labels_{at}"] = factor.labels if is_plain else _encoded(as_text(factor.labels))
-    version = FORMAT_VERSION if spec.absorbed else 1
+    version = FORMAT_VERSION if spec.absorbed or spec.formula else 1
     header = {"format": "xpfit", "version": version, "kind": kind, "arrays": list(present)}
     text = json.dumps(header | {"design": _describe(spec)} | facts)
     target = Path(path).resolve()
@@ -91,6 +93,7 @@ def _describe(spec: ModelSpec) -> dict[str, Any]:
             )
         terms.append({"kind": type(term).__name__} | dataclasses.asdict(term))  # type: ignore[call-overload]
     described = {"inputs": spec.inputs, "terms": terms, "schema": spec.schema}
+    described |= {"formula": saving.describe(spec.formula)} if spec.formula else {}
     return described | {"targets": spec.targets, "absorbed": [one.name for one in spec.absorbed]}
 
 
@@ -106,10 +109,7 @@ def _restore_spec(described: dict[str, Any], arrays: dict[str, Any]) -> ModelSpe
         for name, value in fields.items():
             object.__setattr__(term, name, tuple(value) if isinstance(value, list) else value)
         terms.append(term.bind(None, described["inputs"]))
-    schema = described["schema"] and tuple(
-        Field(name, *[None if one is None else tuple(one) for one in levels])
-        for name, *levels in described["schema"]
-    )
+    schema = described["schema"] and tuple(map(Field.from_json, described["schema"]))
     absorbed = []
     for at, name in enumerate(described.get("absorbed", ())):
         labels = arrays[f"labels_{at}"]
@@ -117,4 +117,5 @@ def _restore_spec(described: dict[str, Any], arrays: dict[str, Any]) -> ModelSpe
             Factor(name, labels if labels.ndim else np.array(json.loads(labels[()]), object))
         )
     targets = tuple(described["targets"])
-    return ModelSpec(described["inputs"], tuple(terms), schema, targets, tuple(absorbed))
+    formula = saving.restore(described["formula"]) if "formula" in described else None
+    return ModelSpec(described["inputs"], tuple(terms), schema, targets, tuple(absorbed), formula)

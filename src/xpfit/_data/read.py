@@ -18,6 +18,7 @@ from xpfit._data.sharded import sharded
 from xpfit._data.spec import ModelSpec, read_spec
 from xpfit._data.weights import checked_weights, read_weights, without_missing
 from xpfit._features.function import Function
+from xpfit._formula.design import Design
 from xpfit._inputs.arrays import (
     as_matrix,
     broadcasts,
@@ -138,6 +139,10 @@ def _read_matrix(
     """The inputs, and their columns if they are a frame's."""
     if type(X) is not np.ndarray and isinstance(X, DesignMatrix):
         return check_kind(backend, X), None
+    if known is not None and known.formula is not None and not isinstance(X, Columns):
+        X = known.formula.columns(X)
+    if isinstance(X, Columns):
+        return matrix_of(X), X
     if backend is HOST and is_frame(X):
         columns = read_frame(X, "X", None if known is None else known.schema)
         return matrix_of(columns), columns
@@ -219,7 +224,10 @@ def _with_features(
     if not columns.n_columns:
         raise ValueError("X has no columns but categorical ones with a single level.")
     spec = read_spec(features, columns.schema, data)
-    if is_new and not intercept:
+    if is_new and isinstance(columns, Design):  # whose transforms of y may have learned anew
+        spec = replace(spec, targets=columns.target_names, formula=columns.formula)
+        data = replace(data, y=Dense(columns.y.reshape(columns.n_rows, -1)))
+    elif is_new and not intercept:
         spec = spec.without_intercept()
         columns = columns.recoded(spec.schema or ())
     is_as_read = not spec.terms and columns.n_columns == data.dims.n_features

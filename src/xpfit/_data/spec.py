@@ -13,11 +13,9 @@ from xpfit._data.dataset import Dataset
 from xpfit._features.function import PROBE_ROWS, Function, name_of
 from xpfit._features.simple import Interaction
 from xpfit._features.term import Term
-from xpfit._inputs.columns import NO_LEVEL, Schema, labels_of
+from xpfit._formula.design import NO_FEATURE, Formula
+from xpfit._inputs.columns import MOST_PRODUCTS, NO_LEVEL, Schema, labels_of
 from xpfit._inputs.factors import Factor
-
-#: Each is a term of its own, with a name.
-_MOST_PRODUCTS = 100_000
 
 Feature = Term | Callable[[Any], Any]
 Features = Feature | Sequence[Feature]
@@ -48,6 +46,13 @@ class ModelSpec:
     #: The names of the targets, if they came in a frame or as a series.
     targets: tuple[str, ...] = ()
     absorbed: tuple[Factor, ...] = ()
+    #: What makes the inputs from a frame, if they are not its own columns.
+    formula: Formula | None = None
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether its one feature only fills the place, in a formula that has none."""
+        return self.formula is not None and self.schema == (NO_FEATURE,)
 
     @property
     def n_features(self) -> int:
@@ -62,7 +67,7 @@ class ModelSpec:
 
     @property
     def names(self) -> list[str]:
-        inputs = self.labels
+        inputs = [] if self.is_constant else self.labels
         built = [term.names([inputs[at] for at in term.columns]) for term in self.terms]
         return inputs + [name for names in built for name in names]
 
@@ -144,9 +149,9 @@ def _by_label(term: Term, schema: Schema | None) -> list[Term]:
         if name in fields and fields[name].levels is not None and not isinstance(term, Interaction):
             raise ValueError(f"{term} reads {name!r}, which is categorical. Only Interaction can.")
         choices.append(fields[name].labels if name in fields else [name])
-    if (count := math.prod(map(len, choices))) > _MOST_PRODUCTS:
+    if (count := math.prod(map(len, choices))) > MOST_PRODUCTS:
         raise ValueError(
-            f"{term} has {count:,} combinations of levels, above the limit of {_MOST_PRODUCTS:,}. "
+            f"{term} has {count:,} combinations of levels, above the limit of {MOST_PRODUCTS:,}. "
             "Merge rare levels, or fit each with xpfit.grouped."
         )
     return [term.reading(columns) for columns in itertools.product(*choices)]

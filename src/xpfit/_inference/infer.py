@@ -11,6 +11,7 @@ from xpfit._backend import Backend, backend_of, kernel
 from xpfit._data.coordinates import Params
 from xpfit._data.limits import check_memory
 from xpfit._data.spec import Features
+from xpfit._formula.arguments import takes_formula
 from xpfit._inference import meat
 from xpfit._inference.absorbed import Absorbed, without_singletons
 from xpfit._inference.covariance import (
@@ -58,6 +59,7 @@ class _Keywords(RowKeywords, total=False):
 def infer(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Inference[A]: ...  # type: ignore[overload-overlap]
 @overload
 def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[NumpyResult]: ...
+@takes_formula
 def infer(
     X: Any,
     y: Any = None,
@@ -171,6 +173,8 @@ def _inference(
         return backend.as_result(array[..., 0]) if observed.flat else array
 
     shortest, estimates, stderr = _parameters(problem, whitening, covariance, outcome.solution)
+    names = ["intercept"] * intercept + fit.feature_names
+    estimates, stderr = estimates[: len(names), :], stderr[: len(names), :]  # see `NO_FEATURE`
     df_model, overall = overall_statistics(
         observed, problem, whitening, covariance, residual, rank, absorbed
     )
@@ -185,7 +189,7 @@ def _inference(
     return Inference(
         fit=fit,
         cov_type=request.cov_type,
-        names=["intercept"] * intercept + fit.feature_names,
+        names=names,
         params=public(estimates),
         stderr=public(stderr),
         tvalues=public(estimates / stderr),

@@ -121,6 +121,7 @@ class Inference(Generic[A]):
         coordinates = self._uncertainty.coordinates
         with backend.full_precision():
             matrix = functions_of(backend, whitening, coordinates).covariance(backend, covariance)
+            matrix = matrix[: len(self.names), : len(self.names), :]
             return self._public(matrix * coordinates.y_unit * coordinates.y_unit)
 
     def test(self, hypothesis: Any, q: Any = None) -> WaldTest[A]:
@@ -151,6 +152,8 @@ class Inference(Generic[A]):
 
         references = reference_labels(self.fit._spec.schema or ())
         asked = read_restrictions(hypothesis, q, self.names, references)
+        if self.fit._spec.is_constant:
+            asked = asked._replace(matrix=np.pad(asked.matrix, [(0, 0), (0, 1)]))
         backend, (whitening, covariance, *_) = backend_of(self.params), self._uncertainty
         coordinates = self._uncertainty.coordinates
         unit = coordinates.y_unit

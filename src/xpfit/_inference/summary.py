@@ -28,10 +28,10 @@ _NO_F = "There is no F, since the covariance of the slopes is not positive defin
 
 def cells_of(table: Inference[Any], level: float) -> HostArray:
     """(names, targets, `COLUMNS`)."""
-    to_host, count = backend_of(table.params).to_host, len(table.names)
+    to_host, shape = backend_of(table.params).to_host, (len(table.names), len(table.target_names))
     arrays = table.params, table.stderr, table.tvalues, table.pvalues
-    columns = [to_host(array).reshape(count, -1, 1) for array in arrays]
-    return np.concatenate([*columns, to_host(table.conf_int(level)).reshape(count, -1, 2)], axis=-1)
+    columns = [to_host(array).reshape(*shape, 1) for array in arrays]
+    return np.concatenate([*columns, to_host(table.conf_int(level)).reshape(*shape, 2)], axis=-1)
 
 
 def reports(table: Inference[Any], is_whole: bool) -> list[Report]:

@@ -26,6 +26,11 @@ class Field(NamedTuple):
             return [self.name]
         return [f"{self.name}[{level}]" for level in self.levels[1:]]
 
+    @staticmethod
+    def from_json(lists: list[Any]) -> Field:
+        name, *levels = lists
+        return Field(name, *[None if one is None else tuple(one) for one in levels])
+
 
 Schema = tuple[Field, ...]
 
@@ -40,6 +45,8 @@ def reference_labels(schema: Schema) -> list[str]:
     return [f"{field.name}[{(field.levels or ())[0]}]" for field in factors]
 
 
+#: An interaction may have this many columns. Each has a name, and an object of its own.
+MOST_PRODUCTS = 100_000
 #: Codes that stand for no level.
 MISSING, UNSEEN = -1, -2
 #: A reference level that no row has.
@@ -57,19 +64,30 @@ _SPELLINGS: list[tuple[re.Pattern[str], Callable[[re.Match[str]], str]]] = [
 
 
 class SparseColumn:
-    """Numbers that are zero except in these rows."""
+    """Numbers that are zero except in these rows, which ascend."""
 
     def __init__(self, rows: HostArray, values: HostArray, length: int) -> None:
         self.rows, self.values, self.length = rows, values, length
         self.dtype, self.itemsize = values.dtype, values.itemsize
 
     def __getitem__(self, rows: Any) -> HostArray:
-        dense = np.zeros(self.length, self.dtype)
-        dense[self.rows] = self.values
-        return dense[rows]
+        """A slice, or an index. Its time follows the rows that are asked for, not the length."""
+        if isinstance(rows, slice):
+            start, stop, _ = rows.indices(self.length)
+            within = slice(*self.rows.searchsorted([start, stop]))
+            dense = np.zeros(stop - start, self.dtype)
+            dense[self.rows[within] - start] = self.values[within]
+            return dense
+        if not len(self.rows):
+            return np.zeros(len(rows), self.dtype)
+        at = self.rows.searchsorted(rows).clip(max=len(self.rows) - 1)
+        return np.where(self.rows[at] == rows, self.values[at], self.dtype.type(0))
 
 
 class Columns:
+    #: The labels of the rows, where they are to be compared with those of other arguments.
+    index: Any = None
+
     def __init__(self, schema: Schema, arrays: list[HostArray], rows: int) -> None:
         """`arrays` holds numbers, or positions among the levels."""
         self.schema, self.arrays = schema, arrays
@@ -100,15 +118,8 @@ class Columns:
 
     def observed(self, present: HostArray) -> Columns:
         """With only the levels that the `present` rows have."""
-
-        def seen(field: Field, codes: HostArray) -> Field:
-            counts = np.bincount(codes[present & (codes >= 0)])
-            return field._replace(levels=tuple(itertools.compress(field.levels or (), counts)))
-
         pairs = zip(self.schema, self.arrays, strict=True)
-        return self.recoded(
-            tuple(seen(field, codes) if field.levels else field for field, codes in pairs)
-        )
+        return self.recoded(tuple(with_levels_present(*pair, present) for pair in pairs))
 
     def recoded(self, schema: Schema) -> Columns:
         """The same columns, with other levels."""
@@ -136,6 +147,13 @@ class Solid(Columns):
 
     def recoded(self, schema: Schema) -> Columns:
         return self
+
+
+def with_levels_present(field: Field, codes: HostArray, present: HostArray) -> Field:
+    if not field.levels:
+        return field
+    counts = np.bincount(codes[present & (codes >= 0)])
+    return field._replace(levels=tuple(itertools.compress(field.levels, counts)))
 
 
 def recode(codes: HostArray, old: tuple[str, ...], new: tuple[str, ...]) -> HostArray:

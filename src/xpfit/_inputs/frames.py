@@ -52,7 +52,7 @@ def read_frame(value: Any, name: str, schema: Schema | None = None) -> Columns:
     value = _row_as_frame(as_frame(value), schema)
     if (solid := _solid(value, schema)) is not None:
         return solid
-    available, rows = _by_name(value, name)
+    available, rows = columns_by_name(value, name)
     if (
         schema
         and len(schema) == 1
@@ -68,7 +68,7 @@ def read_frame(value: Any, name: str, schema: Schema | None = None) -> Columns:
     if not available:
         raise ValueError(f"{name} has no columns.")
     wanted = {field.name: field for field in schema} if schema else dict.fromkeys(available)
-    read = [_read_column(available[label], label, name, field) for label, field in wanted.items()]
+    read = [read_column(available[label], label, name, field) for label, field in wanted.items()]
     return Columns(tuple(field for field, _ in read), [array for _, array in read], rows)
 
 
@@ -89,7 +89,7 @@ def read_numbers(value: Any, name: str) -> HostArray:
     value = as_frame(value)
     if (solid := _solid(value, None)) is not None:
         return solid.to_array()
-    available, _ = _by_name(value, name)
+    available, _ = columns_by_name(value, name)
     arrays = [read_values(series, _where(label, name)) for label, series in available.items()]
     for label, array in zip(available, arrays, strict=True):
         if array is None:
@@ -117,9 +117,7 @@ def check_indexes(**arguments: Any) -> None:
     indexed = [
         (name, index)
         for name, one in arguments.items()
-        if one is not None
-        and type(one) is not np.ndarray
-        and (index := _row_index(one)) is not None
+        if one is not None and type(one) is not np.ndarray and (index := row_index(one)) is not None
     ]
     for name, index in indexed[1:]:
         if len(index) == len(indexed[0][1]) and not index.equals(indexed[0][1]):
@@ -129,15 +127,17 @@ def check_indexes(**arguments: Any) -> None:
             )
 
 
-def _row_index(value: Any) -> Any:
-    pandas, xarray = sys.modules["pandas"], sys.modules.get("xarray")
+def row_index(value: Any) -> Any:
+    """The labels of its rows, or None."""
+    pandas, xarray = sys.modules.get("pandas"), sys.modules.get("xarray")
     if (
         xarray
         and isinstance(value, (xarray.DataArray, xarray.Dataset))
         and 0 < len(value.dims) <= 2
     ):
         return value.indexes.get(next(iter(value.dims)))
-    return value.index if isinstance(value, (pandas.DataFrame, pandas.Series)) else None
+    is_labelled = pandas and isinstance(value, (pandas.DataFrame, pandas.Series, Columns))
+    return value.index if is_labelled else None
 
 
 def _solid(value: Any, schema: Schema | None) -> Solid | None:
@@ -156,7 +156,7 @@ def _solid(value: Any, schema: Schema | None) -> Solid | None:
     return Solid(tuple(map(Field, names)), value.to_numpy()) if plain else None
 
 
-def _by_name(value: Any, name: str) -> tuple[dict[str, Any], int]:
+def columns_by_name(value: Any, name: str) -> tuple[dict[str, Any], int]:
     import narwhals  # noqa: PLC0415
 
     if narwhals.dependencies.is_pandas_dataframe(value):  # much faster than wrapping each column
@@ -179,9 +179,7 @@ def _where(label: str, name: str) -> str:
     return f"Column {label!r} of {name}"
 
 
-def _read_column(
-    series: Any, label: str, name: str, known: Field | None
-) -> tuple[Field, HostArray]:
+def read_column(series: Any, label: str, name: str, known: Field | None) -> tuple[Field, HostArray]:
     where = _where(label, name)
     if known is not None and known.levels is not None:
         return known, _codes_among(

@@ -10,12 +10,10 @@ import numpy as np
 from xpfit._backend import backend_of
 from xpfit._inputs.arrays import is_missing
 from xpfit._inputs.frames import as_frame, is_frame
-from xpfit._inputs.series import level_name
+from xpfit._inputs.series import WHOLE_IN_FLOAT64, level_name
 
 #: Integer labels below this many times the rows are counted, which is quicker than a sort.
 _DENSE_CODES = 4
-#: Up to here, float64 holds every integer.
-_WHOLE_IN_FLOAT64 = 2**53
 
 
 def read_labels(value: Any, name: str, rows: int, present: Any = None) -> tuple[Any, Any]:
@@ -94,7 +92,7 @@ def _on_host(value: Any) -> Any:
         return np.array(value, object)  # NumPy would make text of a NaN
     labels = np.asarray(backend_of(value).to_host(value))
     is_listed_floats = isinstance(value, (list, tuple)) and labels.dtype == float
-    if is_listed_floats and (abs(labels) > _WHOLE_IN_FLOAT64).any():
+    if is_listed_floats and (abs(labels) > WHOLE_IN_FLOAT64).any():
         return np.array(
             value, object
         )  # NumPy has made floats of integers that no type of its holds

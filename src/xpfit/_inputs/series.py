@@ -18,6 +18,9 @@ from xpfit._types import HostArray
 #: Text with more levels than this, and with one for nearly every row, is an identifier.
 _MANY_LEVELS, _NEARLY_ALL = 1000, 0.9
 
+#: Up to here, float64 holds every integer.
+WHOLE_IN_FLOAT64 = 2**53
+
 _NUMBER = re.compile(r"[-+$€£ ]*[.,]?\d[\d.,]*([eE][-+]?\d+)?[% ]*")
 #: What a reader leaves as text, though whoever wrote it meant a number.
 _NUMBER_AS_TYPED = re.compile(r"[$€£]|\d,\d")
@@ -78,6 +81,27 @@ def read_values(series: Any, where: str) -> HostArray:
         ).to_numpy()
     except Exception as error:  # each library raises its own kinds
         raise _unusable(where, kind, error) from None
+
+
+def as_pandas(series: Any) -> Any:
+    """For a user's arithmetic. Numbers become float64, since powers of integers overflow silently."""
+    import pandas  # noqa: PLC0415 (optional)
+
+    wrapped = _wrapped(series)
+    is_pandas = wrapped.implementation.is_pandas_like()
+    index, kind = wrapped.to_native().index if is_pandas else None, wrapped.dtype
+    if kind.is_numeric() or kind.is_boolean():
+        values = read_values(series, "A column")
+        is_long = values.dtype.kind in "iu" and np.abs(values).max(initial=0) > WHOLE_IN_FLOAT64
+        values = values if is_long or values.dtype == bool else values.astype(float, copy=False)
+        return pandas.Series(values, index, copy=False)
+    if is_pandas:
+        return wrapped.to_native()
+    if kind.is_temporal():
+        return pandas.Series(wrapped.to_list())
+    values, codes, declared = factorise(wrapped)
+    labels = pandas.Series(pandas.Categorical.from_codes(codes, values))
+    return labels if declared is None else labels.cat.set_categories(declared)
 
 
 def _is_beyond_numpy(kind: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -47,8 +48,7 @@ class Absorption(NamedTuple):
 
     @property
     def explained(self) -> list[str]:
-        names = self.original.sample.spec.names
-        return [names[at] for at in self.within.is_explained.nonzero()[0]]
+        return list(itertools.compress(self.original.sample.spec.names, self.within.is_explained))
 
     def on_given_columns(self, penalty: Penalty) -> Penalty:
         """`standardize` goes by the columns as they were given."""
@@ -58,7 +58,7 @@ class Absorption(NamedTuple):
         for strength in (penalty.l1, penalty.l2):
             if strength is not None and is_free.any():
                 is_free = is_free & (backend.to_host(strength).min(axis=-1) == 0)
-        if is_free.any():
+        if is_free.any() and not self.original.sample.spec.is_constant:
             names = [self.original.sample.spec.names[at] for at in np.unique(is_free.nonzero()[-1])]
             warn(
                 f"The absorbed factors explain {names}, whose coefficients are therefore not "

@@ -39,6 +39,8 @@ def assemble(
     centred = solution.params.centred_intercept
     fitted = origin, centred, matrices[0], matrices[1]
     extras = Extras(*fitted, penalty.l1, penalty.l2, codes, solution.iterates, effects)
+    if sample.spec.is_constant:
+        coef = coef[..., :0] if observed.flat else coef[..., :0, :]
     public = coef, intercept, rank, history, n_iter, converged
     return Fit(*public, extras, sample.spec, observed.flat, nobs, False, name)
 

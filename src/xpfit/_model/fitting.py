@@ -10,6 +10,7 @@ from xpfit._data.joining import joined_if_needed
 from xpfit._data.limits import check_memory
 from xpfit._data.spec import Features, ModelSpec
 from xpfit._features.function import Function
+from xpfit._formula.arguments import takes_formula
 from xpfit._inputs.options import check_flag
 from xpfit._model.absorption import absorb_factors, require_rows
 from xpfit._model.assembly import assemble
@@ -38,6 +39,7 @@ class _Keywords(PenaltyKeywords, total=False):
 def fit(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]: ...  # type: ignore[overload-overlap]
 @overload
 def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[NumpyResult]: ...
+@takes_formula
 def fit(
     X: Any,
     y: Any = None,
@@ -67,9 +69,10 @@ def fit(
     X
         (..., n, d), or (n,) for one feature. Leading axes are independent problems. Also a sparse
         array, a data frame or a Dask collection; or, without y, `Moments` or an iterable of
-        (X, y[, weights]).
+        (X, y[, weights]); or a formula, such as "y ~ a * b + C(c) | firm".
     y
-        (..., n), or (..., n, k) for k targets.
+        (..., n), or (..., n, k) for k targets. After a formula, the frame that it reads. The weights
+        and any labels may then be given as the names of its columns.
     solver
         "normal" for the exact minimum; "batch", "sgd" or "minibatch" for a descent that tunes and
         stops itself; or a `BatchGD`, `SGD` or `MiniBatchGD` with settings.

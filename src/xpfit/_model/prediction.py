@@ -61,7 +61,9 @@ def model_of(outcome: Outcome, spec: ModelSpec) -> Model:
 
 def given_factors(model: Model, absorb: Any, X: Any, **beside: Any) -> dict[Name, Any] | None:
     """The labels of new rows, which a fit needs if and only if it has absorbed factors."""
-    factors = model.spec.absorbed
+    factors, formula = model.spec.absorbed, model.spec.formula
+    if factors and absorb is None and formula is not None and formula.syntax.absorbed:
+        absorb = formula.labels(X)
     if factors and absorb is None:
         raise TypeError(
             f"This fit has absorbed {', '.join(map(str, factors))}, so it needs the labels of the new "
@@ -70,6 +72,13 @@ def given_factors(model: Model, absorb: Any, X: Any, **beside: Any) -> dict[Name
     if absorb is not None and not factors:
         raise TypeError("absorb is given, but this fit has absorbed no factor.")
     return None if absorb is None else split_factors(absorb, X=X, **beside)
+
+
+def given_targets(model: Model, X: Any, y: Any) -> Any:
+    """A formula finds them in the frame."""
+    if y is None and model.spec.formula is None:
+        raise TypeError("y is None. Give the rows and their targets.")
+    return given(model.spec.formula).targets(X) if y is None else y
 
 
 def row_effects(data: Dataset, model: Model, labels: dict[Name, Any]) -> Array:

@@ -174,7 +174,8 @@ class Fit(Generic[A]):
         Parameters
         ----------
         X
-            New rows, in any library. The columns of a frame are matched by name.
+            New rows, in any library. The columns of a frame are matched by name. The fit of a formula
+            takes a frame, and finds the factors after | there too.
         absorb
             Their labels, if the fit has absorbed factors. Those of a frame are matched by name too.
         missing
@@ -209,7 +210,8 @@ class Fit(Generic[A]):
         Parameters
         ----------
         X, y, sample_weight, missing, absorb
-            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
+            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once. The fit of
+            a formula needs only the frame.
 
         Returns
         -------
@@ -232,7 +234,8 @@ class Fit(Generic[A]):
         Parameters
         ----------
         X, y, sample_weight, missing, absorb
-            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once.
+            As for `xpfit.fit`, but not moments. Chunks and Dask collections are read once. The fit of
+            a formula needs only the frame.
         per_target
             Give each target's in place of their average.
 
@@ -293,7 +296,7 @@ class Fit(Generic[A]):
         Raises
         ------
         ValueError
-            If a feature is a plain function, which a file cannot hold.
+            If a feature is a plain function, or a formula calls one, which a file cannot hold.
         """
         arrays = dict(zip(SAVED_ARRAYS, _arrays(self), strict=True))
         facts = {"flat": self._flat, "narrowed": self._narrowed, "method": self._method}
@@ -353,7 +356,7 @@ class Fit(Generic[A]):
             coef, intercept = coef[..., None], intercept[..., None]
         origin, centred, fitted_coef, fitted_intercept, l1, l2, *_ = self._extras
         anchor = None if origin is None else Anchor(origin, centred, fitted_coef, fitted_intercept)
-        penalty = Penalty(l1, l2)
+        coef, penalty = fitted_coef if self._spec.is_constant else coef, Penalty(l1, l2)
         others = self._spec, self._narrowed, self._extras.effects
         return Model(coef, intercept[..., None, :], anchor, penalty, *others)
 

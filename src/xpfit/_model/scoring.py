@@ -19,7 +19,7 @@ from xpfit._inputs.factors import Name, with_gaps
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._matrix import Dense
 from xpfit._model import tally
-from xpfit._model.prediction import Model, given_factors, prepare, row_effects
+from xpfit._model.prediction import Model, given_factors, given_targets, prepare, row_effects
 from xpfit._model.tally import Tally
 from xpfit._types import Array, DType, Operand, given
 
@@ -81,8 +81,7 @@ def _evaluate(
         given_factors(model, None, X)
         return _of_chunks(metric, model, X, y, weights, missing)
     labels = given_factors(model, absorb, X, y=y, sample_weight=weights)
-    if y is None:
-        raise TypeError("y is None. cost and score take rows and their targets, or chunks of both.")
+    rows = X, (y := given_targets(model, X, y)), weights
     backend = backend_of(X, y, weights, model)
     with backend.full_precision():
         data, model = _read(backend, model, rows, missing, labels=labels)

@@ -8,6 +8,7 @@ from typing import Any, Generic, Unpack, overload
 
 from xpfit._data.joining import joined_if_needed
 from xpfit._data.spec import Features
+from xpfit._formula.arguments import takes_formula
 from xpfit._model.assembly import assemble
 from xpfit._model.fitting import fit_observed
 from xpfit._model.keywords import GridKeywords, Missing, NumpyResult
@@ -71,6 +72,7 @@ class Path(Generic[A]):
 def path(X: A, y: Any = None, **options: Unpack[GridKeywords]) -> Path[A]: ...  # type: ignore[overload-overlap]
 @overload
 def path(X: object, y: Any = None, **options: Unpack[GridKeywords]) -> Path[NumpyResult]: ...
+@takes_formula
 def path(
     X: Any,
     y: Any = None,

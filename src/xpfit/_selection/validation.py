@@ -17,6 +17,7 @@ from xpfit._data.chunks import is_stream
 from xpfit._data.joining import joined_if_vast
 from xpfit._data.spec import Features
 from xpfit._errors import warn
+from xpfit._formula.arguments import takes_formula
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_choice, check_count, check_flag
 from xpfit._model.assembly import assemble
@@ -98,6 +99,7 @@ def cross_validate(X: A, y: Any = None, **options: Unpack[_Keywords]) -> CrossVa
 def cross_validate(
     X: object, y: Any = None, **options: Unpack[_Keywords]
 ) -> CrossValidation[NumpyResult]: ...
+@takes_formula
 def cross_validate(
     X: Any,
     y: Any = None,

@@ -14,6 +14,7 @@ from xpfit._data.dataset import Dataset
 from xpfit._data.limits import check_results
 from xpfit._data.spec import Features
 from xpfit._data.weights import checked_weights
+from xpfit._formula.arguments import takes_formula
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.keys import Combinations, split_keys
 from xpfit._inputs.labels import missing_labels, read_labels
@@ -40,6 +41,7 @@ def grouped(
 def grouped(
     X: object, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
 ) -> tuple[NDArray[Any], Fit[NumpyResult]]: ...
+@takes_formula
 def grouped(
     X: Any,
     y: Any,
@@ -60,7 +62,7 @@ def grouped(
     Parameters
     ----------
     X, y
-        Arrays or frames, without leading axes.
+        Arrays, frames, or a formula and its frame; without leading axes.
     groups
         A label per row; or several such keys, as a frame, a list, a dict or a 2-D array.
     l1, l2, positive, standardize, features, sample_weight, fit_intercept, missing, bounds

@@ -12,6 +12,7 @@ from xpfit._data.coordinates import Coordinates, Params
 from xpfit._data.dataset import Dataset
 from xpfit._data.limits import check_results
 from xpfit._data.spec import Features
+from xpfit._formula.arguments import takes_formula
 from xpfit._inputs.arrays import refuse_live
 from xpfit._inputs.options import check_count
 from xpfit._model.assembly import assemble
@@ -36,6 +37,7 @@ def rolling(X: A, y: Any, window: int | None = None, **options: Unpack[_Keywords
 def rolling(
     X: object, y: Any, window: int | None = None, **options: Unpack[_Keywords]
 ) -> Fit[NumpyResult]: ...
+@takes_formula
 def rolling(
     X: Any,
     y: Any,
@@ -53,7 +55,7 @@ def rolling(
     Parameters
     ----------
     X, y
-        Arrays or frames, without leading axes, in time order.
+        Arrays, frames, or a formula and its frame; without leading axes, in time order.
     window
         How many rows, up to and including its last. By default, all rows so far. Those that are
         dropped or have no weight keep their place, and `nobs` counts the others.
@@ -87,7 +89,9 @@ def rolling(
         n_rows = observed.sample.dims.n_rows
         backend, xp = data.backend, data.backend.xp
         window = None if window is None else check_count("window", window)
-        nobs, is_full = _count_rows(data, sample.intercept, window, min_rows)
+        nobs, is_full = _count_rows(
+            data, len(sample.spec.names) + sample.intercept, window, min_rows
+        )
         penalty = observed.read_penalty(0, l2)
         refuse_live(backend, penalty, "xpfit.rolling")
         if not penalty.is_shared:
@@ -128,14 +132,14 @@ def _nearest_target(data: Dataset) -> Array | None:
 
 
 def _count_rows(
-    data: Dataset, intercept: bool, window: int | None, min_rows: int | None
+    data: Dataset, n_parameters: int, window: int | None, min_rows: int | None
 ) -> tuple[HostArray, HostArray]:
     """The usable rows of the window that ends at each row, and whether they suffice."""
     nobs = np.cumsum(data.present_rows())
     if window is not None:
         nobs[window:] -= nobs[:-window].copy()
     if min_rows is None:
-        is_full = nobs >= min(data.dims.n_features + intercept, window or math.inf)
+        is_full = nobs >= min(n_parameters, window or math.inf)
         is_full[: (window or 1) - 1] = False
         return nobs, is_full
     if check_count("min_rows", min_rows) > (window or math.inf):

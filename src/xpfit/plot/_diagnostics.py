@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 
 from xpfit._backend import backend_of
 from xpfit._data.read import read_data
-from xpfit._model.prediction import anchored, given_factors, prepare, row_effects
+from xpfit._model.prediction import anchored, given_factors, given_targets, prepare, row_effects
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 
@@ -17,7 +17,7 @@ from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
 def residuals(
     fit: Fit[Any],
     X: Any,
-    y: Any,
+    y: Any = None,
     sample_weight: Any = None,
     *,
     target: int = 0,
@@ -31,7 +31,7 @@ def residuals(
     fit
         Of one problem.
     X, y, sample_weight
-        The rows, as for `xpfit.fit`.
+        The rows, as for `Fit.score`.
     target
         Which of several targets.
     ax
@@ -58,7 +58,7 @@ def residuals(
 def qq(
     fit: Fit[Any],
     X: Any,
-    y: Any,
+    y: Any = None,
     sample_weight: Any = None,
     *,
     target: int = 0,
@@ -72,7 +72,7 @@ def qq(
     fit
         Of one problem.
     X, y, sample_weight
-        The rows, as for `xpfit.fit`.
+        The rows, as for `Fit.score`.
     target
         Which of several targets.
     ax
@@ -106,6 +106,7 @@ def _residuals(
 ) -> tuple[Any, Any]:
     """Fitted values and residuals of the complete rows, each times the root of its weight."""
     model, backend = getattr(fit, "fit", fit)._model(), backend_of(X)
+    y = given_targets(model, X, y)
     labels = given_factors(model, absorb, X, y=y, sample_weight=weights)
     with backend.full_precision():
         data, model = prepare(

@@ -11,10 +11,13 @@ from matplotlib.axes import Axes
 from xpfit._backend import backend_of
 from xpfit._data.spec import ModelSpec
 from xpfit._features.term import locate_integer
+from xpfit._formula.design import Formula
+from xpfit._formula.evaluation import Table
 from xpfit._inputs.arrays import as_matrix, read_array
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.factors import name_of
 from xpfit._inputs.frames import check_indexes, is_frame, read_frame
+from xpfit._inputs.series import as_pandas
 from xpfit._model.prediction import predict
 from xpfit._model.result import Fit
 from xpfit.plot._axes import axes_or_new, finish, on_host, scatter
@@ -88,7 +91,8 @@ def line(
     fit
         Of one problem.
     X
-        Rows that give the range and the means.
+        Rows that give the range and the means. A formula's other columns are held at their medians,
+        or at their most common label.
     y
         Their targets, to draw the rows too.
     column
@@ -112,22 +116,50 @@ def line(
     """
     check_indexes(X=X, y=y)
     fit = getattr(fit, "fit", fit)  # an Inference serves too
-    ax, (rows, schema) = axes_or_new(ax), _inputs(X, fit._spec.schema)
-    column, name = _column(rows, schema or fit._spec.schema, column)
-    values = rows[:, column]
+    model = fit._model()  # whose absorbed effects have a mean of zero
+    model, ax = model._replace(spec=replace(model.spec, absorbed=())), axes_or_new(ax)
+    if model.spec.formula is None:
+        name, values, grid = _along_input(model.spec, X, column)
+        grid = backend_of(fit.coef).from_host(grid)
+    else:
+        name, values, grid = _along_column(model.spec.formula, X, column)
     if y is not None:
         scatter(ax, values, on_host(y, "y"), "data")
-    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (_CURVE_POINTS, 1))
-    grid[:, column] = np.linspace(np.nanmin(values), np.nanmax(values), len(grid))
-    model = fit._model()  # whose absorbed effects have a mean of zero
-    model = model._replace(spec=replace(model.spec, absorbed=()))
-    curve = on_host(predict(model, backend_of(fit.coef).from_host(grid)), "the predictions")
+    curve = on_host(predict(model, grid), "the predictions")
     drawn = len(ax.lines)  # lines often coincide, so each has its own dashes
     style = ("-", "--", ":", "-.")[drawn % 4]
     ax.plot(
-        grid[:, column], curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
+        _span(values), curve, style, color=f"C{(3, 9, 2, 4)[drawn % 4]}", linewidth=2, label=label
     )
     return finish(ax, xlabel or name, ylabel or str(name_of(y, "y")))
+
+
+def _span(values: Any) -> Any:
+    return np.linspace(np.nanmin(values), np.nanmax(values), _CURVE_POINTS)
+
+
+def _along_input(spec: ModelSpec, X: Any, column: int | str) -> tuple[str, Any, Any]:
+    """The column's name and values, and rows in which it alone varies."""
+    rows, schema = _inputs(X, spec.schema)
+    at, name = _column(rows, schema or spec.schema, column)
+    grid = np.tile(np.nanmean(rows, axis=0, dtype=float), (_CURVE_POINTS, 1))
+    grid[:, at] = _span(rows[:, at])
+    return name, rows[:, at], grid
+
+
+def _along_column(formula: Formula, X: Any, column: int | str) -> tuple[str, Any, Any]:
+    """The same for a frame. A mean may be no level of a factor, so the others take a value of theirs."""
+    import pandas  # noqa: PLC0415 (optional)
+
+    table, names = Table(X), [name for one in formula.syntax.inputs for name in one.reads]
+    name = column if isinstance(column, str) else list(dict.fromkeys(names))[column]
+    values = as_pandas(table[name]).to_numpy(float)
+    known = {one: as_pandas(table[one]).dropna() for one in names}
+    typical = {
+        one: own.quantile(interpolation="lower") if own.dtype == float else own.mode().iloc[0]
+        for one, own in known.items()
+    }
+    return name, values, pandas.DataFrame(typical | {name: _span(values)})
 
 
 def _inputs(X: Any, schema: Schema | None) -> tuple[Any, Schema | None]:

@@ -1,0 +1,1 @@
+"""Formulas. formulaic parses them and supplies the transforms. Factors stay codes, as in any frame."""

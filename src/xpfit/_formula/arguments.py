@@ -1,0 +1,66 @@
+"""A formula and a frame in the places of X and y."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections import ChainMap
+from collections.abc import Callable
+from typing import Any, cast
+
+from xpfit._errors import outside_caller
+from xpfit._formula.design import Design
+from xpfit._formula.evaluation import Scope, Table
+from xpfit._formula.syntax import parse
+from xpfit._inputs.options import check_flag
+
+#: Beside a formula, these may be given as the names of columns.
+_BY_NAME = ("sample_weight", "groups", "absorb")
+
+
+def takes_formula[F: Callable[..., Any]](function: F) -> F:
+    @functools.wraps(function)
+    def with_formula(X: Any, *others: Any, **options: Any) -> Any:
+        if not isinstance(X, str):
+            return function(X, *others, **options)
+        call = inspect.signature(function).bind(X, *others, **options)
+        call.apply_defaults()
+        return function(**_read(f"xpfit.{function.__name__}", call.arguments))
+
+    return cast(F, with_formula)
+
+
+def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The same arguments, with the formula's columns, targets, intercept and absorbed factors."""
+    table = Table(given["y"])
+    syntax = parse(given["X"], tuple(table.columns))
+    has_intercept = check_flag("fit_intercept", given["fit_intercept"]) and syntax.has_intercept
+    syntax = syntax._replace(has_intercept=has_intercept)
+    if not syntax.terms and not (has_intercept or syntax.absorbed):
+        raise ValueError(f"The formula {syntax.text!r} has neither a term nor an intercept.")
+    if not syntax.terms and (given["features"] or "l1_grid" in given):
+        raise ValueError(f"The formula {syntax.text!r} has no term to build on or to penalise.")
+    if syntax.absorbed and "absorb" not in given:
+        raise ValueError(
+            f"{caller} absorbs no factors. In place of the part after |, add them as in + C(firm)."
+        )
+    if syntax.absorbed and given["absorb"] is not None:
+        raise ValueError("Give the factors to absorb after | or as absorb=, but not both.")
+
+    frame, _ = outside_caller()
+    visible = ChainMap(frame.f_locals, frame.f_globals) if frame else ChainMap()
+    design = Design.of(syntax, Scope.of(syntax.expressions, visible, table.n_rows), table)
+    read = {name: _by_name(given[name], table) for name in _BY_NAME if name in given}
+    read |= {"X": design, "y": design.y, "fit_intercept": has_intercept}
+    if syntax.absorbed:
+        read["absorb"] = design.formula.labels(given["y"])
+    return given | read
+
+
+def _by_name(value: Any, table: Table) -> Any:
+    if isinstance(value, str):
+        return table[value]
+    is_short_list = isinstance(value, (list, tuple)) and 0 < len(value) < table.n_rows
+    if is_short_list and all(isinstance(name, str) for name in value):
+        return {name: table[name] for name in value}
+    return value
