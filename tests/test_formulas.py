@@ -7,13 +7,13 @@ import re
 
 import numpy as np
 import pandas as pd
-import polars as pl
-import pyarrow as pa
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
 
 import xpfit
+
+pl, pa = pytest.importorskip("polars"), pytest.importorskip("pyarrow")
 
 GRUNFELD = sm.datasets.grunfeld.load_pandas().data.astype({"firm": str})
 MACRO = sm.datasets.macrodata.load_pandas().data
