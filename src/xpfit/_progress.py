@@ -7,13 +7,12 @@ import time
 from collections.abc import Iterable, Iterator
 
 from xpfit._backend import Backend
-from xpfit._types import T
 
 #: Seconds before a bar appears unasked: about when a person starts to wonder.
 _PATIENCE = 2.0
 
 
-def track(
+def track[T](
     items: Iterable[T], total: int | None, unit: str, backend: Backend, progress: bool | None
 ) -> Iterable[T]:
     """`items`, with a bar: at once if `progress`, or by default when someone has been waiting."""
@@ -26,7 +25,7 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-def _with_bar(items: Iterator[T], total: int | None, unit: str, delay: float) -> Iterator[T]:
+def _with_bar[T](items: Iterator[T], total: int | None, unit: str, delay: float) -> Iterator[T]:
     done, deadline = 0, time.monotonic() + delay
     while time.monotonic() < deadline:
         try:

@@ -19,13 +19,12 @@ from xpfit._features.function import Function
 from xpfit._formula import saving
 from xpfit._inputs.columns import Field
 from xpfit._inputs.factors import Factor, as_text
-from xpfit._types import T
 
 #: Version 2 adds absorbed factors and formulas. A file without them is of version 1, which older
 #: releases open too.
 FORMAT_VERSION = 2
 
-Builder = Callable[[dict[str, Any], ModelSpec, dict[str, Any]], T]
+type Builder[T] = Callable[[dict[str, Any], ModelSpec, dict[str, Any]], T]
 
 
 def write(
@@ -63,7 +62,7 @@ def write(
         draft.unlink(missing_ok=True)
 
 
-def read(path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
+def read[T](path: str | os.PathLike[str], builders: dict[str, Builder[T]]) -> T:
     with Path(path).open("rb") as file:
         try:
             with np.load(file, allow_pickle=False) as archive:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, Protocol
 
-DType: TypeAlias = Any
+type DType = Any
 #: A NumPy array for bookkeeping on the host, such as labels, codes and grids.
-HostArray: TypeAlias = Any
-Shape: TypeAlias = tuple[int, ...]
+type HostArray = Any
+type Shape = tuple[int, ...]
 
 
 class Array(Protocol):
@@ -56,10 +56,10 @@ class Array(Protocol):
     def __ne__(self, other: Operand, /) -> Array: ...  # type: ignore[override]
 
 
-Operand: TypeAlias = Array | float
+type Operand = Array | float
 #: A position, which is an array within a compiled loop.
-Index: TypeAlias = Any
-Merge: TypeAlias = Callable[[Array, Array], Array]
+type Index = Any
+type Merge = Callable[[Array, Array], Array]
 
 
 class Functions(Protocol):
@@ -99,12 +99,7 @@ class Native(Protocol):
     def device(self) -> Any: ...
 
 
-A = TypeVar("A", bound=Native)
-B = TypeVar("B", bound=Native)
-T = TypeVar("T")
-
-
-def given(value: T | None) -> T:
+def given[T](value: T | None) -> T:
     """An optional part, where the route that was selected has provided it."""
     assert value is not None, "this route does not provide that: see Solver.needs"
     return value

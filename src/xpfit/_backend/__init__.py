@@ -6,7 +6,7 @@ import functools
 import importlib.util
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from xpfit._backend.base import Backend
 from xpfit._backend.numpy import NumpyBackend
 from xpfit._backend.sizes import NARROW
 from xpfit._backend.trees import Node, batch_shape, is_array, leaves, map_arrays
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 __all__ = [
     "HOST",
@@ -34,8 +34,6 @@ __all__ = [
 ]
 
 HOST = NumpyBackend()
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def backend_of(array: object, *companions: Any) -> Backend:
@@ -86,7 +84,7 @@ def _conforming(array: Any) -> Backend:
     return Backend(xp, array.device, name, widest, sizes.is_cpu("gpu" if is_cupy else "cpu"))
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Mark a function for compiling. Its first argument is a backend, or has one.
 
     Arrays and floats may change between calls. Any other change compiles it again.
@@ -112,7 +110,7 @@ def installed_libraries() -> dict[str, Callable[[Any], Any]]:
     }
 
 
-def adopt(backend: Backend, tree: T, beside: Any) -> T:
+def adopt[T](backend: Backend, tree: T, beside: Any) -> T:
     """Arrays of any library and device, in those of `beside`."""
 
     def convert(array: Array) -> Array:

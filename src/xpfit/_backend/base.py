@@ -17,7 +17,7 @@ from xpfit._backend.sizes import Sizes, gpu_sizes, host_memory
 from xpfit._backend.sparse import SparseArray
 from xpfit._backend.transfers import Prefetched
 from xpfit._backend.trees import batch_shape
-from xpfit._types import Array, DType, Index, Namespace, Operand, Shape, T
+from xpfit._types import Array, DType, Index, Namespace, Operand, Shape
 
 
 class Backend:
@@ -61,7 +61,7 @@ class Backend:
         """Whether values are out of reach, so that nothing can be raised on them."""
         return False
 
-    def detach(self, tree: T) -> T:
+    def detach[T](self, tree: T) -> T:
         return tree
 
     def may_differentiate(self, inputs: Any) -> bool:

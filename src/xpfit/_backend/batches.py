@@ -11,10 +11,10 @@ import numpy as np
 
 from xpfit._backend.base import Backend
 from xpfit._backend.trees import map_arrays
-from xpfit._types import Array, Shape, T
+from xpfit._types import Array, Shape
 
 
-def update_where(
+def update_where[T](
     backend: Backend,
     mask: Array,
     function: Callable[..., T],
@@ -43,7 +43,7 @@ def update_where(
     )
 
 
-def map_problems(
+def map_problems[T](
     backend: Backend,
     function: Callable[..., T],
     inputs: Any,
@@ -60,7 +60,7 @@ def map_problems(
     return results
 
 
-def take_problems(backend: Backend, tree: T, batch: Shape, chosen: Array) -> T:
+def take_problems[T](backend: Backend, tree: T, batch: Shape, chosen: Array) -> T:
     """The problems at these positions in the flattened batch. What all share is not repeated."""
     xp = backend.xp
 
@@ -78,7 +78,7 @@ def take_problems(backend: Backend, tree: T, batch: Shape, chosen: Array) -> T:
     return map_arrays(take, tree)
 
 
-def broadcast_batch(backend: Backend, tree: T, batch: Shape) -> T:
+def broadcast_batch[T](backend: Backend, tree: T, batch: Shape) -> T:
     """With all the leading axes on every array, so that such trees can be joined."""
 
     def broadcast(array: Array) -> Array:
@@ -88,7 +88,7 @@ def broadcast_batch(backend: Backend, tree: T, batch: Shape) -> T:
     return map_arrays(broadcast, tree)
 
 
-def in_order(backend: Backend, groups: list[T], positions: list[Any]) -> T:
+def in_order[T](backend: Backend, groups: list[T], positions: list[Any]) -> T:
     """Groups of problems as one batch. `positions`, on the host, say where each one belongs."""
     xp = backend.xp
     order = np.argsort(np.concatenate(positions))

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from xpfit._backend.trees import map_arrays
-from xpfit._types import Array, Index, Merge, T
+from xpfit._types import Array, Index, Merge
 
 if TYPE_CHECKING:
     from xpfit._backend.base import Backend
@@ -22,52 +22,52 @@ class Flow:
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
 
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Run a kernel, compiled if the library compiles."""
         return function(*arguments)
 
-    def sequentially(self, function: Callable[..., T], *arguments: Any) -> T:
+    def sequentially[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """Run many small steps that each branch on the last. A GPU may leave them to the host."""
         return function(*arguments)
 
-    def untraced(self, function: Callable[[], T], instead: str) -> T:
+    def untraced[T](self, function: Callable[[], T], instead: str) -> T:
         """Run a loop that stops on a value where `can_stop` is false, or say what to pass."""
         raise ValueError(
             "This fit loops until a test on its values holds, which PyTorch cannot do under vmap. "
             f"Stack the problems along a leading axis instead, or pass {instead}."
         )
 
-    def with_derivative(self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
+    def with_derivative[T](self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
         """`value`, with the derivatives that `model(inputs, value, *fixed)` has in `inputs`."""
         detach, live = self.backend.detach, model(inputs, value, *fixed)
         return map_arrays(lambda exact, live: exact + (live - detach(live)), value, live)
 
-    def select(self, mask: Array, chosen: T, otherwise: T) -> T:
+    def select[T](self, mask: Array, chosen: T, otherwise: T) -> T:
         """`where` over whole trees."""
         where = self.backend.xp.where
         return map_arrays(
             lambda new, old: new if new is old else where(mask, new, old), chosen, otherwise
         )
 
-    def cond(self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
+    def cond[T](self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
         """`compute()` where `mask` holds. The work is skipped if it holds nowhere."""
         if not self.backend.traced and not self.backend.any(mask):
             return otherwise
         return self._update(mask, compute(), otherwise)
 
-    def cheap_cond(self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
+    def cheap_cond[T](self, mask: Array, compute: Callable[[], T], otherwise: T) -> T:
         """`cond`, for work that costs less than a wait for a GPU or a branch in a program."""
         if self.backend.on_cpu and not self.backend.traced:
             return self.cond(mask, compute, otherwise)
         return self.select(mask, compute(), otherwise)
 
-    def either(self, mask: Array, compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
+    def either[T](self, mask: Array, compute: Callable[[], T], otherwise: Callable[[], T]) -> T:
         """`cond`, where the other branch is work too."""
         if not self.backend.traced and self.backend.all(mask):
             return compute()
         return self.cond(mask, compute, otherwise())
 
-    def while_loop(
+    def while_loop[T](
         self, step: Callable[[T], T], state: T, going: Callable[[T], Array], limit: int
     ) -> T:
         """Apply `step` to each problem for as long as it is `going`, at most `limit` times."""
@@ -78,17 +78,17 @@ class Flow:
             state = self._update(mask, step(state), state)
         return state
 
-    def _update(self, mask: Array, chosen: T, otherwise: T) -> T:
+    def _update[T](self, mask: Array, chosen: T, otherwise: T) -> T:
         """`select`, for a mask that is known to hold somewhere unless it is traced."""
         alone = not self.backend.traced and math.prod(mask.shape) == 1
         return chosen if alone else self.select(mask, chosen, otherwise)
 
-    def fori_loop(self, step: Callable[[T, Index], T], state: T, count: int) -> T:
+    def fori_loop[T](self, step: Callable[[T, Index], T], state: T, count: int) -> T:
         for index in range(count):
             state = step(state, index)
         return state
 
-    def scan(self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
+    def scan[T](self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
         """Run `step(state, *items)` along the first axis, and stack its second results."""
         backend, outputs = self.backend, []
         columns = [itertools.repeat(one) if one is None else backend.unstack(one) for one in stacks]
@@ -99,7 +99,7 @@ class Flow:
             return state, None
         return state, map_arrays(lambda *arrays: backend.xp.stack(arrays), *outputs)
 
-    def scan_while(
+    def scan_while[T](
         self,
         step: Callable[[T, Any], tuple[T, Array]],
         state: T,
@@ -118,7 +118,9 @@ class Flow:
     def _end_to_end(self, outputs: list[Array]) -> Array:
         return self.backend.xp.concat(outputs, axis=-1)
 
-    def fold_blocks(self, step: Callable[[T, Index, int], T], state: T, rows: int, size: int) -> T:
+    def fold_blocks[T](
+        self, step: Callable[[T, Index, int], T], state: T, rows: int, size: int
+    ) -> T:
         """Run `step(state, start, count)` over consecutive blocks of `size` rows."""
         if rows <= size:
             return step(state, 0, rows) if rows else state
@@ -126,7 +128,7 @@ class Flow:
         state = self.fori_loop(lambda state, index: step(state, index * size, size), state, full)
         return step(state, full * size, rest) if rest else state
 
-    def reduce_blocks(
+    def reduce_blocks[T](
         self,
         measure: Callable[[Index, int], T],
         rows: int,
@@ -145,7 +147,7 @@ class Flow:
             size,
         )
 
-    def map_each(self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
+    def map_each[T](self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
         """In their order, or on threads if `parallel`."""
         return [compute(item) for item in items]
 

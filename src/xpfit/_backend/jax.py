@@ -24,7 +24,7 @@ from xpfit._backend.shards import Shards
 from xpfit._backend.sizes import NARROW
 from xpfit._backend.sparse import SparseArray
 from xpfit._backend.trees import batch_shape, map_arrays
-from xpfit._types import DType, T
+from xpfit._types import DType
 
 #: Fetching this many flags is quicker than a program that reduces them.
 _FEW_FLAGS = 4096
@@ -50,7 +50,7 @@ class JaxBackend(Backend):
     def traced(self) -> bool:
         return bool(jax.extend.core.get_opaque_trace_state() != _NO_TRACE)
 
-    def detach(self, tree: T) -> T:
+    def detach[T](self, tree: T) -> T:
         return map_arrays(lax.stop_gradient, tree) if self.traced else tree
 
     def may_differentiate(self, inputs: Any) -> bool:
@@ -190,4 +190,4 @@ def backend_of(array: Any) -> JaxBackend:
         platform = jax.default_backend()
     else:
         platform = next(iter(array.devices())).platform
-    return _backend(bool(jax.config.jax_enable_x64), sizes.is_cpu(platform))  # type: ignore[attr-defined]
+    return _backend(bool(jax.config.jax_enable_x64), sizes.is_cpu(platform))

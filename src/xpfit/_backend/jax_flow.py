@@ -21,7 +21,6 @@ from xpfit._backend.jax_shards import (
     with_auto_axes,
 )
 from xpfit._backend.trees import leaves, map_arrays
-from xpfit._types import T
 
 #: Each holds some 50 memory mappings, and Linux ends a process at 65,530. A fit needs about six.
 _MOST_PROGRAMS = 256
@@ -34,7 +33,7 @@ _programs_made = itertools.count(1)
 
 
 class JaxFlow(Flow):
-    def call(self, function: Callable[..., T], *arguments: Any) -> T:
+    def call[T](self, function: Callable[..., T], *arguments: Any) -> T:
         # A cache cannot tell whether a user's function or stream still gives what it gave.
         if any(getattr(leaf, "opaque", False) for leaf in leaves(arguments)):
             return function(*arguments)
@@ -46,7 +45,7 @@ class JaxFlow(Flow):
         results = [next(fresh) if at is None else arrays[at] for at in layout.passed_on]
         return _combine(results, layout.static)  # type: ignore[no-any-return]
 
-    def with_derivative(self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
+    def with_derivative[T](self, value: T, model: Callable[..., T], inputs: Any, *fixed: Any) -> T:
         (arrays, static), (constants, settings) = _partition(inputs), _partition(fixed)
 
         # A rule keeps `model` out of programs that take no derivative.
@@ -66,7 +65,7 @@ class JaxFlow(Flow):
 
         return attached(arrays, value, constants)
 
-    def cond(self, mask: Any, compute: Callable[[], T], otherwise: T) -> T:
+    def cond[T](self, mask: Any, compute: Callable[[], T], otherwise: T) -> T:
         if not self.backend.traced:
             return super().cond(mask, compute, otherwise)
         arrays, static = _partition(_broadcast(mask, otherwise))
@@ -76,7 +75,7 @@ class JaxFlow(Flow):
         chosen = lax.cond(mask.any(), lambda: update(arrays), lambda: arrays)
         return _combine(chosen, static)  # type: ignore[no-any-return]
 
-    def while_loop(
+    def while_loop[T](
         self, step: Callable[[T], T], state: T, going: Callable[[T], Any], limit: int
     ) -> T:
         if not self.backend.traced:
@@ -87,16 +86,16 @@ class JaxFlow(Flow):
             (0, _broadcast(going(state), state)),
         )[1]
 
-    def fori_loop(self, step: Callable[[T, Any], T], state: T, count: int) -> T:
+    def fori_loop[T](self, step: Callable[[T, Any], T], state: T, count: int) -> T:
         if not self.backend.traced or count <= 1:
             return super().fori_loop(step, state, count)
         step, state = _of_one_type(step, state, 0)
         return lax.fori_loop(0, count, lambda index, state: step(state, index), state)  # type: ignore[no-any-return]
 
-    def scan(self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
+    def scan[T](self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
         return _scan(lambda state, items: step(state, *items), state, stacks)
 
-    def scan_while(
+    def scan_while[T](
         self,
         step: Callable[[T, Any], tuple[T, Any]],
         state: T,
@@ -107,7 +106,7 @@ class JaxFlow(Flow):
             return super().scan_while(step, state, inputs, going)
         items = list(inputs)
         if items[0] is not None:  # given rates: a loop of fixed length, which has derivatives
-            stack = np.stack if isinstance(items[0], np.ndarray) else jnp.stack
+            stack: Any = np.stack if isinstance(items[0], np.ndarray) else jnp.stack
             state, outputs = _scan(step, state, stack(items))
         else:
             blank = jax.eval_shape(lambda: step(state, None)[1])
@@ -146,17 +145,19 @@ class JaxFlow(Flow):
         )
 
 
-def _while_loop(going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
+def _while_loop[T](going: Callable[[T], Any], step: Callable[[T], T], state: T) -> T:
     return lax.while_loop(going, *_of_one_type(step, state))
 
 
-def _scan(step: Callable[[T, Any], tuple[T, Any]], state: T, stacks: Any) -> tuple[T, Any]:
+def _scan[T](step: Callable[[T, Any], tuple[T, Any]], state: T, stacks: Any) -> tuple[T, Any]:
     if not tracks_varying_axes():
         return lax.scan(step, state, stacks)
     return lax.scan(*_of_one_type(step, state, jax.tree.map(lambda one: one[0], stacks)), stacks)
 
 
-def _of_one_type(step: Callable[..., Any], state: T, *sample: Any) -> tuple[Callable[..., Any], T]:
+def _of_one_type[T](
+    step: Callable[..., Any], state: T, *sample: Any
+) -> tuple[Callable[..., Any], T]:
     """Within `shard_map`, a state must differ among devices from the start if a step makes it so."""
     if not tracks_varying_axes():
         return step, state
@@ -165,7 +166,7 @@ def _of_one_type(step: Callable[..., Any], state: T, *sample: Any) -> tuple[Call
     return lambda *arguments: made_varying(step(*arguments), axes), made_varying(state, axes)
 
 
-def _broadcast(mask: Any, tree: T) -> T:
+def _broadcast[T](mask: Any, tree: T) -> T:
     """Give every problem its own copy, as a branch or a loop on `mask` will."""
     return map_arrays(lambda array: jnp.broadcast_arrays(array, mask)[0], tree)
 

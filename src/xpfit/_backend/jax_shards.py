@@ -17,7 +17,6 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, reshard
 from xpfit._backend.base import Backend
 from xpfit._backend.shards import Shards, refuse_layout
 from xpfit._backend.trees import leaves, map_arrays
-from xpfit._types import T
 
 #: What `map` has made within a kernel. Those of its results stay sharded, and the others are replicated.
 _row_results: ContextVar[list[Any]] = ContextVar("row_results")
@@ -65,7 +64,7 @@ class _OverMesh(Shards):
             return array
         return reshard(array, NamedSharding(self.mesh, PartitionSpec(explicit)))
 
-    def map(self, function: Callable[..., T], *rows: Any) -> T:
+    def map[T](self, function: Callable[..., T], *rows: Any) -> T:
         def rows_first(*own: Any) -> T:
             return map_arrays(lambda array: jnp.moveaxis(array, -2, 0), function(*own))
 
@@ -74,10 +73,10 @@ class _OverMesh(Shards):
         _row_results.get([]).extend(leaves(results))
         return results
 
-    def _summed(self, function: Callable[..., T], *rows: Any) -> T:
+    def _summed[T](self, function: Callable[..., T], *rows: Any) -> T:
         return self._on_each(lambda *own: _psum(self.axes, function, own), rows, PartitionSpec())
 
-    def _on_each(self, function: Callable[..., T], rows: Any, out_specs: Any) -> T:
+    def _on_each[T](self, function: Callable[..., T], rows: Any, out_specs: Any) -> T:
         context = jax.sharding.get_abstract_mesh()
         each = jax.shard_map(
             function,
@@ -89,7 +88,7 @@ class _OverMesh(Shards):
         return jax.jit(each)(*rows)  # type: ignore[no-any-return]
 
 
-def with_auto_axes(function: Callable[..., T], settings: tuple[Any, ...]) -> Callable[..., T]:
+def with_auto_axes[T](function: Callable[..., T], settings: tuple[Any, ...]) -> Callable[..., T]:
     """A kernel, if it reads rows on Explicit axes, under which `shard_map` takes no closures."""
     shards = next((one for one in settings if isinstance(one, _OverMesh)), None)
     if shards is None or not shards.mesh.explicit_axes:
@@ -123,7 +122,7 @@ def with_auto_axes(function: Callable[..., T], settings: tuple[Any, ...]) -> Cal
     return run
 
 
-def _psum(axes: tuple[Any, ...], function: Callable[..., T], rows: Any) -> T:
+def _psum[T](axes: tuple[Any, ...], function: Callable[..., T], rows: Any) -> T:
     results = function(lax.axis_index(axes), *rows)
     return lax.psum(made_varying(results, frozenset(axes)), axes)  # type: ignore[no-any-return]
 
@@ -149,7 +148,7 @@ class _WithinShardMap(Shards):
         # The result must depend on the guard, or a derivative would drop it as dead code.
         return jnp.where(_is_unbatched(lax.stop_gradient(array[:1, :1])), array, array)
 
-    def _summed(self, function: Callable[..., T], *rows: Any) -> T:
+    def _summed[T](self, function: Callable[..., T], *rows: Any) -> T:
         return _psum(self.axes, function, rows)
 
 
@@ -177,7 +176,7 @@ def varying_axes(tree: Any) -> frozenset[Any]:
     return frozenset().union(*each)
 
 
-def made_varying(tree: T, axes: frozenset[Any]) -> T:
+def made_varying[T](tree: T, axes: frozenset[Any]) -> T:
     """The same values, of a type that may differ along these axes."""
     if not axes or not tracks_varying_axes():
         return tree

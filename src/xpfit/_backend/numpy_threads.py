@@ -15,7 +15,7 @@ import numpy as np
 
 from xpfit._backend.flow import Flow
 from xpfit._backend.trees import map_arrays
-from xpfit._types import Merge, T
+from xpfit._types import Merge
 
 #: Each thread holds a block, so there are few enough that theirs stay this share of the table.
 _HELD_SHARE = 1 / 8
@@ -25,7 +25,7 @@ _THREAD_SETTINGS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 class ThreadedFlow(Flow):
-    def reduce_blocks(
+    def reduce_blocks[T](
         self,
         measure: Callable[[int, int], T],
         rows: int,
@@ -40,7 +40,7 @@ class ThreadedFlow(Flow):
         merge = operator.iadd if merge is operator.add else merge
         return functools.reduce(functools.partial(map_arrays, merge), parts)
 
-    def map_each(self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
+    def map_each[T](self, compute: Callable[[int], T], items: range, parallel: bool) -> list[T]:
         return list(_each(compute, items, parallel))
 
     def map_blocks(
@@ -56,7 +56,7 @@ class ThreadedFlow(Flow):
         return result
 
 
-def _each_block(
+def _each_block[T](
     compute: Callable[[int, int], T], rows: int, size: int, parallel: bool
 ) -> Iterator[T]:
     """Results in row order, so that their sum does not depend on the number of threads."""
@@ -65,7 +65,7 @@ def _each_block(
     )
 
 
-def _each(compute: Callable[[int], T], items: range, parallel: bool) -> Iterator[T]:
+def _each[T](compute: Callable[[int], T], items: range, parallel: bool) -> Iterator[T]:
     _let_blocks_reuse_memory()
     most = min(len(items) // 2, max(2, int(_HELD_SHARE * len(items))))
     threads = min(_threads(), most) if parallel else 1

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from xpfit._backend.trees import map_arrays
-from xpfit._types import Array, Merge, T
+from xpfit._types import Array, Merge
 
 if TYPE_CHECKING:
     from xpfit._backend.base import Backend
@@ -47,11 +47,11 @@ class Shards:
     def refuse_derivatives(self, inputs: Any) -> None:
         """Raise if the inputs require them and the collective has none."""
 
-    def map(self, function: Callable[..., T], *rows: Any) -> T:
+    def map[T](self, function: Callable[..., T], *rows: Any) -> T:
         """`function` of each shard's rows gives rows, which stay where they are."""
         return function(*rows)
 
-    def reduce(self, function: Callable[..., T], *rows: Any, merge: Merge = operator.add) -> T:
+    def reduce[T](self, function: Callable[..., T], *rows: Any, merge: Merge = operator.add) -> T:
         """Merge `function` of each shard's rows, for every device to have. It must give floats."""
         if self.count == 1:
             return function(*rows)
@@ -59,7 +59,7 @@ class Shards:
             return self._summed(lambda _, *own: function(*own), *rows)
         return functools.reduce(functools.partial(map_arrays, merge), self.gather(function, *rows))
 
-    def gather(self, function: Callable[..., T], *rows: Any) -> list[T]:
+    def gather[T](self, function: Callable[..., T], *rows: Any) -> list[T]:
         """The same, without merging. Each shard adds its result to the zeros of the others."""
         if self.count == 1:
             return [function(*rows)]
@@ -79,7 +79,7 @@ class Shards:
         """All rows of a column or two, to word an error with."""
         return self.backend.to_host(held)
 
-    def _summed(self, function: Callable[..., T], *rows: Any) -> T:
+    def _summed[T](self, function: Callable[..., T], *rows: Any) -> T:
         """The sum over the shards of `function(position, *rows)`."""
         raise NotImplementedError
 

@@ -23,7 +23,7 @@ from xpfit._backend.sparse import SparseArray
 from xpfit._backend.torch_transforms import is_batched, is_live, is_transforming
 from xpfit._backend.transfers import packed, unpacked
 from xpfit._backend.trees import batch_shape, is_array, leaves, map_arrays, replace_leaf
-from xpfit._types import DType, T
+from xpfit._types import DType
 
 #: A call costs several times what NumPy's does, so blocks and runs are about twice as long.
 _CPU_BLOCK_BYTES, _CPU_RUN_ROWS = 2**23, 224
@@ -57,7 +57,7 @@ class TorchBackend(Backend):
     def traced(self) -> bool:
         return not self.can_stop
 
-    def detach(self, tree: T) -> T:
+    def detach[T](self, tree: T) -> T:
         return map_arrays(torch.Tensor.detach, tree)
 
     def may_differentiate(self, inputs: Any) -> bool:
@@ -214,7 +214,7 @@ def _rounds_products(kind: str) -> bool:
 
 
 class _Flow(Flow):
-    def sequentially(self, function: Callable[..., T], *arguments: Any) -> T:
+    def sequentially[T](self, function: Callable[..., T], *arguments: Any) -> T:
         backend = self.backend
         if backend.on_cpu or backend.traced:
             return function(*arguments)
@@ -226,14 +226,14 @@ class _Flow(Flow):
         results = function(*replace_leaf(moved, backend, host))
         return unpacked(backend, packed(host, results).to(backend.device), results)  # type: ignore[attr-defined]
 
-    def untraced(self, function: Callable[[], T], instead: str) -> T:
+    def untraced[T](self, function: Callable[[], T], instead: str) -> T:
         if torch.compiler.is_compiling():
             from xpfit._backend.dynamo import run_eagerly  # noqa: PLC0415
 
             return run_eagerly(function)  # type: ignore[no-any-return]
         return super().untraced(function, instead)
 
-    def scan(self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
+    def scan[T](self, step: Callable[..., tuple[T, Any]], state: T, *stacks: Any) -> tuple[T, Any]:
         plain = not self.backend.traced and not is_transforming()
         # A trial step also shows live tensors that `step` has captured.
         if not plain or self.backend.may_differentiate(

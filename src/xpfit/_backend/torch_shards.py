@@ -14,7 +14,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from xpfit._backend.base import Backend
 from xpfit._backend.shards import Shards, refuse_layout
 from xpfit._backend.trees import leaves, map_arrays
-from xpfit._types import T
 
 
 def shards_of(backend: Backend, X: DTensor) -> Shards:
@@ -68,7 +67,7 @@ class _Ranks(Shards):
     def to_host(self, held: Any, n_rows: int) -> Any:
         return self.backend.to_host(self.release(held, n_rows).full_tensor())
 
-    def _summed(self, function: Callable[..., T], *rows: Any) -> T:
+    def _summed[T](self, function: Callable[..., T], *rows: Any) -> T:
         position = 0
         for at in self.dims:
             position = position * self.mesh.size(at) + self.mesh.get_local_rank(at)
@@ -83,7 +82,7 @@ class _Ranks(Shards):
             )
         return results
 
-    def _all_reduce(self, tree: T) -> T:
+    def _all_reduce[T](self, tree: T) -> T:
         """As one message."""
         arrays = [leaf for leaf in leaves(tree) if leaf is not None]
         message = torch.cat([array.to(self.backend.accum_dtype).reshape(-1) for array in arrays])

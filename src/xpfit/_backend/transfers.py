@@ -6,7 +6,7 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from xpfit._backend.trees import is_array, leaves, map_arrays
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 if TYPE_CHECKING:
     from xpfit._backend.base import Backend
@@ -18,7 +18,7 @@ def packed(backend: Backend, tree: Any) -> Array:
     return backend.xp.concat([backend.xp.reshape(backend.upcast(one), (-1,)) for one in arrays])
 
 
-def unpacked(backend: Backend, vector: Array, like: T) -> T:
+def unpacked[T](backend: Backend, vector: Array, like: T) -> T:
     """The way back, on the device of the vector."""
     done = 0
 

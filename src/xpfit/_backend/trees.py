@@ -10,7 +10,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from xpfit._backend.pytrees import Pytree, register_pytree
-from xpfit._types import T
 
 
 class Node:
@@ -40,7 +39,7 @@ def _branches(tree: Any) -> Any:
     return [getattr(tree, name) for name in tree.__match_args__]
 
 
-def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
+def map_arrays[T](function: Callable[..., Any], tree: T, *others: T) -> T:
     """Apply `function` to matching arrays of the trees, and keep all else from the first."""
     mapped: Any = tree
     if isinstance(tree, (tuple, Node)):
@@ -55,7 +54,7 @@ def map_arrays(function: Callable[..., Any], tree: T, *others: T) -> T:
     return mapped  # type: ignore[no-any-return]
 
 
-def replace_leaf(tree: T, old: object, new: object) -> T:
+def replace_leaf[T](tree: T, old: object, new: object) -> T:
     if not isinstance(tree, (tuple, Node)):
         return new if tree is old else tree  # type: ignore[return-value]
     items = [replace_leaf(branch, old, new) for branch in _branches(tree)]

@@ -11,7 +11,6 @@ import numpy as np
 from xpfit._backend import backend_of
 from xpfit._data.chunks import in_chunk
 from xpfit._inputs.arrays import read_array, read_host
-from xpfit._types import T
 
 #: Results that one task merges: few enough to hold at once, and enough for a shallow tree.
 _FAN_IN = 8
@@ -49,7 +48,7 @@ class Blocks:
 
         return (_joined(dask.compute(block)[0]) for block in self.delayed)
 
-    def reduce(
+    def reduce[T](
         self, measure: Callable[[Any, Any, Any], T], merge: Callable[[list[T]], T], groups: int = 1
     ) -> list[T]:
         """Merge `measure(X, y, weights)` on the workers. Block i counts in group i % groups."""

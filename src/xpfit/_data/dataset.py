@@ -21,7 +21,7 @@ from xpfit._matrix import Dense, DesignMatrix, RowRange, Rows, select_rows
 from xpfit._matrix.centred import Centred, CentredIntegers
 from xpfit._matrix.sparse import Sparse
 from xpfit._matrix.subsets import RowSubset
-from xpfit._types import Array, Merge, Operand, Shape, T, given
+from xpfit._types import Array, Merge, Operand, Shape, given
 
 #: Fewest rows in a block: enough for BLAS to reuse a column, and in a batch for each small product.
 _FEWEST_ROWS, _FEWEST_BATCHED_ROWS = 8, 256
@@ -222,7 +222,7 @@ class Dataset(Source):
         X = X.weighed(backend, weights, self.has_absent_rows)
         return Block(backend, X, y, weights)
 
-    def reduce(
+    def reduce[T](
         self,
         measure: Callable[[Block], T],
         merge: Merge = operator.add,
@@ -240,7 +240,7 @@ class Dataset(Source):
             self.repays_threads(gram, copies),
         )
 
-    def carry(self, step: Callable[[T, Block], T], state: T, copies: int) -> T:
+    def carry[T](self, step: Callable[[T, Block], T], state: T, copies: int) -> T:
         return self.backend.flow.fold_blocks(
             lambda state, start, count: step(state, self.block(RowRange(start, count))),
             state,

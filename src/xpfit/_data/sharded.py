@@ -13,7 +13,7 @@ from xpfit._data.coordinates import Coordinates
 from xpfit._data.dataset import Dataset
 from xpfit._data.source import Block, Fold
 from xpfit._matrix import Dense, DesignMatrix, Rows
-from xpfit._types import Array, Merge, T, given
+from xpfit._types import Array, Merge, given
 
 
 def sharded(data: Dataset, shards: Shards) -> ShardedDataset:
@@ -46,7 +46,7 @@ class ShardedDataset(Dataset):
     def _plain(self) -> Dataset:
         return Dataset(self.precision, self.X, self.y, self.weights, self.in_one_block)
 
-    def _on_shard(self, function: Callable[[Dataset], T]) -> Callable[..., T]:
+    def _on_shard[T](self, function: Callable[[Dataset], T]) -> Callable[..., T]:
         """As a function of one shard's arrays."""
         return lambda *arrays: function(_refilled(self._plain(), *arrays))
 
@@ -87,10 +87,10 @@ class ShardedDataset(Dataset):
 
     # Passes
 
-    def combine(self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
+    def combine[T](self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
         return self.shards.reduce(self._on_shard(measure), *_stored(self), merge=merge)
 
-    def reduce(
+    def reduce[T](
         self,
         measure: Callable[[Block], T],
         merge: Merge = operator.add,
@@ -99,7 +99,7 @@ class ShardedDataset(Dataset):
     ) -> T:
         return self.combine(lambda part: part.reduce(measure, merge, gram, copies), merge)
 
-    def fold(self, fold: Fold[T], copies: int = 1) -> T:
+    def fold[T](self, fold: Fold[T], copies: int = 1) -> T:
         of_shard = self._on_shard(lambda part: part.fold(fold, copies))
         return fold.join(self.shards.gather(of_shard, *_stored(self)))
 
@@ -132,7 +132,7 @@ def _stored(data: Dataset) -> tuple[Any, ...]:
     return data.X.any_array, data.y and data.y.any_array, data.weights and data.weights.values
 
 
-def _refilled(data: T, x: Array, y: Array, weights: Array) -> T:
+def _refilled[T](data: T, x: Array, y: Array, weights: Array) -> T:
     """With these in the place of its `_stored` arrays."""
     assert isinstance(data, Dataset)
 

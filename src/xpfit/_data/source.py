@@ -8,14 +8,14 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 from xpfit._backend import Backend, Node, map_arrays
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._linalg.tolerances import Precision
 from xpfit._matrix import Dense, DesignMatrix
 from xpfit._matrix.subsets import ColumnSubset, Densified
-from xpfit._types import Array, Merge, Operand, Shape, T, given
+from xpfit._types import Array, Merge, Operand, Shape, given
 
 if TYPE_CHECKING:
     from xpfit._data.dataset import Dataset
@@ -118,7 +118,7 @@ class Block(NamedTuple):
         return Dense(values).largest(self.backend, self.weights)
 
 
-class Fold(NamedTuple, Generic[T]):
+class Fold[T](NamedTuple):
     """A state without rows, how a block enters it, and how those of several devices become one."""
 
     empty: Callable[[], T]
@@ -153,11 +153,11 @@ class Source(Node, ABC):
     def backend(self) -> Backend:
         return self.meta.precision.backend
 
-    def combine(self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
+    def combine[T](self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
         """Merge `measure` of all parts."""
         return functools.reduce(functools.partial(map_arrays, merge), map(measure, self.parts()))
 
-    def reduce(
+    def reduce[T](
         self,
         measure: Callable[[Block], T],
         merge: Merge = operator.add,
@@ -167,7 +167,7 @@ class Source(Node, ABC):
         """Merge `measure` of all blocks. It may build a `gram` matrix, or `copies` of its block."""
         return self.combine(lambda part: part.reduce(measure, merge, gram, copies), merge)
 
-    def fold(self, fold: Fold[T], copies: int = 1) -> T:
+    def fold[T](self, fold: Fold[T], copies: int = 1) -> T:
         """Carry a d × d state through the blocks, in order."""
         state = fold.empty()
         for part in self.parts():

@@ -20,7 +20,7 @@ from xpfit._data.spec import ModelSpec
 from xpfit._inputs.arrays import read_array, read_host
 from xpfit._inputs.columns import Schema
 from xpfit._inputs.labels import missing_labels
-from xpfit._types import Array, Index, Merge, Operand, T, given
+from xpfit._types import Array, Index, Merge, Operand, given
 
 #: Well within the range of float32, whose largest value is 3e38.
 _LARGE_IN_FLOAT32 = 1e30
@@ -53,7 +53,7 @@ def _weigh(shards: Shards, weights: Array) -> tuple[Array, Array, Array, Array]:
     backend, xp = shards.backend, shards.backend.xp
     size = count_per_block(backend, 2)  # a weight, and what is made of it
 
-    def reduce(measure: Callable[[Array], T], merge: Merge) -> T:
+    def reduce[T](measure: Callable[[Array], T], merge: Merge) -> T:
         def of_shard(own: Array) -> T:
             def of_block(start: Index, count: int) -> T:
                 return measure(backend.upcast(backend.slice_rows(own, start, count)))

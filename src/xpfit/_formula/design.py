@@ -106,7 +106,7 @@ def _columns(
 
 def _targets(variables: Variables) -> tuple[tuple[str, ...], HostArray]:
     """Their names, and y. One target alone has no axis."""
-    found = {}
+    found: dict[str, HostArray] = {}
     for one, variable in variables.items():
         if not isinstance(variable, Numbers):
             raise TypeError(f"The target {one.text} must hold numbers, not text or categories.")

@@ -82,7 +82,9 @@ def evaluate(
     if expression.source is None:
         return table[expression.text]
     columns = {f"_{at}": as_pandas(table[name]) for at, name in enumerate(expression.reads)}
-    names = {name: importlib.import_module(module) for name, module in scope.modules.items()}
+    names: dict[str, Any] = {
+        name: importlib.import_module(module) for name, module in scope.modules.items()
+    }
     for name in names_in(expression) & set(TRANSFORMS):
         transform = TRANSFORMS[name]
         has_state = hasattr(transform, "__is_stateful_transform__")

@@ -41,7 +41,7 @@ from xpfit._solvers.exact import normal
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.pipeline import in_users_units
 from xpfit._stats.accuracy import has_cancelled
-from xpfit._types import A, Array
+from xpfit._types import Array, Native
 
 CovarianceType = Literal["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
 
@@ -56,7 +56,7 @@ class _Keywords(RowKeywords, total=False):
 
 
 @overload
-def infer(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Inference[A]: ...  # type: ignore[overload-overlap]
+def infer[A: Native](X: A, y: Any = None, **options: Unpack[_Keywords]) -> Inference[A]: ...  # type: ignore[overload-overlap]
 @overload
 def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[NumpyResult]: ...
 @takes_formula

@@ -18,7 +18,7 @@ from xpfit._data.source import Block
 from xpfit._inference.whitening import Whitening
 from xpfit._linalg.tolerances import surely_rounding
 from xpfit._matrix import RowRange
-from xpfit._types import Array, HostArray, Index, T
+from xpfit._types import Array, HostArray, Index
 
 #: Running sums hold a block's scores about this many times over.
 _SCORE_COPIES = 4
@@ -60,7 +60,7 @@ def _outer(backend: Backend, scores: Array) -> Array:
     return backend.products.mirror(backend.products.upper_gram(scores), scores.shape[-2])
 
 
-def _reduce(rows: Dataset, sums: Callable[[Block], T]) -> T:
+def _reduce[T](rows: Dataset, sums: Callable[[Block], T]) -> T:
     """These products are large enough for BLAS's threads, so ours stay out of it."""
     return rows.backend.flow.reduce_blocks(
         lambda start, count: sums(rows.block(RowRange(start, count))),

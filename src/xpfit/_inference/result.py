@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from xpfit._inputs.columns import reference_labels
 from xpfit._inputs.frames import check_indexes
 from xpfit._inputs.options import check_choice, check_number
 from xpfit._model.result import Fit
-from xpfit._types import A, Array
+from xpfit._types import Array, Native
 
 
 class Uncertainty(NamedTuple):
@@ -46,7 +46,7 @@ class Uncertainty(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Inference(Generic[A]):
+class Inference[A: Native]:
     """Least squares with its statistics, as statsmodels defines them with `use_t=True`.
 
     Arrays have one row per name, the intercept first, and a last axis for several targets.

@@ -12,18 +12,18 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import NamedTuple
 
 from xpfit._backend import Backend
 from xpfit._data.coordinates import Coordinates
 from xpfit._inference.covariance import Covariance
 from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening
 from xpfit._linalg.tolerances import surely_rounding
-from xpfit._types import A, Array
+from xpfit._types import Array, Native
 
 
 @dataclass(frozen=True, eq=False)
-class WaldTest(Generic[A]):
+class WaldTest[A: Native]:
     """The result of `Inference.test`. Its arrays have a last axis for several targets.
 
     Attributes

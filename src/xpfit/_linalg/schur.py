@@ -108,7 +108,8 @@ class Schur:
         They carry a rounding of `eps` from `before` the first factor was taken out of them. Part of
         that lies in the null space of S, so steps that went on to remove it would diverge.
         """
-        scaling, rounding = 1 / self._totals, eps * (_ROUNDINGS + self._totals.max() ** 0.5)
+        scaling: Any = 1 / self._totals
+        rounding = eps * (_ROUNDINGS + self._totals.max() ** 0.5)
 
         def error(state: Progress) -> Any:
             return HOST.at_least(state.trace, 1.0) * HOST.sum(scaling * state.residual**2)

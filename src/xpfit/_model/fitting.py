@@ -23,7 +23,7 @@ from xpfit._solvers.base import Outcome, Solver
 from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.select import Route, SolverName, read_solver, select
 from xpfit._stats.sample import Sample
-from xpfit._types import A
+from xpfit._types import Native
 
 Start = Fit[Any] | tuple[Any, Any]
 
@@ -36,7 +36,7 @@ class _Keywords(PenaltyKeywords, total=False):
 
 
 @overload
-def fit(X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]: ...  # type: ignore[overload-overlap]
+def fit[A: Native](X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]: ...  # type: ignore[overload-overlap]
 @overload
 def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[NumpyResult]: ...
 @takes_formula

@@ -5,14 +5,14 @@ Each function has two: arrays of a library give results of that library, and all
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
 from xpfit._data.spec import Features
 
-NumpyResult: TypeAlias = NDArray[np.floating]
+type NumpyResult = NDArray[np.floating]
 Missing = Literal["raise", "drop"]
 
 

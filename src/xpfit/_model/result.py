@@ -6,7 +6,7 @@ import numbers
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from xpfit._model.report import Report, absorbed_note, shown
 from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.base import METHODS
-from xpfit._types import A, Array, B
+from xpfit._types import Array, Native
 
 #: A fit prints within one screen.
 _TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
@@ -50,7 +50,7 @@ class Extras(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(Generic[A]):
+class Fit[A: Native]:
     """A fitted linear model. Its arrays are of the library and on the device of the X it was given.
 
     Attributes
@@ -259,7 +259,7 @@ class Fit(Generic[A]):
         whole = replace(self, _extras=broadcast_batch(backend, self._extras, batch))
         return whole._map(lambda array: backend.as_result(array[index, ...]))
 
-    def to(self, like: B) -> Fit[B]:
+    def to[B: Native](self, like: B) -> Fit[B]:
         """The same fit in the library, on the device and in the float type of an array.
 
         Parameters

@@ -28,7 +28,7 @@ from xpfit._stats.residuals import ResidualStats
 from xpfit._stats.row_operator import RowOperator, shifting_afterwards
 from xpfit._stats.sample import factor_dims
 from xpfit._stats.statistics import Statistics, measure
-from xpfit._types import Array, Operand, Shape, T, given
+from xpfit._types import Array, Operand, Shape, given
 
 
 class Solution(NamedTuple):
@@ -141,7 +141,7 @@ class Problem(NamedTuple):
             return self
         return self._replace(data=Outline.of(self.data))
 
-    def on_gram(self, function: Callable[..., T], *arguments: Any) -> T:
+    def on_gram[T](self, function: Callable[..., T], *arguments: Any) -> T:
         """`function(self, ...)`: many small steps, which read no rows if there is a Gram matrix."""
         if not self.has_gram or self.dims.is_wide:
             return function(self, *arguments)
@@ -151,7 +151,7 @@ class Problem(NamedTuple):
         """Of the features at `index`, (..., m, 1), alone. It must have no Gram matrix and no start."""
         backend, stats, row = self.backend, self.stats, index.mT
 
-        def take(columns: T) -> T:
+        def take[T](columns: T) -> T:
             return map_arrays(lambda column: backend.gather(column, index, -2), columns)
 
         names = "var_x", "xy", "noise", "varies", "peak"

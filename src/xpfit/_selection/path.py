@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, Unpack, overload
+from typing import Any, Unpack, overload
 
 from xpfit._data.joining import joined_if_needed
 from xpfit._data.spec import Features
@@ -18,11 +18,11 @@ from xpfit._objective.read import sides
 from xpfit._selection.grid import grid_arrays, read_grid, require_grid
 from xpfit._solvers.path import solve_path
 from xpfit._solvers.select import select
-from xpfit._types import A
+from xpfit._types import Native
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Path(Generic[A]):
+class Path[A: Native]:
     """Fits over a grid of penalties. `path[i]` is the `Fit` at point i.
 
     Attributes
@@ -69,7 +69,7 @@ class Path(Generic[A]):
 
 
 @overload
-def path(X: A, y: Any = None, **options: Unpack[GridKeywords]) -> Path[A]: ...  # type: ignore[overload-overlap]
+def path[A: Native](X: A, y: Any = None, **options: Unpack[GridKeywords]) -> Path[A]: ...  # type: ignore[overload-overlap]
 @overload
 def path(X: object, y: Any = None, **options: Unpack[GridKeywords]) -> Path[NumpyResult]: ...
 @takes_formula

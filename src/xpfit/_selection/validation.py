@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Unpack, overload
+from typing import Any, NamedTuple, Unpack, overload
 
 import numpy as np
 
@@ -37,14 +37,14 @@ from xpfit._solvers.pipeline import minimise
 from xpfit._stats.moments import Moments, add_up
 from xpfit._stats.sample import Sample
 from xpfit._stats.streaming import moments_of_stream
-from xpfit._types import A, Array, HostArray, given
+from xpfit._types import Array, HostArray, Native, given
 
 #: An automatic grid depends on the data, whose summary saves it a pass.
 MakeGrid = Callable[[Sample], Grid]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class CrossValidation(Generic[A]):
+class CrossValidation[A: Native]:
     """The error at each point of a grid, and the fits chosen by it, refitted on all rows.
 
     Attributes
@@ -94,7 +94,9 @@ class _Keywords(GridKeywords, total=False):
 
 
 @overload
-def cross_validate(X: A, y: Any = None, **options: Unpack[_Keywords]) -> CrossValidation[A]: ...  # type: ignore[overload-overlap]
+def cross_validate[A: Native](  # type: ignore[overload-overlap]
+    X: A, y: Any = None, **options: Unpack[_Keywords]
+) -> CrossValidation[A]: ...
 @overload
 def cross_validate(
     X: object, y: Any = None, **options: Unpack[_Keywords]

@@ -10,7 +10,7 @@ from xpfit._data.source import Source
 from xpfit._matrix.subsets import ColumnSubset
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import across_targets
-from xpfit._types import T, given
+from xpfit._types import given
 
 
 def have_own_hessians(problem: Problem) -> bool:
@@ -48,15 +48,15 @@ def together(backend: Backend, solution: Solution) -> Solution:
     return joined._replace(params=params, intercept=intercept, iterates=iterates)
 
 
-def _with_axis(tree: T) -> T:
+def _with_axis[T](tree: T) -> T:
     """Arrays without leading axes broadcast as they are."""
     return map_arrays(lambda array: array[..., None, :, :] if array.ndim > 2 else array, tree)
 
 
-def columns_apart(tree: T) -> T:
+def columns_apart[T](tree: T) -> T:
     """Each (..., m, k) as (..., k, m, 1). A vector is an index of rows, and stays."""
     return map_arrays(lambda array: array.mT[..., None] if array.ndim > 1 else array, tree)
 
 
-def columns_together(tree: T) -> T:
+def columns_together[T](tree: T) -> T:
     return map_arrays(lambda array: array[..., 0].mT, tree)

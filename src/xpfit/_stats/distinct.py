@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar
 
 from xpfit._backend import Backend, kernel
 from xpfit._data.dataset import Dataset
@@ -14,8 +13,6 @@ from xpfit._types import Array
 
 #: Values within this many roundings of each other are one value, computed in two ways.
 _SAME_VALUE = 2 * CLEAR_OF_ROUNDING
-
-_Rows = TypeVar("_Rows", bound=Source)
 
 
 @kernel
@@ -60,7 +57,7 @@ def count_in_windows(data: Dataset, term: Polynomial, window: int) -> Array:
     return backend.upcast(xp.stack(counts, axis=-1)[:, None, :])
 
 
-def _inputs_of(data: _Rows, term: Polynomial) -> _Rows:
+def _inputs_of[Rows: Source](data: Rows, term: Polynomial) -> Rows:
     index = data.backend.from_host([term.columns])
     return data.upcast().apply(Dataset.inputs_alone).take_columns(index).densely()
 

@@ -27,14 +27,14 @@ from xpfit._model.result import Fit
 from xpfit._objective.read import sides
 from xpfit._solvers.base import completed
 from xpfit._solvers.pipeline import minimise
-from xpfit._types import A, HostArray, given
+from xpfit._types import HostArray, Native, given
 
 #: The ratio between the heights of stacks: few stacks, and about an eighth of the rows is filling.
 _HEIGHT_STEP = 1.3
 
 
 @overload
-def grouped(
+def grouped[A: Native](
     X: A, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
 ) -> tuple[NDArray[Any], Fit[A]]: ...
 @overload

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from xpfit._backend import Backend, map_arrays
 from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Scatter, Summary, merge
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 #: Loops over fewer features than this are too short to be fast.
 _FEW_FEATURES = 16
@@ -79,14 +79,14 @@ def first_present(backend: Backend, rows: Array, weights: Array) -> Array:
     )
 
 
-def suffixes(backend: Backend, prefixes: Callable[..., T], *blocks: Array) -> T:
+def suffixes[T](backend: Backend, prefixes: Callable[..., T], *blocks: Array) -> T:
     """For each row of the block that follows, what `prefixes` gives for its window's older rows."""
     xp = backend.xp
     backward = prefixes(*[xp.flip(array, axis=1) for array in blocks])
     return map_arrays(lambda array: xp.flip(array, axis=1), delayed(backend, backward))
 
 
-def delayed(backend: Backend, prefixes: T) -> T:
+def delayed[T](backend: Backend, prefixes: T) -> T:
     """The prefixes that end just before each row."""
     xp = backend.xp
     return map_arrays(
@@ -95,6 +95,6 @@ def delayed(backend: Backend, prefixes: T) -> T:
     )
 
 
-def flattened(backend: Backend, tree: T) -> T:
+def flattened[T](backend: Backend, tree: T) -> T:
     """From (blocks, m, ...) to one leading axis."""
     return map_arrays(lambda array: backend.xp.reshape(array, (-1, *array.shape[2:])), tree)

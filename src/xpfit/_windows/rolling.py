@@ -22,7 +22,7 @@ from xpfit._model.result import Fit
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import NO_METHOD
 from xpfit._solvers.pipeline import in_users_units
-from xpfit._types import A, Array, HostArray, given
+from xpfit._types import Array, HostArray, Native, given
 from xpfit._windows.solve import WindowSolver
 
 
@@ -32,7 +32,9 @@ class _Keywords(RowKeywords, total=False):
 
 
 @overload
-def rolling(X: A, y: Any, window: int | None = None, **options: Unpack[_Keywords]) -> Fit[A]: ...
+def rolling[A: Native](
+    X: A, y: Any, window: int | None = None, **options: Unpack[_Keywords]
+) -> Fit[A]: ...
 @overload
 def rolling(
     X: object, y: Any, window: int | None = None, **options: Unpack[_Keywords]

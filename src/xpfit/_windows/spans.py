@@ -20,7 +20,7 @@ from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import Split
 from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Summary
-from xpfit._types import Array, T, given
+from xpfit._types import Array, given
 from xpfit._windows import prefixes
 from xpfit._windows.precise_sums import Sums, window_sums
 from xpfit._windows.prefixes import first_present, merged
@@ -58,7 +58,7 @@ class Spans:
         self._sums: Split | None = None
         self._shift: Array | None = None
 
-    def map(self, compute: Callable[[Span], T]) -> list[T]:
+    def map[T](self, compute: Callable[[Span], T]) -> list[T]:
         data, starts = self._data, range(0, self._data.dims.n_rows, self._count)
         if self._window is not None:  # then no span depends on another
             return data.backend.flow.map_each(

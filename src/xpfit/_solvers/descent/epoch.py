@@ -11,7 +11,7 @@ from xpfit._data.dataset import Dataset
 from xpfit._objective.problem import Problem
 from xpfit._solvers.descent.order import shuffled
 from xpfit._solvers.descent.segments import Step, scan_in_segments
-from xpfit._types import Array, Index, Shape, T, given
+from xpfit._types import Array, Index, Shape, given
 
 #: A block is held this many times: as it is read, centred, and scaled.
 _COPIES = 3
@@ -46,7 +46,7 @@ class Runs(NamedTuple):
     number: Array
     in_segments: bool
 
-    def scan(
+    def scan[T](
         self, backend: Backend, step: Step[T], state: T, sources: tuple[Array, ...], *stacks: Any
     ) -> tuple[T, Any]:
         """A loop over the runs, for a step that is linear in its state and in the `sources`."""
@@ -73,7 +73,7 @@ def among_batches(backend: Backend, coupling: Array, batch_size: int) -> Array:
     return coupling * backend.cast(batch[:, None] > batch[None, :], coupling.dtype)
 
 
-def run_epoch(
+def run_epoch[T](
     problem: Problem, batching: Batching, epoch: Array, take: Callable[[T, Runs], T], state: T
 ) -> T:
     """Carry a state through all the epoch's steps. `take` takes those of a block."""
@@ -84,7 +84,7 @@ def run_epoch(
     return state
 
 
-def _run_part(
+def _run_part[T](
     data: Dataset,
     batching: Batching,
     batch: Shape,

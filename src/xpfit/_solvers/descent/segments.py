@@ -17,17 +17,17 @@ from collections.abc import Callable
 from typing import Any
 
 from xpfit._backend import Backend, is_array, leaves, map_arrays
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 #: A step, which is taken twice, makes about this many calls for each one that a map needs.
 _CALLS_PER_MAP = 8
 #: Shorter segments do not repay the three loops.
 _FEWEST_STEPS = 2
 
-Step = Callable[..., tuple[T, Any]]
+type Step[T] = Callable[..., tuple[T, Any]]
 
 
-def scan_in_segments(
+def scan_in_segments[T](
     backend: Backend, step: Step[T], state: T, sources: tuple[Array, ...], *stacks: Array | None
 ) -> tuple[T, Any]:
     """`flow.scan(step, state, *sources, *stacks)`, for a step that is linear in state and sources.
@@ -60,7 +60,7 @@ def scan_in_segments(
     return state, map_arrays(lambda *parts: xp.concat(parts), outputs, last)
 
 
-def _maps(
+def _maps[T](
     backend: Backend, step: Step[T], like: T, sources: tuple[Array, ...], stacks: tuple[Any, ...]
 ) -> Array:
     """[A b] of each segment."""
@@ -79,7 +79,7 @@ def _maps(
     return _joined(backend, backend.flow.scan(widened, _split(start, like), *sources, *stacks)[0])
 
 
-def _starts(backend: Backend, maps: Array, state: T) -> T:
+def _starts[T](backend: Backend, maps: Array, state: T) -> T:
     first, size = _joined(backend, state), maps.shape[-2]
     add_product = backend.products.add_product(first)
     _, starts = backend.flow.scan(
@@ -96,7 +96,7 @@ def _joined(backend: Backend, state: Any) -> Array:
     return backend.concat(list(filter(is_array, leaves(state))), -2)
 
 
-def _split(joined: Array, like: T) -> T:
+def _split[T](joined: Array, like: T) -> T:
     done = 0
 
     def take(part: Array) -> Array:

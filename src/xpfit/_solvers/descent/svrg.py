@@ -26,7 +26,7 @@ from xpfit._solvers.descent import curvature
 from xpfit._solvers.descent.conjugate import conjugate_step
 from xpfit._solvers.descent.epoch import Batching, Runs, among_batches, per_row, run_epoch
 from xpfit._solvers.descent.objective import Objective, Point
-from xpfit._types import Array, DType, Index, T, given
+from xpfit._types import Array, DType, Index, given
 
 #: The steps in this first share of an epoch are still on their way, and are left out of its average.
 _BURN_IN = 1 / 6
@@ -218,5 +218,5 @@ def _in_runs(
     return (position, None), positions
 
 
-def _cast(backend: Backend, tree: T, dtype: DType) -> T:
+def _cast[T](backend: Backend, tree: T, dtype: DType) -> T:
     return map_arrays(lambda array: backend.cast(array, dtype), tree)

@@ -20,7 +20,7 @@ from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.exact import lasso, window, working_set
 from xpfit._solvers.exact.trail import Trail, plan
 from xpfit._solvers.exact.working_set import Point, Step, WorkingSet
-from xpfit._types import Array, HostArray, T
+from xpfit._types import Array, HostArray
 
 #: A window ends once l1 has fallen to this share, or after this many points, since forecasts fade.
 _SHARE, _POINTS = 1 / 4, 32
@@ -83,7 +83,7 @@ def count_leading(backend: Backend, passed: Array) -> int:
     return int(np.cumprod(flags.reshape(len(flags), -1).all(axis=1)).sum())
 
 
-def first(tree: T, count: int) -> T:
+def first[T](tree: T, count: int) -> T:
     return map_arrays(lambda stack: stack if stack.shape[0] == count else stack[:count, ...], tree)
 
 

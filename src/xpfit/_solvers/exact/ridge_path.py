@@ -26,7 +26,7 @@ from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import completed
 from xpfit._solvers.exact import dual
 from xpfit._solvers.exact.ridge_forms import DualForm, NormalForm, Shift
-from xpfit._types import Array, HostArray, T
+from xpfit._types import Array, HostArray
 
 #: An eigendecomposition costs about as much as this many Cholesky factors and their inverses.
 FEWEST_PROBLEMS = 6
@@ -122,7 +122,7 @@ def _filters(shifts: HostArray, values: HostArray, size: float) -> HostArray:
     return np.where(filters > _LEAST_ENTRY, filters, np.nan)
 
 
-def _take(backend: Backend, tree: T, count: int, positions: HostArray) -> T:
+def _take[T](backend: Backend, tree: T, count: int, positions: HostArray) -> T:
     if len(positions) == count:
         return tree
     return take_problems(backend, tree, (count,), backend.from_host(positions))

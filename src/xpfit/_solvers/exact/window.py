@@ -20,7 +20,7 @@ from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set, working_set
 from xpfit._solvers.exact.active_set import Hessian, Quadratic
 from xpfit._solvers.exact.working_set import Point, Step, WorkingSet
-from xpfit._types import Array, T
+from xpfit._types import Array
 
 
 class System(NamedTuple):
@@ -44,10 +44,10 @@ class System(NamedTuple):
     def size(self) -> int:
         return self.n_firm + self.schur.shape[-1]
 
-    def firm(self, columns: T) -> T:
+    def firm[T](self, columns: T) -> T:
         return map_arrays(lambda column: column[..., : self.n_firm, :], columns)
 
-    def others(self, columns: T) -> T:
+    def others[T](self, columns: T) -> T:
         return map_arrays(lambda column: column[..., self.n_firm :, :], columns)
 
     def eliminate(self, backend: Backend, right: Array) -> tuple[Array | None, Array]:

@@ -16,7 +16,7 @@ from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set
 from xpfit._solvers.exact.active_set import Hessian
 from xpfit._solvers.exact.dual_system import most_rank
-from xpfit._types import Array, Operand, T
+from xpfit._types import Array, Operand
 
 #: Candidates that a set always has room for, beside those that violate the conditions now.
 _SPARE = 16
@@ -105,7 +105,7 @@ class WorkingSet(NamedTuple):
     #: Of its features, (..., m, 1), or None for all in their order.
     positions: Array | None
 
-    def take(self, backend: Backend, columns: T) -> T:
+    def take[T](self, backend: Backend, columns: T) -> T:
         index = self.positions
         if index is None:
             return columns
