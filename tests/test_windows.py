@@ -193,3 +193,96 @@ def test_many_features_need_no_factorisation_of_each_window(lib, monkeypatch, op
         lib.assert_close(
             fits[end - 1].predict(lib(X[:3])), X[:3] @ expected.coef + expected.intercept
         )
+
+
+def decayed(X, y, end, halflife, window=None, weights=None, l2=0.0):
+    """Exactly, from the rows that weigh more than 2⁻¹⁵⁰ of the last."""
+    start = max(0, end + 1 - (window or int(150 * halflife)))
+    own = 0.5 ** (np.arange(end - start, -1, -1) / halflife)
+    own = own if weights is None else own * weights[start : end + 1]
+    return oracles.exact(X[start : end + 1], y[start : end + 1], own, l2)
+
+
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("halflife", [2.5, 30])
+def test_halflife(lib, halflife, window):
+    X, y = lib.stored(*oracles.table(1500, 3, targets=2))
+    weights = np.arange(1.0, 1501) % 4
+    fits = xpfit.rolling(lib(X), lib(y), window, halflife=halflife, sample_weight=weights, l2=0.01)
+    for end in range(45, 1500, 290):
+        coef, intercept = decayed(X, y[:, 1], end, halflife, window, weights, 0.01)
+        lib.assert_close(fits.coef[end, :, 1], coef, double=1e-10, single=1e-4)
+        lib.assert_close(fits.intercept[end, 1], intercept, double=1e-10, single=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["drift", "outlier", "correlated", "many"])
+def test_halflife_on_hard_rows(kind):
+    rng, n_rows = np.random.default_rng(0), 1_000_000 if kind == "drift" else 6000
+    X = rng.normal(size=(n_rows, 30 if kind == "many" else 2))
+    X[:, 0] += {"drift": 1e9 + np.arange(n_rows), "correlated": 1e4 * X[:, 1]}.get(kind, 0)
+    y = X[:, 1] + rng.normal(size=n_rows)
+    X[0] += 1e12 * (kind == "outlier")
+    halflife, window = (40, 150) if kind == "many" else (4.3, None)
+    fits = xpfit.rolling(X, y, window, halflife=halflife)
+    for end in (1200, 3301, n_rows - 1):
+        rows = slice(end + 1 - (window or 600), end + 1)
+        weights = 0.5 ** (np.arange(rows.stop - rows.start)[::-1] / halflife)
+        if kind == "many":
+            expected = oracles.shortest(X[rows], y[rows], weights)[0]
+        else:
+            expected = oracles.exact(X[rows], y[rows], weights)[0]
+        np.testing.assert_allclose(fits.coef[end], expected, atol=1e-10 * np.abs(expected).max())
+
+
+def test_a_long_gap_leaves_the_fit_as_it_was():
+    X, y = oracles.table(9000, 2)
+    y[50:8900] = np.nan
+    fits = xpfit.rolling(X, y, halflife=2, missing="drop")
+    np.testing.assert_allclose(fits.coef[[49, 8899]], [decayed(X, y, 49, 2)[0]] * 2, rtol=1e-10)
+    np.testing.assert_allclose(fits.coef[-1], decayed(X, y, 8999, 2, 100)[0], rtol=1e-10)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"halflife": 0}, "positive"),
+        ({"halflife": "3D"}, "number"),
+        ({"halflife": 0.1, "window": 50}, "Leave window out"),
+    ],
+)
+def test_a_bad_halflife(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        xpfit.rolling(*oracles.table(), **options)
+
+
+def test_each_row_by_its_own_window(lib):
+    X, y = lib.stored(*oracles.table(40, 2, targets=2))
+    fits = xpfit.rolling(lib(X), lib(y), 10)
+    ahead = fits[:-1].predict_each(lib(X[1:]))
+    expected = [
+        one.predict(row) for one, row in zip(each_window(X, y, 10, 10), X[10:], strict=False)
+    ]
+    lib.assert_close(ahead[9:, ...], expected, single=1e-4)
+    assert np.isnan(host(ahead)[:9]).all()
+
+
+def test_each_row_by_its_own_group():
+    X, y = oracles.table(200_000, 2)
+    X, keys = X + 1e9, pd.DataFrame({"day": np.arange(200_000) // 20, "side": ["l", "r"] * 100_000})
+    labels, fits = xpfit.grouped(X, y, keys)
+    found = fits.predict_each(X, keys[["side", "day"]], labels)
+    rows = slice(-19, None, 2)
+    expected = reference.fit(X[rows] - 1e9, y[rows]).predict(X[rows] - 1e9)
+    np.testing.assert_allclose(found[rows], expected, rtol=1e-10)
+    lacking = {"day": [0, 0], "side": ["l", None]}
+    assert np.isnan(fits.predict_each(X[:2], lacking, labels, "nan")).tolist() == [False, True]
+    for arguments, message in [
+        ((X[:2], lacking, labels), "missing value"),
+        ((X[:2], {"day": [0, 7], "side": ["l", "m"]}, labels), "'7', 'm' at row 1"),
+        ((X[:2], [0, 1], labels), "1 keys"),
+        ((X[:2], lacking), "go together"),
+        ((X[:2],), "2 rows for 20,000 fits"),
+        ((X[:1] * np.nan, keys[:1], labels), "X has a missing value"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            fits.predict_each(*arguments)

@@ -50,14 +50,15 @@ def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     frame, _ = outside_caller()
     visible = ChainMap(frame.f_locals, frame.f_globals) if frame else ChainMap()
     design = Design.of(syntax, Scope.of(syntax.expressions, visible, table.n_rows), table)
-    read = {name: _by_name(given[name], table) for name in _BY_NAME if name in given}
+    read = {name: by_name(given[name], table) for name in _BY_NAME if name in given}
     read |= {"X": design, "y": design.y, "fit_intercept": has_intercept}
     if syntax.absorbed:
         read["absorb"] = design.formula.labels(given["y"])
     return given | read
 
 
-def _by_name(value: Any, table: Table) -> Any:
+def by_name(value: Any, table: Table) -> Any:
+    """A column for its name, and several for a list of names. All else stays as it is."""
     if isinstance(value, str):
         return table[value]
     is_short_list = isinstance(value, (list, tuple)) and 0 < len(value) < table.n_rows

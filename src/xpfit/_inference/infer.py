@@ -24,6 +24,7 @@ from xpfit._inference.covariance import (
     robust,
 )
 from xpfit._inference.overall import overall_statistics
+from xpfit._inference.per_target import joined_tables
 from xpfit._inference.result import Inference, Uncertainty
 from xpfit._inference.wald import functions_of
 from xpfit._inference.whitening import Whitening, whiten
@@ -35,6 +36,7 @@ from xpfit._model.absorption import absorb_factors, require_rows
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
 from xpfit._model.observations import Observations, RowOptions, observe
+from xpfit._model.per_target import drops_per_target
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.exact import normal
@@ -60,6 +62,7 @@ def infer[A: Native](X: A, y: Any = None, **options: Unpack[_Keywords]) -> Infer
 @overload
 def infer(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Inference[NumpyResult]: ...
 @takes_formula
+@drops_per_target(joined_tables)
 def infer(
     X: Any,
     y: Any = None,

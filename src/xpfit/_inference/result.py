@@ -61,7 +61,8 @@ class Inference[A: Native]:
     names, params, stderr, tvalues, pvalues
         Each parameter's name, estimate, standard error, t statistic and two-sided p-value.
     nobs, df_model, df_resid
-        Rows of positive weight, and the degrees of freedom that follow from the rank.
+        Rows of positive weight, and the degrees of freedom that follow from the rank. After
+        missing="drop_per_target" they, and `leverage`, have an axis for the targets.
     sigma
         The standard deviation of the errors, for a row of average weight.
     r2, adj_r2
@@ -304,6 +305,10 @@ class Inference[A: Native]:
         str
         """
         return "\n\n".join(report.text() for report in reports(self, is_whole=True))
+
+    def _tables(self) -> list[tuple[Inference[Any], int]]:
+        """For each target, the table that describes it, and its position there."""
+        return [(self, at) for at in range(len(self.target_names))]
 
     def __repr__(self) -> str:
         return "\n\n".join(report.text() for report in reports(self, is_whole=False))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import TYPE_CHECKING, Any
 
@@ -40,24 +41,25 @@ def reports(table: Inference[Any], is_whole: bool) -> list[Report]:
     most_targets, most_rows, most_names = (
         [sys.maxsize] * 3 if is_whole else [_TARGETS_SHOWN, MOST_ROWS, _NAMES_SHOWN]
     )
-    notes = [*table._notes, *_on_columns(table, np.isnan(cells[:, 0, 0]), most_names)]
-    if len(cells) > most_rows or cells.shape[1] > most_targets:
-        notes.append("summary() has all parameters and targets.")
-    for target, name in enumerate(table.target_names[:most_targets]):
+    tables, names = table._tables(), table.target_names
+    is_cut = len(cells) > most_rows or len(names) > most_targets
+    on_columns = functools.cache(lambda own: _on_columns(own, most_names))
+    for target, (own, at_own) in enumerate(tables[:most_targets]):
         rows = [
             ["…"] * (1 + len(COLUMNS))
             if at is None
             else [table.names[at], *map(format, cells[at, target], _FORMATS)]
             for at in shown(len(cells), most_rows)
         ]
+        notes = [*_overall(own, at_own), *own._notes, *on_columns(own)]
+        notes += ["summary() has all parameters and targets."] * is_cut
         has_gaps = bool(np.isnan(cells[:, target, :2]).any())
-        legend = ["nan marks what the data does not determine."] * has_gaps
-        legend += [_NO_F] * _lacks_f(table, target)
-        which = "" if table.fit._flat else f" ({target + 1} of {cells.shape[1]})"
-        sizes = f"{table.nobs:,} rows, {table.df_resid:,} residual df"
-        title = f"Least squares of {name}{which}: {sizes}, {table.cov_type} errors"
-        header = ["", *COLUMNS[:4], "2.5%", "97.5%"]
-        found.append(Report(title, header, rows, [*_overall(table, target), *notes, *legend]))
+        notes += ["nan marks what the data does not determine."] * has_gaps
+        notes += [_NO_F] * _lacks_f(own, at_own)
+        which = "" if table.fit._flat else f" ({target + 1} of {len(names)})"
+        sizes = f"{own.nobs:,} rows, {own.df_resid:,} residual df"
+        title = f"Least squares of {names[target]}{which}: {sizes}, {table.cov_type} errors"
+        found.append(Report(title, ["", *COLUMNS[:4], "2.5%", "97.5%"], rows, notes))
     return found
 
 
@@ -79,10 +81,12 @@ def _lacks_f(table: Inference[Any], target: int) -> bool:
     return bool(np.isnan(f)) and table.df_model > 0 and table.df_resid > 0
 
 
-def _on_columns(table: Inference[Any], is_unknown: HostArray, most: int) -> list[str]:
+def _on_columns(table: Inference[Any], most: int) -> list[str]:
     def listed(names: list[str]) -> str:
         return ", ".join("…" if at is None else names[at] for at in shown(len(names), most))
 
+    params = backend_of(table.params).to_host(table.params)
+    is_unknown = np.isnan(params if table.fit._flat else params[:, 0])
     references = reference_labels(table.fit._spec.schema or ())
     notes = [f"Reference levels: {listed(references)}"] if references else []
     groups = _dependences(table, is_unknown) if is_unknown.any() else []

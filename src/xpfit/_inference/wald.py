@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from xpfit._backend import Backend
 from xpfit._data.coordinates import Coordinates
@@ -31,7 +31,8 @@ class WaldTest[A: Native]:
     statistic, pvalue
         Wald's F, and its p-value. They are NaN if the data does not determine what is tested.
     df
-        The degrees of freedom of F: the independent equations, and those of the errors.
+        The degrees of freedom of F: the independent equations, and those of the errors. The latter are
+        an array where each target has its own rows.
     estimate, stderr
         For each equation: its left side less its right, and the standard error of that.
 
@@ -45,7 +46,7 @@ class WaldTest[A: Native]:
 
     statistic: A
     pvalue: A
-    df: tuple[int, int]
+    df: tuple[int, Any]
     estimate: A
     stderr: A
 

@@ -120,7 +120,7 @@ def codes_among(
         raise ValueError(f"absorb has {len(given)} factors, but the fit has {len(fitted)}.")
     matched = []
     for factor, new, codes in zip(fitted, *read_factors(given, present), strict=True):
-        positions = _positions(new.labels, factor.labels)
+        positions = positions_among(new.labels, factor.labels)
         if (positions < 0).any():
             row = ((positions[codes] < 0) & present).argmax()
             raise ValueError(
@@ -131,7 +131,7 @@ def codes_among(
     return matched
 
 
-def _positions(labels: HostArray, fitted: HostArray) -> HostArray:
+def positions_among(labels: HostArray, fitted: HostArray) -> HostArray:
     """Or −1. A value is the same level in every type."""
     kinds = {labels.dtype.kind, fitted.dtype.kind}
     if kinds <= {"i", "u"} or kinds in ({"f"}, {"M"}, {"m"}, {"U"}):

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from xpfit._inputs.factors import Name, called, split_factors, with_gaps
+from xpfit._inputs.factors import Name, called, positions_among, split_factors, with_gaps
 from xpfit._inputs.labels import read_labels
+from xpfit._inputs.series import level_name
 from xpfit._types import HostArray
 
 
@@ -54,3 +55,26 @@ class Combinations:
         columns = [levels[codes[rows]] for levels, codes in self._read.values()]
         fields = [(name, column.dtype) for name, column in zip(names, columns, strict=True)]
         return np.asarray(np.rec.fromarrays(columns, fields))
+
+
+def members_of(keys: dict[Name, Any], labels: Any, present: HostArray) -> HostArray:
+    """Each row's position among the `labels` that `grouped` gave. Raises for one that has none."""
+    fields = np.asarray(labels).dtype.names
+    fitted = [labels[field] for field in fields] if fields else [labels]
+    if len(keys) != len(fitted):
+        raise ValueError(f"groups has {len(keys)} keys, but labels has {len(fitted)}.")
+    keys = {name: keys[name] for name in fields} if fields and set(fields) == set(keys) else keys
+    both, values = [], []  # the codes of the labels, and after them those of the rows
+    for known, name in zip(fitted, keys, strict=True):
+        levels, own = read_labels(known, "labels", len(labels))
+        new, codes = read_labels(keys[name], called("groups", keys, name), len(present), present)
+        both.append(1 + np.concatenate([own, positions_among(new, levels)[codes]]))
+        values.append((new, codes))
+    of_labels, of_rows = np.split(joint := combined(both), [len(labels)])
+    position = np.full(joint.max() + 1, -1)
+    position[of_labels] = np.arange(len(labels))
+    if (is_new := (position[of_rows] < 0) & present).any():
+        row = is_new.argmax()
+        label = ", ".join(repr(level_name(new[codes[row]])) for new, codes in values)
+        raise ValueError(f"groups has {label} at row {row}, which is not among the labels.")
+    return np.where(present, position[of_rows], 0)

@@ -16,6 +16,7 @@ from xpfit._model.absorption import absorb_factors, require_rows
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
 from xpfit._model.observations import Observations, RowOptions, is_in_memory, read_rows, read_stream
+from xpfit._model.per_target import drops_per_target, joined_fits
 from xpfit._model.result import Fit
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.read import CoefLayout, read_penalty, read_start, sides
@@ -40,6 +41,7 @@ def fit[A: Native](X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]:
 @overload
 def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[NumpyResult]: ...
 @takes_formula
+@drops_per_target(joined_fits)
 def fit(
     X: Any,
     y: Any = None,
@@ -92,7 +94,8 @@ def fit(
     init
         Where a descent starts: a `Fit`, or `(coef, intercept)`.
     missing
-        "drop" leaves out the rows with a NaN, null or masked value.
+        "drop" leaves out the rows with a NaN, null or masked value. With "drop_per_target", a gap in
+        one target takes that row from no other.
     progress
         Whether to show a progress bar. By default one appears in a terminal after two seconds.
     bounds

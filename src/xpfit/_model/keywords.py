@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from xpfit._data.spec import Features
 
 type NumpyResult = NDArray[np.floating]
-Missing = Literal["raise", "drop"]
+Missing = Literal["raise", "drop", "drop_per_target"]
 
 
 class RowKeywords(TypedDict, total=False):

@@ -17,7 +17,7 @@ from xpfit._backend.pytrees import Pytree, register_pytree, register_with_import
 from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.options import check_choice, check_flag
-from xpfit._model import derived, prediction, scoring
+from xpfit._model import derived, members, prediction, scoring
 from xpfit._model.prediction import Anchor, Model
 from xpfit._model.report import Report, absorbed_note, shown
 from xpfit._objective.penalty import Penalty
@@ -70,8 +70,8 @@ class Fit[A: Native]:
     converged
         Whether the solver's stopping rule is met.
     nobs
-        The rows that counted: those of positive weight that were not dropped. None if the fit was
-        loaded from a file that does not say.
+        The rows that counted: those of positive weight that were not dropped. It has an axis for the
+        targets after missing="drop_per_target". None if it was loaded from a file that does not say.
 
     Examples
     --------
@@ -196,6 +196,37 @@ class Fit[A: Native]:
             prediction.given_factors(self._model(), None, X)
             return self._predict_lazily(X, missing)
         return prediction.predict(self._model(), X, self._flat, absorb, missing)
+
+    def predict_each(
+        self, X: Any, groups: Any = None, labels: Any = None, missing: str = "raise"
+    ) -> Any:
+        """One prediction for each row, by the fit of its own window or group.
+
+        Parameters
+        ----------
+        X
+            Rows, as for `predict`. By default row i goes to fit i, so `fits[:-1].predict_each(X[1:])`
+            forecasts each row from the window before it.
+        groups, labels
+            After `grouped`: the keys of these rows, and the labels that it returned.
+        missing
+            As for `predict`.
+
+        Returns
+        -------
+        array
+            Shaped like y. It is NaN where the window was not fitted.
+
+        Examples
+        --------
+        >>> import xpfit
+        >>> labels, fits = xpfit.grouped([0, 1, 0, 1], [0, 3, 1, 2], ["b", "b", "a", "a"])
+        >>> fits.predict_each([2, 2], ["a", "b"], labels).round(6)
+        array([3., 6.])
+        """
+        check_choice("missing", missing, ("raise", "nan"))
+        values = members.predict_each(self._model(), X, groups, labels, missing)
+        return values[..., 0] if self._flat else values
 
     def cost(
         self,

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from xpfit._backend import Backend, adopt, backend_of, kernel
+from xpfit._backend import Backend, adopt, backend_of, kernel, map_arrays
 from xpfit._data.chunks import in_chunk, is_stream, numbered, refuse_weights
 from xpfit._data.dask import Blocks, is_dask
 from xpfit._data.dataset import Dataset
 from xpfit._data.faults import NoRows, raise_on_bad_value, refuse_stack
+from xpfit._data.patterns import OPTION, PER_TARGET, Patterns, read_patterns
 from xpfit._data.read import read_data
 from xpfit._data.weights import check_total
 from xpfit._inputs.arrays import result_dtype
@@ -19,9 +20,16 @@ from xpfit._inputs.factors import Name, with_gaps
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._matrix import Dense
 from xpfit._model import tally
-from xpfit._model.prediction import Model, given_factors, given_targets, prepare, row_effects
+from xpfit._model.prediction import (
+    Anchor,
+    Model,
+    given_factors,
+    given_targets,
+    prepare,
+    row_effects,
+)
 from xpfit._model.tally import Tally
-from xpfit._types import Array, DType, Operand, given
+from xpfit._types import Array, DType, HostArray, Operand, given
 
 #: In roundings of y: a deviation that storing a constant leaves, and an error that still matches it.
 _CONSTANT_ROUNDINGS, _MATCHING_ROUNDINGS = 1 / 4, 16
@@ -34,14 +42,47 @@ class _Metric(NamedTuple):
 
 def cost(model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any) -> Array:
     """`rows` are X, y and the weights."""
+    if missing == PER_TARGET:
+        return sum(_by_pattern(cost, model, rows, absorb)[1])  # type: ignore[return-value]
     return _evaluate(_Metric(tally.of_errors, _cost), model, rows, missing, absorb)
 
 
 def score(
     model: Model, rows: tuple[Any, Any, Any], missing: Any, absorb: Any, per_target: bool
 ) -> Array:
+    if missing == PER_TARGET:
+        patterns, each = _by_pattern(functools.partial(score, per_target=True), model, rows, absorb)
+        scores = each[0] if patterns is None else patterns.joined(each)
+        return scores if per_target else backend_of(scores).xp.mean(scores, axis=-1)
     metric = _Metric(tally.of_errors_and_targets, _scores if per_target else _mean_score)
     return _evaluate(metric, model, rows, missing, absorb)
+
+
+def _by_pattern(
+    measure: Callable[..., Array], model: Model, rows: tuple[Any, Any, Any], absorb: Any
+) -> tuple[Patterns | None, list[Array]]:
+    """For each set of targets that lack the same rows."""
+    X, y, weights = rows
+    if is_dask(X) or is_stream(X, y):
+        raise TypeError(f"{OPTION} needs the rows in an array or a frame, not chunks or Dask.")
+    y, labels = given_targets(model, X, y), given_factors(model, absorb, X)
+    patterns, n_targets = read_patterns(X, y, weights, model.spec, True), model.coef.shape[-1]
+    if patterns is None or patterns.y.shape[-1] != n_targets:
+        return None, [measure(model, rows, "drop", absorb)]
+    model, absorb = adopt(patterns.backend, model, patterns.y), labels if absorb is None else absorb
+
+    def of_targets(targets: HostArray) -> Array:
+        def own[T](tree: T) -> T:
+            return map_arrays(lambda one: patterns.select(one, targets % one.shape[-1]), tree)
+
+        anchor = model.anchor and Anchor(model.anchor.origin, *own(model.anchor[1:]))
+        coef, intercept, penalty, effects = own(
+            (model.coef, model.intercept, model.penalty, model.effects)
+        )
+        part = Model(coef, intercept, anchor, penalty, model.spec, model.narrowed, effects)
+        return measure(part, (patterns.X, own(patterns.y), weights), "drop", absorb)
+
+    return patterns, list(map(of_targets, patterns.sets))
 
 
 @kernel

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Unpack, overload
@@ -12,6 +13,7 @@ from numpy.typing import NDArray
 from xpfit._backend.batches import broadcast_batch, count_per_block, in_order
 from xpfit._data.dataset import Dataset
 from xpfit._data.limits import check_results
+from xpfit._data.patterns import Patterns
 from xpfit._data.spec import Features
 from xpfit._data.weights import checked_weights
 from xpfit._formula.arguments import takes_formula
@@ -23,14 +25,31 @@ from xpfit._matrix.terms import WithTerms
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, PenaltyKeywords
 from xpfit._model.observations import RowOptions, observe
+from xpfit._model.per_target import drops_per_target, joined_fits, taken_or, united
 from xpfit._model.result import Fit
 from xpfit._objective.read import sides
 from xpfit._solvers.base import completed
 from xpfit._solvers.pipeline import minimise
-from xpfit._types import HostArray, Native, given
+from xpfit._types import Array, HostArray, Native, given
 
 #: The ratio between the heights of stacks: few stacks, and about an eighth of the rows is filling.
 _HEIGHT_STEP = 1.3
+
+
+def _joined(patterns: Patterns, parts: list[tuple[Any, Fit[Any]]]) -> tuple[Any, Fit[Any]]:
+    """A target is NaN, and has no rows, in a group that only others have."""
+    backend, (labels, positions) = patterns.backend, united([own for own, _ in parts])
+
+    def on_all_groups(fit: Fit[Any], index: HostArray) -> Fit[Any]:
+        def spread(array: Array) -> Array:
+            filler = math.nan if backend.is_float(array.dtype) else False
+            return taken_or(backend, array, index, 0, filler)
+
+        return fit._map(spread)
+
+    return labels, joined_fits(
+        patterns, list(map(on_all_groups, [fit for _, fit in parts], positions))
+    )
 
 
 @overload
@@ -42,6 +61,7 @@ def grouped(
     X: object, y: Any, groups: Any, **options: Unpack[PenaltyKeywords]
 ) -> tuple[NDArray[Any], Fit[NumpyResult]]: ...
 @takes_formula
+@drops_per_target(_joined)
 def grouped(
     X: Any,
     y: Any,

@@ -29,7 +29,7 @@ def scatter_prefixes(backend: Backend, n_features: int, rows: Array, weights: Ar
     weight = xp.cumulative_sum(weights, axis=1)
     means = xp.cumulative_sum(weights * rows, axis=1) * backend.safe_divide(1.0, weight)
     earlier_weight, earlier_means = delayed(backend, (weight, means))
-    gaps = (rows - earlier_means) * xp.sqrt(backend.safe_divide(weights * earlier_weight, weight))
+    gaps = (rows - earlier_means) * xp.sqrt(weights * backend.safe_divide(earlier_weight, weight))
     scatter = Scatter(
         xp.cumulative_sum(gaps[..., :n_features, None] * gaps[..., None, :], axis=1),
         xp.cumulative_sum(gaps[..., None, n_features:] ** 2, axis=1),

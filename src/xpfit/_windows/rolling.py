@@ -18,17 +18,20 @@ from xpfit._inputs.options import check_count
 from xpfit._model.assembly import assemble
 from xpfit._model.keywords import Missing, NumpyResult, RowKeywords
 from xpfit._model.observations import RowOptions, observe
+from xpfit._model.per_target import drops_per_target, joined_fits
 from xpfit._model.result import Fit
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import NO_METHOD
 from xpfit._solvers.pipeline import in_users_units
 from xpfit._types import Array, HostArray, Native, given
+from xpfit._windows.decay import Decay
 from xpfit._windows.solve import WindowSolver
 
 
 class _Keywords(RowKeywords, total=False):
     min_rows: int | None
     l2: Any
+    halflife: float | None
 
 
 @overload
@@ -40,6 +43,7 @@ def rolling(
     X: object, y: Any, window: int | None = None, **options: Unpack[_Keywords]
 ) -> Fit[NumpyResult]: ...
 @takes_formula
+@drops_per_target(joined_fits)
 def rolling(
     X: Any,
     y: Any,
@@ -51,6 +55,7 @@ def rolling(
     sample_weight: Any = None,
     fit_intercept: bool = True,
     missing: Missing = "raise",
+    halflife: float | None = None,
 ) -> Fit[Any]:
     """The exact fit of each moving or growing window of rows.
 
@@ -68,6 +73,8 @@ def rolling(
         A number, or one per feature.
     features, sample_weight, fit_intercept, missing
         As for `fit`.
+    halflife
+        A row's weight halves with each so many rows that follow it, present or not.
 
     Returns
     -------
@@ -105,7 +112,9 @@ def rolling(
 
         base = _nearest_target(data) if sample.intercept else None
         rows = data.in_coordinates(Coordinates(y_shift=base))
-        solver = WindowSolver(sample, rows, penalty, window and min(window, n_rows), nobs * is_full)
+        window = window and min(window, n_rows)
+        decay = None if halflife is None else Decay(data, halflife, window)
+        solver = WindowSolver(sample, rows, penalty, window, decay, nobs * is_full)
         params, origin, rank, method = map_arrays(
             lambda *parts: xp.concat(parts)[:n_rows, ...], *solver.spans.map(solver.solve)
         )

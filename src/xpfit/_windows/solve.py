@@ -31,6 +31,7 @@ from xpfit._stats.summarise import statistics_from_scatter, stored_eps
 from xpfit._stats.summary import Summary
 from xpfit._types import Array, HostArray
 from xpfit._windows import precise_sums, updates
+from xpfit._windows.decay import Decay
 from xpfit._windows.precise_sums import Sums
 from xpfit._windows.spans import Span, Spans
 from xpfit._windows.updates import Shared
@@ -62,12 +63,20 @@ class _Estimate(NamedTuple):
 
 class WindowSolver:
     def __init__(
-        self, sample: Sample, data: Dataset, penalty: Penalty, window: int | None, nobs: HostArray
+        self,
+        sample: Sample,
+        data: Dataset,
+        penalty: Penalty,
+        window: int | None,
+        decay: Decay | None,
+        nobs: HostArray,
     ) -> None:
         """`data` is in the accumulation dtype. `nobs` is zero for a window that is not to be fitted."""
-        self._sample, self._nobs, self.spans = sample, nobs, Spans(data, window)
+        self._sample, self.spans = sample, Spans(data, window, decay)
+        self._nobs = nobs if decay is None else np.minimum(nobs, decay.effective_rows)
         self._shared = Shared(data.precision, penalty, sample.intercept, stored_eps(data))
-        has_one_ridge = penalty.l2 is None or data.weights is None  # else it varies with their sum
+        # Among weights, the ridge varies with their sum.
+        has_one_ridge = penalty.l2 is None or (data.weights is None and decay is None)
         self._tries_updates = has_one_ridge and updates.repays_updates(
             data.dims.n_features, data.dims.n_targets, window or 0
         )

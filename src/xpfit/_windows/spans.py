@@ -20,8 +20,9 @@ from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import Split
 from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Summary
-from xpfit._types import Array, given
+from xpfit._types import Array, HostArray, Operand, given
 from xpfit._windows import prefixes
+from xpfit._windows.decay import Decay
 from xpfit._windows.precise_sums import Sums, window_sums
 from xpfit._windows.prefixes import first_present, merged
 
@@ -41,11 +42,12 @@ class Span(NamedTuple):
 class Spans:
     """They are short enough that the summaries of their windows stay in the cache."""
 
-    def __init__(self, data: Dataset, window: int | None) -> None:
-        self._data, self._window = data, window
+    def __init__(self, data: Dataset, window: int | None, decay: Decay | None) -> None:
+        self._data, self._window, self._decay = data, window, decay
         n_rows, n_features, n_targets, *_ = data.dims
         size = (n_features + 1) * (n_features + n_targets)
         budget = min(n_rows, count_per_block(data.backend, size))
+        budget = budget if decay is None else min(budget, decay.reach)
         #: The rows of a block, and so the terms of the longest running sum.
         self.length = window or budget
         self._count = -(-budget // self.length) * self.length
@@ -71,6 +73,7 @@ class Spans:
             span = Span(start, self._count, *self._read(start), before)
             results.append(compute(span))
             before = _extended(data.backend, span.rows, span.weights, data.dims.n_features, before)
+            before = before._replace(weight=before.weight * self._rescaling(start))
         return results
 
     def summaries(self, span: Span, by_qr: bool) -> tuple[Summary, Array]:
@@ -94,22 +97,33 @@ class Spans:
             if self._sums is None or not backend.any(self._sums.head != 0):
                 self._shift = first_present(backend, rows, weights)
             sums = sums_of(rows, weights, given(self._shift))
-            self._sums = Split(*[part[-1, ...] for part in sums.products])
+            factor = self._rescaling(self._summed)
+            self._sums = Split(*[part[-1, ...] * factor for part in sums.products])
             self._summed += self._count
             if self._summed > span.start:
                 return sums
 
+    def _rows(self, start: int) -> HostArray:
+        return np.arange(start - (self._window or 0), start + self._count)
+
     def _read(self, start: int) -> tuple[Array, Array]:
-        index = np.arange(start - (self._window or 0), start + self._count)
-        return _blocks(self._data, self._data.backend.from_host(index), self.length)
+        backend, rows = self._data.backend, self._rows(start)
+        decayed = 1.0 if self._decay is None else backend.from_host(self._decay.weights(rows))
+        return _blocks(self._data, backend.from_host(rows), decayed, self.length)
+
+    def _rescaling(self, start: int) -> float:
+        """Of the sums that a growing window carries into the next span."""
+        if self._decay is None:
+            return 1.0
+        return self._decay.rescaling(self._rows(start), self._rows(start + self._count))
 
 
 @kernel
-def _blocks(data: Dataset, index: Array, length: int) -> tuple[Array, Array]:
+def _blocks(data: Dataset, index: Array, decayed: Operand, length: int) -> tuple[Array, Array]:
     xp = data.backend.xp
     inside = (index >= 0) & (index < data.dims.n_rows)
     block = data.block(xp.where(inside, index, 0))
-    weights = block.weighted(data.backend.upcast(inside[:, None]))
+    weights = block.weighted(data.backend.upcast(inside[:, None]) * decayed)
     rows = xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0)
     return xp.reshape(rows, (-1, length, rows.shape[-1])), xp.reshape(weights, (-1, length, 1))
 

@@ -1,0 +1,75 @@
+"""Targets that lack different rows, in sets that lack the same ones. Each is a plain problem."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from xpfit._backend import HOST, Backend, backend_of
+from xpfit._data.faults import NoRows, refuse_stack
+from xpfit._data.read import read_data
+from xpfit._data.spec import ModelSpec
+from xpfit._formula.design import Design
+from xpfit._inputs.columns import Columns
+from xpfit._inputs.frames import check_indexes, is_frame, read_frame
+from xpfit._types import Array, HostArray, given
+
+PER_TARGET = "drop_per_target"
+OPTION = f'missing="{PER_TARGET}"'
+
+
+class Patterns(NamedTuple):
+    backend: Backend
+    #: As it is to be passed on. With the spec, all sets have the same levels and terms.
+    X: Any
+    spec: ModelSpec
+    y: Array
+    #: The positions of each set's targets.
+    sets: list[HostArray]
+
+    def select(self, array: Array, targets: HostArray) -> Array:
+        """Along its last axis."""
+        return self.backend.xp.take(array, self.backend.from_host(targets), axis=array.ndim - 1)
+
+    def joined(self, arrays: list[Array]) -> Array:
+        """From the last axes of one array for each set."""
+        together = self.backend.xp.concat(arrays, axis=-1)
+        return self.select(together, np.argsort(np.concatenate(self.sets)))
+
+
+def read_patterns(
+    X: Any, y: Any, weights: Any, features: Any, intercept: bool, labels: Any = None
+) -> Patterns | None:
+    """None if y has no axis for its targets. A row counts if it has any of them."""
+    backend = backend_of(X, y, weights)
+    if backend.traced:
+        raise TypeError(f"{OPTION} sorts the targets by their gaps, which a trace cannot see.")
+    check_indexes(X=X, y=y, sample_weight=weights)
+    if backend is HOST and is_frame(X):  # which is then read only once
+        known = features if isinstance(features, ModelSpec) else ModelSpec(0)
+        X = known.formula.columns(X) if known.formula else read_frame(X, "X", known.schema)
+    data, named, is_flat = read_data(backend, X, y, None, features, intercept)
+    if is_flat:
+        return None
+    refuse_stack(data.on_one_device(OPTION), OPTION)
+    xp, values = backend.xp, given(data.y).to_dense(backend)
+    if isinstance(y, (list, tuple)):  # which takes the type of X
+        values = backend.cast(values, data.precision.result)
+    is_gap = xp.isnan(backend.upcast(values))
+    if len(empty := np.flatnonzero(backend.to_host(xp.all(is_gap, axis=0)))):
+        name = repr(named.targets[empty[0]]) if named.targets else empty[0]
+        raise NoRows(f"Target {name} has no value in any row. Leave it out.")
+
+    any_target = xp.where(xp.all(is_gap, axis=1), np.nan, backend.full((1,), 0))
+    rows, spec, _ = read_data(backend, X, any_target, weights, features, intercept, "drop", labels)
+    if isinstance(X, Columns) and not isinstance(features, ModelSpec):
+        X = X.observed(rows.present_rows())
+        values = X.y if isinstance(X, Design) else values
+        X = X.recoded(given(spec.schema))
+    sets: dict[bytes, list[int]] = {}
+    for target, gaps in enumerate(np.packbits(backend.to_host(is_gap)[rows.present_rows()], 0).T):
+        sets.setdefault(gaps.tobytes(), []).append(target)
+    spec = replace(spec, targets=named.targets)
+    return Patterns(backend, X, spec, values, [np.array(own) for own in sets.values()])
