@@ -32,6 +32,43 @@ def test_infer(race, scaled, place, case, contender):
 
 
 @pytest.mark.places(backends="numpy", dtypes="float64")
+@pytest.mark.parametrize(
+    "case", [(3, 4, "iid"), (20, 100, "iid"), (20, 100, "hetero"), (20, 100, "cluster")], ids=str
+)
+@pytest.mark.parametrize("contender", ["xpfit", "statsmodels", "pyfixest"])
+def test_formula(race, scaled, place, case, contender):
+    *levels, kind = case
+    rng, n_rows = np.random.default_rng(0), scaled(500_000, large=True, least=5000)
+    rows = peer("pandas").DataFrame({name: rng.normal(size=n_rows) for name in "abc"})
+    for name, count in zip("AB", levels, strict=True):
+        rows[name] = np.char.add(name, rng.integers(count, size=n_rows).astype(str))
+    rows["y"], rows["firm"] = rows.a * rows.b + rng.normal(size=n_rows), np.arange(n_rows) % 1000
+    formula, cov_type = (
+        "y ~ a * b + c + A + B",
+        {"iid": "nonrobust", "hetero": "HC1"}.get(kind, kind),
+    )
+    groups = {"groups": rows["firm"]} if kind == "cluster" else {}
+
+    def run():
+        if contender == "xpfit":
+            return xpfit.infer(formula, rows, cov_type=cov_type, **groups).to_frame()["stderr"]
+        if contender == "pyfixest":
+            return (
+                peer("pyfixest")
+                .feols(formula, rows, vcov={"CRV1": "firm"} if groups else kind)
+                .se()
+            )
+        model = peer("statsmodels.formula.api").ols(formula, rows)
+        return model.fit(cov_type=cov_type, cov_kwds=groups).bse
+
+    def check(stderr):
+        assert stderr["a:b"] * n_rows**0.5 == pytest.approx(1, abs=0.2)
+
+    case = "{:,} rows, {} and {} levels".format(n_rows, *levels)
+    race(f"infer with a formula, {cov_type}", case, contender, run, check)
+
+
+@pytest.mark.places(backends="numpy", dtypes="float64")
 @pytest.mark.parametrize("contender", ["xpfit", "as an estimator", "from pandas", "from polars"])
 def test_interfaces(race, scaled, place, contender):
     """Here the "peers" are other ways to call xpfit, so the ratio is their cost."""

@@ -15,16 +15,21 @@ ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
-def code_of(page):
-    return "".join(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL))
+#: A block of code, and what it prints if a block of text follows it.
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```\n)?", re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if code_of(page)], ids=lambda page: page.name
-)
-def test_code_blocks(page, tmp_path, monkeypatch):
+def examples_of(page):
+    return EXAMPLE.findall(page.read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
+def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    exec(compile(code_of(page), page, "exec"), {})
+    names = {}
+    for code, shown in examples_of(page):
+        exec(compile(code, page, "exec"), names)
+        assert capsys.readouterr().out.split() == shown.split() or not shown
     pyplot.close("all")
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 import re
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -297,3 +298,10 @@ def test_plots():
     points = xpfit.plot.residuals(fit, GRUNFELD).collections[0].get_offsets()
     assert_close(points[:, 1], peer.resid)
     pyplot.close("all")
+
+
+def test_a_saved_file_of_version_2():
+    fit = xpfit.load(Path(__file__).with_name("saved") / "fit-v2-formula.npz")
+    rows = pd.DataFrame({"x": np.arange(1.0, 25), "kind": list("abc") * 8})
+    peer = smf.ols("np.sin(x) ~ bs(x, df=4) + kind * np.log(x)", rows).fit()
+    assert_close(fit.predict(rows[3:9]), peer.fittedvalues[3:9])

@@ -75,7 +75,11 @@ def _predicted(data: Dataset, model: Model, member: Array) -> Array:
 
         def each(array: Array) -> Array:
             is_shared = math.prod(array.shape[:-2]) == 1
-            return backend.upcast(array if is_shared else backend.xp.take(array, own, axis=0))
+            if not is_shared:
+                array = backend.moveaxis(
+                    backend.take_rows(backend.moveaxis(array, 0, 1), own), 1, 0
+                )
+            return backend.upcast(array)
 
         x = data.block(RowRange(start, count)).x[:, None, :]
         x = x if origin is None else x - each(origin)
