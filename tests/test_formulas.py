@@ -41,6 +41,7 @@ CASES = [
     (MACRO, "infl ~ C(quarter, levels=[3, 1, 2, 4]) + Q('unemp')"),
     (RAND, "mdvis ~ health * C(plan) + disea"),
     (RAND, "mdvis ~ health:C(plan)"),
+    (MACRO, "infl ~ I(year > 1980):unemp + I(quarter == 1) - 1"),
     (RAND, "mdvis ~ health:C(idp) - 1"),
     (RAND, "np.log1p(mdvis) ~ (lpi + fmde + health) ** 2 + health:C(idp):disea"),
 ]
@@ -57,9 +58,12 @@ def assert_close(found, expected):
 
 
 def order_of(table, peer):
-    key = [sorted(name.split(":")) for name in table.names]
+    key = [sorted(name.replace("[True]", "").split(":")) for name in table.names]
     assert len(key) == len(peer.params)
-    return [key.index(sorted(plain(name).split(":"))) for name in peer.params.index]
+    return [
+        key.index(sorted(plain(name).replace("[True]", "").split(":")))
+        for name in peer.params.index
+    ]
 
 
 @pytest.mark.parametrize("kind", ["nonrobust", "HC1"])
@@ -177,11 +181,21 @@ def test_an_absent_row_has_no_say_in_knots_or_levels(how):
 
 
 @pytest.mark.parametrize(
-    "term", ["firm:value", "I(value > 300)", "C(value > 300)", "bs(value, df=4)"]
+    "term",
+    [
+        "firm:value",
+        "I(value.abs() > 300)",
+        "value.between(0, 300)",
+        "firm.str.contains('G')",
+        "I(firm.str.lower() == 'ibm')",
+        "np.where(np.log(value) > 6, 1, 0)",
+        "C(value > 300)",
+        "bs(value, df=4)",
+    ],
 )
 @pytest.mark.parametrize("column", ["firm", "value"])
 def test_a_gap_stays_a_gap(term, column):
-    formula = f"invest ~ {term}" + " + firm:capital" * (column not in term)
+    formula = f"invest ~ {term}" + " + firm:value" * (column not in term)
     rows = GRUNFELD.assign(**{column: GRUNFELD[column].mask(GRUNFELD.index == 25)})
     with pytest.raises(ValueError, match=r"missing value .* row 25"):
         xpfit.fit(formula, rows)
@@ -305,3 +319,48 @@ def test_a_saved_file_of_version_2():
     rows = pd.DataFrame({"x": np.arange(1.0, 25), "kind": list("abc") * 8})
     peer = smf.ols("np.sin(x) ~ bs(x, df=4) + kind * np.log(x)", rows).fit()
     assert_close(fit.predict(rows[3:9]), peer.fittedvalues[3:9])
+
+
+@pytest.mark.parametrize("convert", [pl.from_pandas, pd.DataFrame.convert_dtypes])
+@pytest.mark.parametrize(
+    "terms",
+    [
+        "I(~war & big)",
+        "I(war + big)",
+        "war:value",
+        "C(war, Treatment(True))",
+        "C(day.dt.month)",
+        "I(firm > 'H')",
+        "I(firm.map(len))",
+    ],
+)
+def test_expressions_mean_the_same_in_every_library(convert, terms):
+    rows = GRUNFELD.assign(war=GRUNFELD.year.between(1941, 1945), big=GRUNFELD.value > 500)
+    rows["day"] = pd.date_range("2020-01-01", periods=len(rows))
+    other = convert(rows)
+    other = other.cast({"day": pl.Date}) if isinstance(other, pl.DataFrame) else other
+    expected = smf.ols(f"invest ~ {terms}", rows).fit().fittedvalues
+    assert_close(xpfit.fit(f"invest ~ {terms}", other).predict(rows), expected)
+    assert_close(xpfit.fit(f"invest ~ {terms}", rows).predict(other), expected)
+
+
+def test_a_dot_leaves_out_columns_that_have_another_part():
+    fit = xpfit.fit("scale(invest) ~ . | firm", GRUNFELD, sample_weight="capital")
+    assert fit.feature_names == ["value", "year"]
+    by_option = xpfit.fit("scale(invest) ~ .", GRUNFELD, sample_weight="capital", absorb="firm")
+    np.testing.assert_array_equal(by_option.predict(GRUNFELD), fit.predict(GRUNFELD))
+
+
+def test_gaps_that_an_expression_handles_and_dates_that_it_cannot():
+    rows = GRUNFELD.assign(value=GRUNFELD.value.shift(), day=pd.Timestamp("2020-01-01"))
+    assert xpfit.fit("invest ~ np.where(value.isna(), 0, value > 300)", rows).nobs == 220
+    assert xpfit.fit("invest ~ I(lag(value) > 300)", rows, missing="drop").nobs == 218
+    with pytest.raises(ValueError, match="convert dates"):
+        xpfit.fit("invest ~ scale(day)", rows)
+
+
+def test_keys_by_name_for_a_single_row():
+    rows = GRUNFELD.assign(war=GRUNFELD.year.between(1941, 1945))
+    labels, fits = xpfit.grouped("invest ~ 1", rows, ["firm", "war"])
+    expected = rows.groupby(["firm", "war"]).invest.transform("mean")
+    assert_close(fits.predict_each(rows[:1], ["firm", "war"], labels), expected[:1])

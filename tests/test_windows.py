@@ -216,8 +216,14 @@ def test_halflife(lib, halflife, window):
 
 
 @pytest.mark.parametrize("kind", ["drift", "outlier", "correlated", "many"])
-def test_halflife_on_hard_rows(kind):
-    rng, n_rows = np.random.default_rng(0), 1_000_000 if kind == "drift" else 6000
+@pytest.mark.parametrize("is_growing", [False, True])
+def test_halflife_on_hard_rows(kind, is_growing, monkeypatch):
+    if is_growing:
+        monkeypatch.setattr(HOST.sizes, "block_bytes", 2000)
+    rng, n_rows = (
+        np.random.default_rng(0),
+        1_000_000 if kind == "drift" and not is_growing else 6000,
+    )
     X = rng.normal(size=(n_rows, 30 if kind == "many" else 2))
     X[:, 0] += {"drift": 1e9 + np.arange(n_rows), "correlated": 1e4 * X[:, 1]}.get(kind, 0)
     y = X[:, 1] + rng.normal(size=n_rows)
@@ -234,7 +240,24 @@ def test_halflife_on_hard_rows(kind):
         np.testing.assert_allclose(fits.coef[end], expected, atol=1e-10 * np.abs(expected).max())
 
 
-def test_a_long_gap_leaves_the_fit_as_it_was():
+@pytest.mark.parametrize("block_bytes", [2**22, 2000], ids=["moving", "growing"])
+@pytest.mark.parametrize("last", [0, 1])
+def test_a_column_that_stops_varying_is_forgotten(block_bytes, last, monkeypatch):
+    monkeypatch.setattr(HOST.sizes, "block_bytes", block_bytes)
+    x, noise = np.random.default_rng(1).normal(size=(2, 3000))
+    X = np.c_[x, (np.arange(3000) >= 50) == last]
+    y = X @ [1, 2] + noise
+    fits = xpfit.rolling(X, y, halflife=10)
+    np.testing.assert_allclose(fits.coef[300], decayed(X, y, 300, 10)[0], rtol=1e-9)
+    np.testing.assert_allclose(fits.coef[-1, 0], decayed(X[:, :1], y, 2999, 10, 600)[0], rtol=1e-11)
+    assert np.abs(fits.coef[300:, 1]).max() < 4
+    assert (fits.rank[800:] == 1).all()
+    assert not fits.coef[800:, 1].any()
+
+
+@pytest.mark.parametrize("block_bytes", [2**22, 1000], ids=["moving", "growing"])
+def test_a_long_gap_leaves_the_fit_as_it_was(block_bytes, monkeypatch):
+    monkeypatch.setattr(HOST.sizes, "block_bytes", block_bytes)
     X, y = oracles.table(9000, 2)
     y[50:8900] = np.nan
     fits = xpfit.rolling(X, y, halflife=2, missing="drop")
@@ -247,7 +270,7 @@ def test_a_long_gap_leaves_the_fit_as_it_was():
     [
         ({"halflife": 0}, "positive"),
         ({"halflife": "3D"}, "number"),
-        ({"halflife": 0.1, "window": 50}, "Leave window out"),
+        ({"halflife": 0.05}, "too few for 5"),
     ],
 )
 def test_a_bad_halflife(options, message):

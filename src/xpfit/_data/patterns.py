@@ -34,9 +34,19 @@ class Patterns(NamedTuple):
         return self.backend.xp.take(array, self.backend.from_host(targets), axis=array.ndim - 1)
 
     def joined(self, arrays: list[Array]) -> Array:
-        """From the last axes of one array for each set."""
-        together = self.backend.xp.concat(arrays, axis=-1)
-        return self.select(together, np.argsort(np.concatenate(self.sets)))
+        return joined(arrays, self.order)
+
+    @property
+    def order(self) -> HostArray:
+        """Where each target is among those of the sets, one after another."""
+        return np.argsort(np.concatenate(self.sets))
+
+
+def joined(arrays: list[Array], order: HostArray) -> Array:
+    """The last axes of one array for each set, in the order of the targets."""
+    backend = backend_of(arrays[0], tuple(arrays))
+    together = backend.xp.concat(arrays, axis=-1)
+    return backend.xp.take(together, backend.from_host(order), axis=together.ndim - 1)
 
 
 def read_patterns(

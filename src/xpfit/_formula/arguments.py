@@ -11,7 +11,7 @@ from typing import Any, cast
 from xpfit._errors import outside_caller
 from xpfit._formula.design import Design
 from xpfit._formula.evaluation import Scope, Table
-from xpfit._formula.syntax import parse
+from xpfit._formula.syntax import Expression, parse
 from xpfit._inputs.options import check_flag
 
 #: Beside a formula, these may be given as the names of columns.
@@ -33,7 +33,8 @@ def takes_formula[F: Callable[..., Any]](function: F) -> F:
 def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     """The same arguments, with the formula's columns, targets, intercept and absorbed factors."""
     table = Table(given["y"])
-    syntax = parse(given["X"], tuple(table.columns))
+    named = {option: _names(given.get(option), table) for option in _BY_NAME}
+    syntax = parse(given["X"], tuple(table.columns), sum(named.values(), ()))
     has_intercept = check_flag("fit_intercept", given["fit_intercept"]) and syntax.has_intercept
     syntax = syntax._replace(has_intercept=has_intercept)
     if not syntax.terms and not (has_intercept or syntax.absorbed):
@@ -46,6 +47,10 @@ def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
         )
     if syntax.absorbed and given["absorb"] is not None:
         raise ValueError("Give the factors to absorb after | or as absorb=, but not both.")
+    if named["absorb"]:
+        syntax = syntax._replace(
+            absorbed=tuple((Expression(name, (name,)),) for name in named["absorb"])
+        )
 
     frame, _ = outside_caller()
     visible = ChainMap(frame.f_locals, frame.f_globals) if frame else ChainMap()
@@ -61,7 +66,13 @@ def by_name(value: Any, table: Table) -> Any:
     """A column for its name, and several for a list of names. All else stays as it is."""
     if isinstance(value, str):
         return table[value]
-    is_short_list = isinstance(value, (list, tuple)) and 0 < len(value) < table.n_rows
-    if is_short_list and all(isinstance(name, str) for name in value):
-        return {name: table[name] for name in value}
-    return value
+    return {name: table[name] for name in _names(value, table)} or value
+
+
+def _names(value: Any, table: Table) -> tuple[str, ...]:
+    """None, if it is anything but a name or a list of names. Labels would be as many as the rows."""
+    if isinstance(value, str):
+        return (value,)
+    if not isinstance(value, (list, tuple)) or not all(isinstance(one, str) for one in value):
+        return ()
+    return tuple(value) if len(value) != table.n_rows or set(value) <= set(table.columns) else ()

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xpfit._formula.syntax import Expression, compared_in, names_in
+from xpfit._formula.syntax import Expression, names_in, watching_comparisons
 from xpfit._inputs.frames import as_frame, columns_by_name, is_frame, row_index
 from xpfit._inputs.series import as_pandas
 from xpfit._types import HostArray
@@ -34,6 +34,8 @@ class Table:
         return self.columns[name]
 
     def hint(self, name: str) -> str:
+        if name.partition(".")[0] in self.columns:
+            return f" For Python, write I({name})."
         nearest = difflib.get_close_matches(name, self.columns, n=1)
         return f" The nearest that it has is {nearest[0]!r}." if nearest else ""
 
@@ -89,18 +91,24 @@ def evaluate(
         transform = TRANSFORMS[name]
         has_state = hasattr(transform, "__is_stateful_transform__")
         names[name] = _on_usable_rows(transform, present) if has_state else transform
-    names |= scope.values | columns | {"C": Labelled}
+    gaps = np.zeros(table.n_rows, bool)
+
+    def compared(operand: Any) -> Any:
+        """To Python, NaN > 0 is false, which would make a value of a gap."""
+        if getattr(operand, "shape", None) == gaps.shape:
+            gaps[pandas.isna(operand)] = True
+        return operand
+
+    names |= scope.values | columns | {"C": Labelled, "_compared": compared}
+    source = watching_comparisons(expression.source, "_compared")
     try:
         with np.errstate(all="ignore"):  # a later error names the row of a value that is not finite
-            value = stateful_eval(expression.source, names, None, state, None)
+            value = stateful_eval(source, names, None, state, None)
     except Exception as error:  # it is the user's code
         hint = table.hint(error.name or "") if isinstance(error, NameError) else ""
         reason = str(error).removesuffix(".")
         raise ValueError(f"Cannot evaluate {expression.text}: {reason}.{hint}") from error
-
-    # To Python, NaN > 0 is false, which would make a value of a gap.
-    compared = [columns[name] for name in compared_in(expression.source) & set(columns)]
-    if not (gaps := np.any([one.isna() for one in compared], axis=0)).any():
+    if not gaps.any():
         return value
 
     def masked(data: Any) -> Any:
@@ -116,6 +124,8 @@ def _on_usable_rows(transform: Callable[..., Any], present: HostArray | None) ->
     from formulaic.utils.cast import as_columns  # noqa: PLC0415
 
     def on_rows(data: Any, *arguments: Any, _state: Any, **options: Any) -> Any:
+        if data.dtype.kind in "mM":
+            raise TypeError("convert dates and times to a number first, such as days since a start")
         values = np.asarray(data, float)
         is_usable = np.isfinite(values) if present is None else np.isfinite(values) & present
         if is_usable.all():

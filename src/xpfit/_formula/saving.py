@@ -19,7 +19,7 @@ from xpfit._formula.variables import Learned
 from xpfit._inputs.columns import Field
 
 _KNOWN = re.compile(
-    r"_\d+|[CI]|bs|c[crs]|poly|center|scale|standardize|lag|log|log2|log10|exp|exp2"
+    r"_\d+|[CI]|bs|c[crs]|poly|center|scale|standardize|lag|abs|log|log2|log10|exp|exp2"
     r"|Treatment|Sum|Helmert|Diff|Poly|contr\.(treatment|sum|helmert|diff|poly|SAS)"
     r"|np\.(log|log2|log10|log1p|exp|exp2|expm1|sqrt|cbrt|square|power|abs|sign|floor|ceil"
     r"|(arc)?(sin|cos|tan)h?|minimum|maximum|clip|where|pi|e)"
@@ -35,7 +35,11 @@ def _is_data(node: ast.AST) -> bool:
         return bool(_KNOWN.fullmatch(ast.unparse(node)))
     if isinstance(node, ast.Constant):
         is_text = isinstance(text := node.value, str) and text.isprintable()
-        return not _UNSAFE_IN_TEXT.search(str(text)) if is_text else isinstance(text, (int, float))
+        return (
+            not _UNSAFE_IN_TEXT.search(str(text))
+            if is_text
+            else isinstance(text, int | float | None)
+        )
     is_known = isinstance(node, _ARITHMETIC + _STRUCTURE)
     return is_known and all(map(_is_data, ast.iter_child_nodes(node)))
 
@@ -62,7 +66,8 @@ def describe(formula: Formula) -> dict[str, Any]:
         "intercept": syntax.has_intercept,
         "products": [[(at[one], reduced) for one, reduced in own] for own in formula.products],
         "learned": [
-            (at[one], own.field, _plain(own.state)) for one, own in formula.learned.items()
+            (at[one], own.field, _plain(own.state), own.is_flag)
+            for one, own in formula.learned.items()
         ],
     }
 
@@ -82,8 +87,8 @@ def restore(described: dict[str, Any]) -> Formula:
         tuple((each[at], reduced) for at, reduced in own) for own in described["products"]
     )
     learned = {
-        each[at]: Learned(Field.from_json(field), _restored(state))
-        for at, field, state in described["learned"]
+        each[at]: Learned(Field.from_json(field), _restored(state), is_flag)
+        for at, field, state, is_flag in described["learned"]
     }
     return Formula(syntax, Scope({}, {}), products, learned)
 

@@ -5,13 +5,17 @@ from __future__ import annotations
 import ast
 import functools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from xpfit._extras import needs
 
 #: Programs fit the same few formulas many times, and each takes formulaic some milliseconds.
 _REMEMBERED = 256
+#: Methods of a series that give False for a gap, and those that ask for gaps.
+_COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge", "between", "isin"}
+_COMPARISONS |= {"contains", "startswith", "endswith"}
+_GAP_TESTS = {"isna", "notna", "isnull", "notnull", "isnan", "isfinite"}
 
 
 class Expression(NamedTuple):
@@ -47,14 +51,21 @@ class Syntax(NamedTuple):
 
 
 @functools.lru_cache(_REMEMBERED)
-def parse(text: str, columns: tuple[str, ...]) -> Syntax:
-    """`columns` are those of the frame."""
+def parse(text: str, columns: tuple[str, ...], reserved: tuple[str, ...]) -> Syntax:
+    """A dot stands for the frame's `columns` that are neither `reserved`, nor targets, nor absorbed."""
+    first = _parse(text, columns, columns)
+    taken = [*first.targets, *(one for term in first.absorbed for one in term)]
+    others = set(reserved).union(*[one.reads for one in taken])
+    return _parse(text, columns, [name for name in columns if name not in others])
+
+
+def _parse(text: str, columns: Sequence[str], in_dot: Sequence[str]) -> Syntax:
     with needs("formulaic", "A formula"):
         from formulaic import Formula, SimpleFormula  # noqa: PLC0415
         from formulaic.errors import FormulaicError  # noqa: PLC0415
 
     try:
-        parsed = Formula(text, _context={"__formulaic_variables_available__": columns})
+        parsed = Formula(text, _context={"__formulaic_variables_available__": in_dot})
     except (FormulaicError, SyntaxError) as error:
         reason = str(error).partition("\n")[0]  # the rest is in a terminal's colours
         raise ValueError(f"Cannot read the formula {text!r}: {reason}") from None
@@ -102,10 +113,8 @@ class _Numbering(ast.NodeTransformer):
             case ast.Call(ast.Name("Q"), [ast.Constant(str(name))]):
                 return self._numbered(name)
             case ast.Call(ast.Name() as function):  # a function, though a column may have its name
-                node.func = ast.Constant(None)
-                self.generic_visit(node)
-                node.func = function
-                return node
+                arguments = [[*map(self.visit, part)] for part in (node.args, node.keywords)]
+                return ast.Call(function, *arguments)
         return self.generic_visit(node)
 
     def _numbered(self, name: str) -> ast.Name:
@@ -119,14 +128,26 @@ def names_in(expression: Expression) -> set[str]:
     return names - {f"_{at}" for at in range(len(expression.reads))}
 
 
-def compared_in(source: str) -> set[str]:
-    """The names within its comparisons, except those that a method such as `fillna` takes first."""
-    found, tree = set(), ast.parse(source, mode="eval")
-    owners = {node.value for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
-    for comparison in [node for node in ast.walk(tree) if isinstance(node, ast.Compare)]:
-        names = [node for node in ast.walk(comparison) if isinstance(node, ast.Name)]
-        found |= {name.id for name in names if name not in owners}
-    return found
+def watching_comparisons(source: str, watcher: str) -> str:
+    """With all that it compares passed through `watcher`, unless it looks for gaps itself."""
+
+    def watched(node: ast.expr) -> ast.expr:
+        return ast.Call(ast.Name(watcher, ast.Load()), [node], [])
+
+    nodes = list(ast.walk(tree := ast.parse(source, mode="eval")))
+    if any(isinstance(node, ast.Attribute) and node.attr in _GAP_TESTS for node in nodes):
+        return source
+    for node in nodes:
+        match node:
+            case ast.Compare():
+                node.left, *node.comparators = map(watched, [node.left, *node.comparators])
+            case ast.Attribute(ast.Attribute(attr="str") as owner, method) if (
+                method in _COMPARISONS
+            ):
+                owner.value = watched(owner.value)
+            case ast.Attribute(owner, method) if method in _COMPARISONS:
+                node.value = watched(owner)
+    return ast.unparse(tree)
 
 
 @functools.lru_cache(_REMEMBERED)

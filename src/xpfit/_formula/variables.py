@@ -11,7 +11,7 @@ from xpfit._formula.evaluation import Labelled, Scope, Table, evaluate
 from xpfit._formula.syntax import Expression
 from xpfit._inputs.columns import NO_LEVEL, Field, recode, with_levels_present
 from xpfit._inputs.frames import read_column
-from xpfit._inputs.series import level_name
+from xpfit._inputs.series import is_boolean, level_name
 from xpfit._types import HostArray
 
 #: A column of numbers, or the codes of a factor whose levels but the first are indicators.
@@ -23,6 +23,7 @@ class Learned(NamedTuple):
 
     field: Field
     state: dict[str, Any]
+    is_flag: bool = False
 
 
 class Numbers(NamedTuple):
@@ -33,12 +34,17 @@ class Numbers(NamedTuple):
 
     @property
     def spans_constant(self) -> bool:
-        return self.redundant is not None
+        return self.redundant is not None or self.learned.is_flag
 
     def among(self, present: HostArray) -> Numbers:
         return self
 
     def columns(self, is_reduced: bool) -> list[Column]:
+        if (
+            self.learned.is_flag and not is_reduced
+        ):  # a factor of two levels, as in statsmodels and R
+            ((name, flags),) = self.by_name.items()
+            return [(Field(f"{name}[False]"), 1.0 - flags[:]), (Field(f"{name}[True]"), flags)]
         left_out = self.redundant if is_reduced else None
         return [(Field(name), one) for name, one in self.by_name.items() if name != left_out]
 
@@ -109,7 +115,7 @@ def read_variable(
     from formulaic import FactorValues  # noqa: PLC0415
     from formulaic.utils.cast import as_columns  # noqa: PLC0415
 
-    name, (known, state) = expression.text, learned or (None, {})
+    name, (known, state, is_flag) = expression.text, learned or (None, {}, False)
     value, contrasts = evaluate(expression, table, scope, state, present), None
     if isinstance(value, Labelled):
         value, contrasts = _categorical(value, name, table), _contrasts(value.contrasts)
@@ -127,7 +133,8 @@ def read_variable(
         value = value.astype("category") if about.kind.value == "categorical" else value
     field, values = read_column(value, name, "the frame", known)
     if field.levels is None:
-        return Numbers(Learned(field, state), {name: values})
+        is_flag = is_flag if learned else is_boolean(value)
+        return Numbers(Learned(field, state, is_flag), {name: values})
     return Levels(Learned(field, state), values, contrasts)
 
 

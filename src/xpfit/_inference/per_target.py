@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xpfit._backend import backend_of
-from xpfit._data.patterns import Patterns
+from xpfit._data.patterns import Patterns, joined
 from xpfit._inference.result import Inference
 from xpfit._inference.wald import WaldTest
 from xpfit._model.per_target import joined_fits
@@ -26,7 +25,7 @@ class InferencePerTarget(Inference[Any]):
     """It asks the tables of the sets of targets that have the same rows."""
 
     _parts: tuple[Inference[Any], ...] = ()
-    #: Where each target is among those of the parts, one after another.
+    #: As `Patterns` has it.
     _order: HostArray = None
 
     @property
@@ -36,7 +35,7 @@ class InferencePerTarget(Inference[Any]):
     def test(self, hypothesis: Any, q: Any = None) -> WaldTest[Any]:
         found = {part: part.test(hypothesis, q) for part in self._parts}
         arrays = {
-            name: _joined([getattr(one, name) for one in found.values()], self._order)
+            name: joined([getattr(one, name) for one in found.values()], self._order)
             for name in ("statistic", "pvalue", "estimate", "stderr")
         }
         freedom = _counts(self._parts, lambda part: found[part].df[1])[self._order]
@@ -55,14 +54,11 @@ class InferencePerTarget(Inference[Any]):
         return [tables[at] for at in self._order]
 
     def _each(self, compute: Callable[[Inference[Any]], Array]) -> Array:
-        return _joined(list(map(compute, self._parts)), self._order)
+        return joined(list(map(compute, self._parts)), self._order)
 
 
 def joined_tables(patterns: Patterns, tables: list[Inference[Any]]) -> Inference[Any]:
-    fit, order = (
-        joined_fits(patterns, [one.fit for one in tables]),
-        np.argsort(np.concatenate(patterns.sets)),
-    )
+    fit, order = (joined_fits(patterns, [one.fit for one in tables]), patterns.order)
     names, parts = fit.target_names, []
     for table, targets in zip(tables, patterns.sets, strict=True):
         spec = replace(table.fit._spec, targets=tuple(names[at] for at in targets))
@@ -70,7 +66,7 @@ def joined_tables(patterns: Patterns, tables: list[Inference[Any]]) -> Inference
 
     fields = {field.name: getattr(tables[0], field.name) for field in dataclasses.fields(Inference)}
     for name in [name for name in fields if name not in _SHARED and fields[name] is not None]:
-        fields[name] = _joined([getattr(table, name) for table in tables], order)
+        fields[name] = joined([getattr(table, name) for table in tables], order)
     for name in _COUNTS:
         fields[name] = _counts(parts, operator.attrgetter(name))[order]
     if fields["leverage"] is not None:
@@ -79,15 +75,9 @@ def joined_tables(patterns: Patterns, tables: list[Inference[Any]]) -> Inference
             xp.broadcast_to(given(one.leverage)[:, None], given(one.cooks_distance).shape)
             for one in tables
         ]
-        fields["leverage"] = _joined(each, order)
+        fields["leverage"] = joined(each, order)
     fields["fit"] = fit
     return InferencePerTarget(**fields, _parts=tuple(parts), _order=order)
-
-
-def _joined(arrays: list[Array], order: HostArray) -> Array:
-    backend = backend_of(arrays[0])
-    together = backend.xp.concat(arrays, axis=-1)
-    return backend.xp.take(together, backend.from_host(order), axis=together.ndim - 1)
 
 
 def _counts(parts: Sequence[Inference[Any]], count: Callable[[Inference[Any]], int]) -> HostArray:

@@ -85,23 +85,36 @@ def read_values(series: Any, where: str) -> HostArray:
 
 def as_pandas(series: Any) -> Any:
     """For a user's arithmetic. Numbers become float64, since powers of integers overflow silently."""
+    import narwhals  # noqa: PLC0415
     import pandas  # noqa: PLC0415 (optional)
 
     wrapped = _wrapped(series)
     is_pandas = wrapped.implementation.is_pandas_like()
     index, kind = wrapped.to_native().index if is_pandas else None, wrapped.dtype
-    if kind.is_numeric() or kind.is_boolean():
+    if is_boolean(series):
+        flags = pandas.Series(read_values(series, "A column"), index)
+        return flags.astype("boolean" if flags.hasnans else bool)
+    if kind.is_numeric():
         values = read_values(series, "A column")
         is_long = values.dtype.kind in "iu" and np.abs(values).max(initial=0) > WHOLE_IN_FLOAT64
-        values = values if is_long or values.dtype == bool else values.astype(float, copy=False)
-        return pandas.Series(values, index, copy=False)
+        return pandas.Series(
+            values if is_long else values.astype(float, copy=False), index, copy=False
+        )
     if is_pandas:
         return wrapped.to_native()
-    if kind.is_temporal():
-        return pandas.Series(wrapped.to_list())
+    if kind not in (narwhals.Categorical, narwhals.Enum):
+        objects = pandas.Series(wrapped.to_list())
+        return pandas.to_datetime(objects) if kind == narwhals.Date else objects
     values, codes, declared = factorise(wrapped)
     labels = pandas.Series(pandas.Categorical.from_codes(codes, values))
     return labels if declared is None else labels.cat.set_categories(declared)
+
+
+def is_boolean(series: Any) -> bool:
+    """With gaps, pandas may hold such a column as objects."""
+    if series.dtype is np.dtype(object):
+        return {*map(type, series.dropna().tolist())} in ({bool}, {np.bool_})
+    return bool(_wrapped(series).dtype.is_boolean())
 
 
 def _is_beyond_numpy(kind: Any) -> bool:

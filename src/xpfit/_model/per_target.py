@@ -131,13 +131,15 @@ def _about_one_origin(backend: Backend, fits: list[Fit[Any]]) -> tuple[Array | N
 
 def _summed_history(backend: Backend, histories: list[Array]) -> Array:
     """A descent that has stopped keeps its last cost."""
-    epochs, total = np.arange(max(one.shape[-1] for one in histories)), []
-    for one in histories:
-        if 0 < one.shape[-1] < len(epochs):
-            index = backend.from_host(epochs.clip(max=one.shape[-1] - 1))
-            one = backend.xp.take(one, index, axis=one.ndim - 1)
-        total += [one] * (one.shape[-1] == len(epochs))
-    return sum(total[1:], total[0])
+    epochs = np.arange(max(one.shape[-1] for one in histories))
+    padded = [
+        backend.xp.take(
+            one, backend.from_host(epochs.clip(max=one.shape[-1] - 1)), axis=one.ndim - 1
+        )
+        for one in histories
+        if one.shape[-1]
+    ]
+    return functools.reduce(backend.xp.add, padded) if padded else histories[0]
 
 
 def _on_all_levels(

@@ -73,7 +73,10 @@ def _by_pattern(
 
     def of_targets(targets: HostArray) -> Array:
         def own[T](tree: T) -> T:
-            return map_arrays(lambda one: patterns.select(one, targets % one.shape[-1]), tree)
+            """An array with one column is shared by all targets."""
+            return map_arrays(
+                lambda one: one if one.shape[-1] == 1 else patterns.select(one, targets), tree
+            )
 
         anchor = model.anchor and Anchor(model.anchor.origin, *own(model.anchor[1:]))
         coef, intercept, penalty, effects = own(

@@ -74,7 +74,8 @@ def rolling(
     features, sample_weight, fit_intercept, missing
         As for `fit`.
     halflife
-        A row's weight halves with each so many rows that follow it, present or not.
+        A row's weight halves with each so many rows that follow it, present or not. It is forgotten
+        once that is below rounding: after 52 half-lives, or 23 on a device without float64.
 
     Returns
     -------
@@ -98,9 +99,11 @@ def rolling(
         n_rows = observed.sample.dims.n_rows
         backend, xp = data.backend, data.backend.xp
         window = None if window is None else check_count("window", window)
-        nobs, is_full = _count_rows(
-            data, len(sample.spec.names) + sample.intercept, window, min_rows
-        )
+        n_parameters = len(sample.spec.names) + sample.intercept
+        decay = None if halflife is None else Decay.read(backend, halflife, n_parameters)
+        nobs, is_full = _count_rows(data, n_parameters, window, min_rows)
+        if decay is not None:
+            is_full &= _in_last(data, decay.memory) >= np.minimum(nobs, n_parameters).clip(1)
         penalty = observed.read_penalty(0, l2)
         refuse_live(backend, penalty, "xpfit.rolling")
         if not penalty.is_shared:
@@ -113,11 +116,17 @@ def rolling(
         base = _nearest_target(data) if sample.intercept else None
         rows = data.in_coordinates(Coordinates(y_shift=base))
         window = window and min(window, n_rows)
-        decay = None if halflife is None else Decay(data, halflife, window)
         solver = WindowSolver(sample, rows, penalty, window, decay, nobs * is_full)
         params, origin, rank, method = map_arrays(
             lambda *parts: xp.concat(parts)[:n_rows, ...], *solver.spans.map(solver.solve)
         )
+        if decay is not None and window is None and data.has_absent_rows:
+            # An absent row changes no ratio of weights, so the last fit stands, however long the gap.
+            last = np.maximum.accumulate(np.arange(n_rows) * data.present_rows())
+            is_full, index = is_full[last], backend.from_host(last)
+            params, origin, rank, method = map_arrays(
+                lambda array: xp.take(array, index, axis=0), (params, origin, rank, method)
+            )
         full = backend.from_host(is_full[:, None, None])
         params = Params(*[xp.where(full, part, math.nan) for part in params])
         coordinates = (
@@ -142,13 +151,19 @@ def _nearest_target(data: Dataset) -> Array | None:
     return backend.upcast(xp.minimum(xp.maximum(xp.zeros_like(least), least), backend.max(y)))
 
 
+def _in_last(data: Dataset, count: int | None) -> HostArray:
+    """At each row, how many are present among the last `count`, or among all so far."""
+    total = np.cumsum(data.present_rows())
+    if count is not None:
+        total[count:] -= total[:-count].copy()
+    return total
+
+
 def _count_rows(
     data: Dataset, n_parameters: int, window: int | None, min_rows: int | None
 ) -> tuple[HostArray, HostArray]:
     """The usable rows of the window that ends at each row, and whether they suffice."""
-    nobs = np.cumsum(data.present_rows())
-    if window is not None:
-        nobs[window:] -= nobs[:-window].copy()
+    nobs = _in_last(data, window)
     if min_rows is None:
         is_full = nobs >= min(n_parameters, window or math.inf)
         is_full[: (window or 1) - 1] = False

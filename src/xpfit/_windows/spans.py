@@ -2,7 +2,8 @@
 
 The rows are cut into blocks as long as the window. Each window is then the end of one block and
 the start of the next, so two running sums per block give all windows at a fixed cost per row.
-A growing window is all earlier spans and the start of one block.
+A growing window is all earlier spans and the start of one block. If its rows decay, its sums begin anew
+from time to time, without the spans that are forgotten.
 """
 
 from __future__ import annotations
@@ -20,11 +21,14 @@ from xpfit._inputs.limits import check_size
 from xpfit._linalg.compensated import Split
 from xpfit._linalg.qr import QRFactor
 from xpfit._stats.summary import Summary
-from xpfit._types import Array, HostArray, Operand, given
+from xpfit._types import Array, given
 from xpfit._windows import prefixes
 from xpfit._windows.decay import Decay
 from xpfit._windows.precise_sums import Sums, window_sums
 from xpfit._windows.prefixes import first_present, merged
+
+#: A decaying window begins anew this many times within its memory, and so overshoots that but little.
+_RENEWALS = 4
 
 
 class Span(NamedTuple):
@@ -43,11 +47,20 @@ class Spans:
     """They are short enough that the summaries of their windows stay in the cache."""
 
     def __init__(self, data: Dataset, window: int | None, decay: Decay | None) -> None:
-        self._data, self._window, self._decay = data, window, decay
         n_rows, n_features, n_targets, *_ = data.dims
         size = (n_features + 1) * (n_features + n_targets)
         budget = min(n_rows, count_per_block(data.backend, size))
-        budget = budget if decay is None else min(budget, decay.reach)
+        if decay is not None:
+            budget = min(budget, decay.reach)
+            # A short memory is best served as a moving window, and a long one takes less room as a
+            # growing one.
+            is_short = decay.memory < min(n_rows, _RENEWALS * budget)
+            window = (
+                decay.memory
+                if is_short and window is None
+                else window and min(window, decay.memory)
+            )
+        self._data, self._window, self._decay = data, window, decay
         #: The rows of a block, and so the terms of the longest running sum.
         self.length = window or budget
         self._count = -(-budget // self.length) * self.length
@@ -56,7 +69,7 @@ class Spans:
             data.backend, 3 * self._count * size, request, "Shorten it"
         )  # two parts and their sum
         # The precise sums of a growing window are brought up to date only when they are needed.
-        self._summed = 0
+        self._first = self._summed = 0
         self._sums: Split | None = None
         self._shift: Array | None = None
 
@@ -69,11 +82,19 @@ class Spans:
                 data.repays_threads(gram=True),
             )
         results, before = [], None
+
+        def extended(rows: Array, weights: Array, before: Summary | None) -> Summary:
+            return _extended(data.backend, rows, weights, data.dims.n_features, before)
+
         for start in starts:
+            if (first := self._first_remembered(start)) > self._first:
+                self._first = self._summed = first
+                self._sums, before = None, None
+                for earlier in range(first, start, self._count):
+                    before = extended(*self._read(earlier), before=before)
             span = Span(start, self._count, *self._read(start), before)
             results.append(compute(span))
-            before = _extended(data.backend, span.rows, span.weights, data.dims.n_features, before)
-            before = before._replace(weight=before.weight * self._rescaling(start))
+            before = extended(span.rows, span.weights, before=before)
         return results
 
     def summaries(self, span: Span, by_qr: bool) -> tuple[Summary, Array]:
@@ -97,33 +118,34 @@ class Spans:
             if self._sums is None or not backend.any(self._sums.head != 0):
                 self._shift = first_present(backend, rows, weights)
             sums = sums_of(rows, weights, given(self._shift))
-            factor = self._rescaling(self._summed)
-            self._sums = Split(*[part[-1, ...] * factor for part in sums.products])
+            self._sums = Split(*[part[-1, ...] for part in sums.products])
             self._summed += self._count
             if self._summed > span.start:
                 return sums
 
-    def _rows(self, start: int) -> HostArray:
-        return np.arange(start - (self._window or 0), start + self._count)
+    def _first_remembered(self, start: int) -> int:
+        """The row at which the sums of a growing window begin, for the span at `start`."""
+        if self._decay is None:
+            return 0
+        period = self._count * max(1, self._decay.memory // _RENEWALS // self._count)
+        return max(0, (start // period * period - self._decay.memory) // self._count * self._count)
 
     def _read(self, start: int) -> tuple[Array, Array]:
-        backend, rows = self._data.backend, self._rows(start)
-        decayed = 1.0 if self._decay is None else backend.from_host(self._decay.weights(rows))
+        backend, decay = self._data.backend, self._decay
+        rows, decayed = np.arange(start - (self._window or 0), start + self._count), None
+        if decay is not None:
+            middle = int(rows[len(rows) // 2]) if self._window else self._first + decay.memory // 2
+            decayed = backend.from_host(decay.weights(rows, middle))
         return _blocks(self._data, backend.from_host(rows), decayed, self.length)
-
-    def _rescaling(self, start: int) -> float:
-        """Of the sums that a growing window carries into the next span."""
-        if self._decay is None:
-            return 1.0
-        return self._decay.rescaling(self._rows(start), self._rows(start + self._count))
 
 
 @kernel
-def _blocks(data: Dataset, index: Array, decayed: Operand, length: int) -> tuple[Array, Array]:
+def _blocks(data: Dataset, index: Array, decayed: Array | None, length: int) -> tuple[Array, Array]:
     xp = data.backend.xp
     inside = (index >= 0) & (index < data.dims.n_rows)
     block = data.block(xp.where(inside, index, 0))
-    weights = block.weighted(data.backend.upcast(inside[:, None]) * decayed)
+    weights = block.weighted(data.backend.upcast(inside[:, None]))
+    weights = weights if decayed is None else weights * decayed
     rows = xp.where(weights > 0, xp.concat([block.x, block.y], axis=-1), 0.0)
     return xp.reshape(rows, (-1, length, rows.shape[-1])), xp.reshape(weights, (-1, length, 1))
 
