@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet torch==2.13.0 --editable
 
-.PHONY: demo test sklearn-tests lint bench races bench-full sweep gpu wheels
+.PHONY: demo docs test sklearn-tests lint bench races bench-full sweep gpu wheels
 
 # make demo CSV=cars.csv TARGET=mpg INPUTS="weight horsepower"
 demo: .venv/demo
@@ -12,6 +12,10 @@ demo: .venv/demo
 
 test: .venv/test
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -q $(ARGS)
+
+docs: .venv/docs
+	rm -rf build/pages && mkdir -p build/pages && cp -R *.md docs examples build/pages
+	$(BIN)/zensical build --strict
 
 sklearn-tests: .venv/test
 	$(BIN)/pytest -c /dev/null --rootdir .venv -p no:cacheprovider -o pythonpath=$(CURDIR) -p tests.sklearn_swap -q --pyargs \
@@ -44,6 +48,10 @@ wheels:
 		array-api-compat array-api-strict narwhals tqdm threadpoolctl optax absl-py \
 		pytest pluggy iniconfig pytest-xdist execnet pytest-benchmark py-cpuinfo2 \
 		hypothesis sortedcontainers
+
+.venv/docs: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install --quiet --editable ".[docs]"
+	touch $@
 
 .venv/demo .venv/test .venv/peers: .venv/%: pyproject.toml | $(BIN)/python
 	$(INSTALL) ".[$*]"

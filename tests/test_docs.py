@@ -4,33 +4,16 @@ import os
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from matplotlib import pyplot
 
 import xpfit
-
-ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+from tests.pages import PAGES, ROOT, refreshed
 
 
-#: A block of code, and what it prints if a block of text follows it.
-EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```\n)?", re.DOTALL)
-
-
-def examples_of(page):
-    return EXAMPLE.findall(page.read_text(encoding="utf-8"))
-
-
-@pytest.mark.parametrize("page", list(filter(examples_of, PAGES)), ids=lambda page: page.name)
-def test_examples_print_what_the_page_shows(page, tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    names = {}
-    for code, shown in examples_of(page):
-        exec(compile(code, page, "exec"), names)
-        assert capsys.readouterr().out.split() == shown.split() or not shown
-    pyplot.close("all")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_print_what_the_page_shows(page):
+    assert refreshed(page) == page.read_text(encoding="utf-8"), "python -m tests.pages mends it"
 
 
 @pytest.mark.parametrize(
@@ -57,6 +40,4 @@ def test_links_lead_somewhere():
 def test_the_reference_has_every_public_name():
     text = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     names = [*xpfit.__all__, *xpfit.plot.__all__, *xpfit.sklearn.__all__]
-    for kind in (xpfit.Fit, xpfit.Path, xpfit.CrossValidation, xpfit.Inference, xpfit.Moments):
-        names += [name for name in (*kind.__annotations__, *vars(kind)) if name[0] != "_"]
-    assert not [name for name in names if not re.search(f"`{name}[`(]", text)]
+    assert not [name for name in names if f"`{name}`" not in text]

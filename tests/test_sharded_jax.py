@@ -130,3 +130,11 @@ def test_a_stack_within_shard_map_holds_the_problems_of_each_device():
     )
     with pytest.raises(ValueError, match="Under vmap within shard_map"):
         run(lambda X, y: jax.vmap(jax.jit(xpfit.fit))(X[None], y[None]).coef)
+
+
+@pytest.mark.parametrize("transform", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_a_mesh_of_one_device(transform):
+    mesh = jax.make_mesh((1,), ("rows",), (AxisType.Explicit,), devices=jax.devices("cpu")[:1])
+    rows, y = map(spread_over(mesh), (np.c_[X, X[:, 0]], Y))  # which is singular, and so takes QR
+    coef = transform(lambda rows, y: xpfit.fit(rows, y).coef)(rows, y)
+    close(coef, oracles.shortest(np.c_[X, X[:, 0]], Y)[0])

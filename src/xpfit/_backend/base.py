@@ -135,6 +135,10 @@ class Backend:
         """How the rows of X are split among devices, if they are. Raises for any other split."""
         return None
 
+    def unlabelled(self, array: Array) -> Array:
+        """Without a mark that it is sharded, if all its shards are on one device."""
+        return array
+
     def whole(self, array: Array, name: str, beside: Array | None = None) -> Array:
         """Not sharded, or refused, unless it stands `beside` one that is."""
         return array

@@ -92,6 +92,10 @@ class JaxBackend(Backend):
     def shards_of(self, X: Any, y: Any = None) -> Shards | None:
         return jax_shards.shards_of(self, X, y)
 
+    def unlabelled(self, array: Any) -> Any:
+        is_on_one = isinstance(array, jax.Array) and jax.typeof(array).sharding.mesh.size == 1
+        return jax_shards.replicated(array) if is_on_one else array
+
     def whole(self, array: Any, name: str, beside: Any = None) -> Any:
         is_beside_shards = beside is not None and any(jax.typeof(beside).sharding.spec)
         return array if is_beside_shards else jax_shards.replicated(array)

@@ -173,7 +173,9 @@ def _checked_targets(
     if shape[-2] == 0 == math.prod(y.shape):
         raise NoRows(f"X has no rows: its shape is {shape}.")
     if 0 in (*shape[:-2], shape[-1]) and not isinstance(X, Frame):
-        raise ValueError(f"X has no {'members' if shape[-1] else 'columns'}: its shape is {shape}.")
+        raise ValueError(
+            f"X has no {'problems' if shape[-1] else 'columns'}: its shape is {shape}."
+        )
     # A list takes the type of X, and so do labels and counts.
     has_a_say = not isinstance(given_y, (list, tuple)) and backend.is_float(y.dtype)
     precision = _precision(backend, X, y) if has_a_say else _precision(backend, X)

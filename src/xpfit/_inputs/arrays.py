@@ -36,7 +36,7 @@ def read_array(backend: Backend, value: Any, name: str, beside: Array | None = N
         raise _sparse(name)
     if not backend.is_float(value.dtype) and "complex" in str(value.dtype):
         raise _not_real(name, value.dtype)
-    return cast("Array", value)
+    return backend.unlabelled(value)
 
 
 def read_host(value: Any, name: str) -> HostArray:

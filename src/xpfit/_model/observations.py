@@ -153,7 +153,7 @@ def read_rows(
     data, spec, flat = read_data(
         backend, X, y, weights, features, intercept, missing, labels, pads=pads
     )
-    if flat and type(y) is not np.ndarray and is_frame(y) and (name := name_of(y, "")):
+    if flat and (name := name_of(y, "")) and is_frame(y):
         spec = replace(spec, targets=(str(name),))
     return Observations(Sample(data.precision, spec, bool(intercept), data), flat)
 

@@ -104,7 +104,7 @@ def predict(
         shape = (*batch_shape(data.X, model.coef), data.dims.n_rows, model.coef.shape[-1])
         if data.dims.n_rows == 0:
             return _released(data, backend.full(shape, 0, data.precision.result), flat)
-        remedy = "Predict fewer rows, or with fewer members"
+        remedy = "Predict fewer rows, or with fewer fits"
         check_size(backend, math.prod(shape), "The predictions", remedy, copies=1)
         values, is_spoiled = _predict(data, model, flat)
         if missing == "nan":

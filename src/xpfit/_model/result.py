@@ -282,7 +282,7 @@ class Fit[A: Native]:
         """Problems of a batched fit, by an index into its first axis."""
         batch = tuple(self.converged.shape)
         if not batch:
-            raise TypeError("This Fit is of one problem, so it has no members to index.")
+            raise TypeError("This Fit is of one problem, so it cannot be indexed.")
         backend = backend_of(self.coef)
         if isinstance(index, numbers.Integral):
             index = range(batch[0])[int(index)]
@@ -365,7 +365,7 @@ class Fit[A: Native]:
 
     def _predict_lazily(self, X: Any, missing: str) -> Any:
         if self.converged.shape:
-            raise ValueError("A batched fit cannot predict on Dask data. Index one of its members.")
+            raise ValueError("A batched fit cannot predict on Dask data. Index one of its fits.")
         if hasattr(X, "dtype"):  # an array of the wrong width fails now, not when it is computed
             self.predict(np.empty((0, *X.shape[1:])))
         dtype = np.result_type(
