@@ -27,9 +27,9 @@ plugins:
             docstring_style: numpy
             docstring_section_style: list
             docstring_options: {warn_unknown_params: false}
-            filters: ["!^_"]
+            filters: ["!^_", "!^(heavy_ball|prepared|powers|bind|build)$"]
             heading_level: 2
-            inherited_members: true
+            inherited_members: [predict, score, partial_fit]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false

@@ -1,7 +1,9 @@
 """Every test that takes `lib` runs on each library, in float64 and float32."""
 
+import collections
 import contextlib
 import os
+import zlib
 
 import pytest
 
@@ -27,6 +29,7 @@ ALL = [
 def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="put PyTorch and JAX arrays on the GPU")
     parser.addoption("--as-gpu", action="store_true", help="make a GPU's choices on the CPU")
+    parser.addoption("--all", action="store_true", help="also the slow tests, and all cases on JAX")
     parser.addoption("--seeds", type=int, default=480, help="tables for the differential test")
 
 
@@ -37,6 +40,27 @@ def pytest_configure(config):
     os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
     if hasattr(config, "workerinput"):  # each worker has a core
         os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(trylast=True)  # after -k has chosen
+def pytest_collection_modifyitems(config, items):
+    """JAX spends most of a full run compiling. So by default each test has only one of its cases there."""
+    if config.getoption("--all"):
+        return
+    on_jax, left_out = (
+        collections.defaultdict(list),
+        {item for item in items if item.get_closest_marker("slow")},
+    )
+    for item in items:
+        if "jax-float" in item.name:
+            on_jax[item.function].append(item)
+    for function, cases in on_jax.items():
+        cases.pop(
+            zlib.crc32(function.__name__.encode()) % len(cases)
+        )  # so that both types get a turn
+        left_out.update(cases)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @contextlib.contextmanager

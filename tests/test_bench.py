@@ -46,6 +46,7 @@ def test_the_suite_opens_with_its_answer(tmp_path):
     assert pictures <= {path.name for path in tmp_path.iterdir()}
 
 
+@pytest.mark.slow
 def test_the_races_write_their_report(tmp_path):
     chosen = "not jax or (test_normal_native and 2000000) or import"
     run("bench", "--races", "--output", tmp_path, "--scale=0.004", "-k", chosen)
@@ -53,6 +54,7 @@ def test_the_races_write_their_report(tmp_path):
     assert all(word in report for word in ("scikit-learn", "Adam", "torch", "jax", "BLAS"))
 
 
+@pytest.mark.slow
 def test_a_users_own_table_with_targets_and_a_ridge(tmp_path):
     X, y = oracles.table(targets=3)
     np.savez(tmp_path / "mine.npz", X=X, y=y)
@@ -64,6 +66,7 @@ def test_a_users_own_table_with_targets_and_a_ridge(tmp_path):
     assert all(np.all(np.diff(one["times"]) > 0) for one in runs)
 
 
+@pytest.mark.slow
 def test_the_first_step_on_a_gpu_can_be_rehearsed(tmp_path):
     settings = {"PYTHON": sys.executable, "OUT": str(tmp_path), "REHEARSE": "1"}
     environment = {name: value for name, value in os.environ.items() if "PYTEST" not in name}
@@ -76,6 +79,7 @@ def test_the_first_step_on_a_gpu_can_be_rehearsed(tmp_path):
     assert "passed" in (tmp_path / "log.txt").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_sweep_draws_its_heat_map(tmp_path):
     run(
         "bench.sweep",

@@ -146,7 +146,12 @@ def gradient(function, lib):
     return host(y.grad)
 
 
-@pytest.mark.parametrize(("name", "column", "cell"), cells())
+def marked(name, column, cell):
+    compiles = name == "Sharded rows" or column in ("JAX", "jit", "grad")
+    return pytest.param(name, column, cell, marks=[pytest.mark.slow] * (compiles and cell != "no"))
+
+
+@pytest.mark.parametrize(("name", "column", "cell"), [marked(*cell) for cell in cells()])
 def test_a_cell(name, column, cell, monkeypatch):
     if name == "Sparse X":  # a small one would be made dense
         monkeypatch.setattr("xpfit._data.source.SMALL_DATASET", 0)

@@ -19,6 +19,7 @@ def test_examples_print_what_the_page_shows(page):
 @pytest.mark.parametrize(
     "script", sorted(ROOT.glob("examples/*.py")), ids=lambda script: script.name
 )
+@pytest.mark.slow
 def test_examples(script, tmp_path):
     """Each asserts its own result."""
     path = os.pathsep.join(map(os.path.abspath, sys.path))

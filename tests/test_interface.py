@@ -93,6 +93,7 @@ def use(t: torch.Tensor, j: jax.Array, rows: list[float]) -> None:
 """
 
 
+@pytest.mark.slow
 def test_types_help_callers(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "caller.py").write_text(CALLER)

@@ -105,6 +105,7 @@ def test_a_diverging_member_is_nan(lib):
 @on_torch
 @pytest.mark.parametrize("name", ["normal", "steps", "minibatch", "lasso"])
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_torch_compile(lib, name):
     def run(X, y):
         fit = xpfit.fit(X, y, **OPTIONS[name])

@@ -27,7 +27,7 @@ def update_where[T](
     if not batch or backend.traced or math.prod(batch) == 1:
         return backend.flow.cond(mask, lambda: function(*inputs), current)
     flat = xp.reshape(mask, (-1,))
-    chosen = xp.nonzero(flat)[0]
+    chosen = backend.positions(flat[:, None])[:, 0]
     if chosen.shape[0] == 0:
         return current
     if chosen.shape[0] == flat.shape[0] <= at_once:

@@ -92,6 +92,11 @@ class JaxBackend(Backend):
     def shards_of(self, X: Any, y: Any = None) -> Shards | None:
         return jax_shards.shards_of(self, X, y)
 
+    def positions(self, mask: Any) -> Any:
+        # The host must wait for their number anyway. JAX's `nonzero` would compile for each, and fails
+        # on an Explicit mesh if there is none.
+        return self.from_host(np.flatnonzero(self.to_host(mask))[:, None])
+
     def unlabelled(self, array: Any) -> Any:
         is_on_one = isinstance(array, jax.Array) and jax.typeof(array).sharding.mesh.size == 1
         return jax_shards.replicated(array) if is_on_one else array
