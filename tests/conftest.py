@@ -44,7 +44,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)  # after -k has chosen
 def pytest_collection_modifyitems(config, items):
-    """JAX spends most of a full run compiling. So by default each test has only one of its cases there."""
+    """Compiling takes most of a full run. So by default each test has only one of its cases on JAX."""
     if config.getoption("--all"):
         return
     on_jax, left_out = (
