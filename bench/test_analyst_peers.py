@@ -93,3 +93,47 @@ def test_interfaces(race, scaled, place, contender):
         run,
         near_minimum(problem, 1e-9),
     )
+
+
+@pytest.mark.places(backends="numpy", dtypes="float64")
+@pytest.mark.parametrize("case", [2520, 25_200])
+@pytest.mark.parametrize("contender", ["xpfit", "statsmodels loop", "lstsq loop"])
+def test_gaps_per_target(race, scaled, place, case, contender):
+    """Assets that are listed on different days."""
+    rng, n_rows = np.random.default_rng(0), scaled(case, least=1000)
+    X = rng.normal(size=(n_rows, 5))
+    y = X[:, :1] + rng.normal(size=(n_rows, 500))
+    y[np.arange(n_rows)[:, None] < rng.integers(n_rows * 4 // 5, size=500)] = np.nan
+    design = np.column_stack([X, np.ones(n_rows)])
+
+    def run():
+        if contender == "xpfit":
+            return xpfit.fit(X, y, missing="drop_per_target").coef[0]
+        if contender == "statsmodels loop":
+            return [peer("statsmodels.api").OLS(one, design, "drop").fit().params[0] for one in y.T]
+        return [np.linalg.lstsq(design[~np.isnan(one)], one[~np.isnan(one)])[0][0] for one in y.T]
+
+    def check(slopes):
+        np.testing.assert_allclose(slopes, 1, atol=0.4)
+
+    race("500 targets with gaps of their own", f"{n_rows:,}×5", contender, run, check)
+
+
+@pytest.mark.places(backends="numpy", dtypes="float64")
+@pytest.mark.parametrize("contender", ["xpfit", "pandas ewm"])
+def test_halflife(race, scaled, place, contender):
+    problem = problems.ordinary(scaled(500_000, large=True, least=1000), 5)
+    rows = peer("pandas").DataFrame(np.column_stack([problem.X, problem.y]))
+
+    def run():
+        if contender == "xpfit":
+            return xpfit.rolling(problem.X, problem.y, halflife=60).coef[-1]
+        covariances = rows.ewm(halflife=60).cov().to_numpy().reshape(-1, 6, 6)[10:]
+        return np.linalg.solve(covariances[:, :5, :5], covariances[:, :5, 5:])[-1, :, 0]
+
+    def check(coef):
+        weights = 0.5 ** (np.arange(1000)[::-1] / 60)
+        expected = xpfit.fit(problem.X[-1000:], problem.y[-1000:], sample_weight=weights).coef
+        np.testing.assert_allclose(coef, expected, atol=1e-3)
+
+    race("rolling, halflife 60", f"{len(rows):,}×5", contender, run, check)

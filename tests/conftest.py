@@ -30,10 +30,11 @@ def pytest_addoption(parser):
     parser.addoption("--gpu", action="store_true", help="put PyTorch and JAX arrays on the GPU")
     parser.addoption("--as-gpu", action="store_true", help="make a GPU's choices on the CPU")
     parser.addoption("--all", action="store_true", help="also the slow tests, and all cases on JAX")
-    parser.addoption("--seeds", type=int, default=480, help="tables for the differential test")
+    parser.addoption("--seeds", type=int, help="tables for the differential test")
 
 
 def pytest_configure(config):
+    config.option.seeds = config.option.seeds or (480 if config.option.all else 160)
     if not config.getoption("--gpu"):
         os.environ["JAX_PLATFORMS"] = "cpu"
     # Compiling takes most of the suite's time, and optimising takes most of that.

@@ -121,6 +121,7 @@ def test_pickles(lib):
 @pytest.mark.parametrize(
     "features", [(), [xpfit.Polynomial(2, [0, 1]), xpfit.Sinusoid(1)]], ids=["plain", "terms"]
 )
+@pytest.mark.slow
 def test_memory_stays_far_below_the_table(solver, features, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     rng = np.random.default_rng(0)

@@ -13,6 +13,7 @@ import xpfit
 from tests import oracles
 from tests.libraries import host, shared
 from tests.test_accuracy import NIST
+from xpfit._backend import HOST
 
 KINDS = ["nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"]
 NAMES = {
@@ -232,3 +233,13 @@ def test_residual_plots():
         xpfit.plot.qq(fit, X, y).collections[0].get_offsets()[:, 1], np.sort(errors) / errors.std()
     )
     pyplot.close("all")
+
+
+@pytest.mark.parametrize("sizes", [[1] * 9000, [3, 8000, 1, 996], [7] * 1285 + [5]], ids=len)
+def test_clusters_across_blocks(sizes, monkeypatch):
+    monkeypatch.setattr(HOST.sizes, "block_bytes", 20_000)
+    X, y = oracles.table(9000, 3, targets=2)
+    groups = np.random.default_rng(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
+    table = xpfit.infer(X, y, cov_type="cluster", groups=groups)
+    peer = sm.OLS(y[:, 1], sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": groups})
+    np.testing.assert_allclose(table.stderr[:, 1], peer.bse, rtol=1e-9)

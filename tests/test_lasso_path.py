@@ -48,6 +48,7 @@ def assert_minimal(X, y, coef, l1, l2=0.0, weights=None, low=-np.inf, rtol=1e-12
 
 @pytest.mark.parametrize("kind", ["common factor", "random walk", "duplicated", "far from zero"])
 @pytest.mark.parametrize("shape", [(60, 3000), (220, 1200), (500, 250)], ids=str)
+@pytest.mark.slow
 def test_every_point_is_the_minimum(kind, shape):
     X, y = table(kind, *shape)
     grid = grid_for(X, y)

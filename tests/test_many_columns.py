@@ -96,6 +96,7 @@ def test_pilot_rows_choose_only_the_speed(pilot_is_correlated, rest_is_correlate
 
 @pytest.mark.filterwarnings("ignore:The best penalty lies at the edge")
 @pytest.mark.parametrize(("kind", "intercept"), [("l1", True), ("l2", False)])
+@pytest.mark.slow
 def test_folds_that_keep_their_rows(lib, kind, intercept):
     rng = np.random.default_rng(0)
     X, weights = rng.normal(size=(900, 260)) + 1, rng.uniform(0.5, 2, 900)

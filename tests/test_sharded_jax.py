@@ -47,6 +47,7 @@ def fit_and_predict(rows, y):
 
 
 @pytest.mark.parametrize("kind", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.slow
 def test_under_jit_no_row_travels(kind):
     mesh, function = mesh_of("Auto" if kind == "shard_map" else kind), fit_and_predict
     if kind == "shard_map":

@@ -58,5 +58,6 @@ def check_what_travels(spread):
     close(values, rows @ coef + intercept)
 
 
+@pytest.mark.slow
 def test_two_ranks(tmp_path):
     torch.multiprocessing.spawn(on_rank, (tmp_path / "group",), nprocs=2)

@@ -67,6 +67,7 @@ def test_ridge(lib, shape, method):
 
 
 @on_each
+@pytest.mark.slow
 def test_lasso(lib):
     X, y = table(WIDE)
     fit = xpfit.fit(lib.sparse(X), lib(y), l1=0.01)
@@ -277,6 +278,7 @@ VAST_CALLS = {
 
 
 @pytest.mark.parametrize("name", VAST_CALLS)
+@pytest.mark.slow
 def test_memory_follows_the_entries(name):
     X, y = vast()  # 32 GB as a dense table
     xpfit.sklearn.Lasso()

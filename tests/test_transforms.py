@@ -122,6 +122,7 @@ def test_torch_compile(lib, name):
 
 @on_torch
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.slow
 def test_torch_compile_takes_any_number_of_rows(lib):
     def run(X, y):
         return xpfit.fit(X, y, l2=0.1, missing="drop").predict(X)
@@ -141,6 +142,7 @@ def run(code):
     "after_the_import",
     ["fit.to(jax.numpy.ones(1))", "pickle.loads(pickle.dumps(fit))", "xpfit.fit([0, 1], [1, 3])"],
 )
+@pytest.mark.slow
 def test_a_fit_that_is_older_than_the_import(after_the_import):
     code = (
         "import pickle, xpfit; fit = xpfit.fit([0.0, 1.0], [1.0, 3.0]); import jax, torch;"

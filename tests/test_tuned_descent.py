@@ -53,6 +53,7 @@ def test_defaults_converge_within_sixty_epochs(name, solver):
 
 
 @pytest.mark.parametrize("solver", ["batch", "minibatch"])
+@pytest.mark.slow
 def test_a_preconditioner_of_low_rank(lib32, solver):
     problem = table("activations")
     fit = xpfit.fit(lib32(problem.X), lib32(problem.y), l2=problem.l2, solver=solver)

@@ -67,26 +67,30 @@ def check_kind(cov_type: str, groups: Any, maxlags: int | None) -> None:
 def robust(model: Fitted, classical: Covariance, cov_type: str) -> Covariance:
     """White's. This and the others have the small-sample corrections of statsmodels."""
     backend, (*_, n_samples, freedom) = model.backend, classical
-    sums, n_alone = meat.heteroskedastic(model, {"HC2": 1, "HC3": 2}.get(cov_type, 0))
+    power, unknown = {"HC2": 1, "HC3": 2}.get(cov_type, 0), None
+    if model.is_well_conditioned and not power:
+        sums = meat.heteroskedastic_by_gram(model)
+    else:
+        sums, n_alone = meat.heteroskedastic(model, power)
+        unknown = meat.lone_rows(model) if backend.any(n_alone > 0) else None
     correction = (n_samples if cov_type == "HC1" else freedom) / _spare(classical)
-    unknown = meat.lone_rows(model) if backend.any(n_alone > 0) else None
     return classical._replace(meat=sums * (correction / n_samples), unknown=unknown)
 
 
 def autocorrelated(model: Fitted, classical: Covariance, lags: int) -> Covariance:
-    sums = meat.autocorrelated(model._replace(rows=model.rows.without_absent_rows()), lags)
+    sums = meat.autocorrelated(model._replace(data=model.data.without_absent_rows()), lags)
     correction = classical.freedom / _spare(classical)
     return classical._replace(meat=sums * (correction / classical.n_samples))
 
 
 def clustered(model: Fitted, classical: Covariance, keys: list[HostArray]) -> Covariance:
     """`keys` are from `read_clusters`. Two add up, less the clusters that they form together."""
-    backend, rows, n_samples = model.backend, model.rows, classical.n_samples
+    backend, rows, n_samples = model.backend, model.data, classical.n_samples
     present = np.flatnonzero(rows.present_rows())
 
     def one_way(codes: HostArray) -> Array:
         order, count = np.argsort(codes, kind="stable"), int(codes.max()) + 1
-        in_order = model._replace(rows=rows.subset(backend.from_host(present[order])))
+        in_order = model._replace(data=rows.subset(backend.from_host(present[order])))
         correction = count / (count - 1) * (n_samples - 1) / _spare(classical)
         return meat.clustered(in_order, codes[order]) * (correction / n_samples)
 

@@ -27,7 +27,7 @@ from xpfit._inference.overall import overall_statistics
 from xpfit._inference.per_target import joined_tables
 from xpfit._inference.result import Inference, Uncertainty
 from xpfit._inference.wald import functions_of
-from xpfit._inference.whitening import Whitening, whiten
+from xpfit._inference.whitening import Whitening, is_well_conditioned, whiten
 from xpfit._inputs.factors import Name, with_gaps
 from xpfit._inputs.keys import split_keys
 from xpfit._inputs.limits import check_size
@@ -166,8 +166,14 @@ def _inference(
     covariance, each_row = Covariance(variance, None, None, n_samples, freedom), None
     notes: list[str] = []
     if request.needs_rows:
-        rows = observed.sample.dataset.densely().upcast().in_coordinates(problem.coordinates)
-        model = meat.Fitted(rows, found.iterate.params, whitening, intercept)
+        rows = observed.sample.dataset.upcast().in_coordinates(problem.coordinates)
+        model = meat.Fitted(
+            rows,
+            found.iterate.params,
+            whitening,
+            intercept,
+            is_well_conditioned(problem, whitening),
+        )
         covariance, notes = _of_kind(model, covariance, request, absorbed)
         each_row = meat.influence(model, variance, float(rank)) if request.influence else None
 

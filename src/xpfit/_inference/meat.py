@@ -25,15 +25,21 @@ _SCORE_COPIES = 4
 
 
 class Fitted(NamedTuple):
-    #: In the problem's coordinates, and in the accumulation dtype.
-    rows: Dataset
+    #: In the problem's coordinates, and in the accumulation dtype. They may be sparse.
+    data: Dataset
     params: Params
     whitening: Whitening
     intercept: bool
+    #: Whether products of the rows may be summed first and whitened after, which squares the condition.
+    is_well_conditioned: bool
+
+    @property
+    def rows(self) -> Dataset:
+        return self.data.densely()
 
     @property
     def backend(self) -> Backend:
-        return self.rows.backend
+        return self.data.backend
 
     def read(self, block: Block) -> tuple[Array, Array, Array]:
         """The whitened rows, the weighted residuals, and the leverages."""
@@ -45,6 +51,10 @@ class Fitted(NamedTuple):
         """(k, count, d + 1)."""
         u, residual, _ = self.read(self.rows.block(RowRange(start, count)))
         return residual.mT[:, :, None] * u
+
+    def whitened(self, sums: Array) -> Array:
+        """From sums of rows [x 1]."""
+        return self.whitening.rows(self.backend, sums[:, :-1], sums[:, -1:] * float(self.intercept))
 
     def zeros(self, count: int) -> Array:
         return self.backend.full(
@@ -86,6 +96,30 @@ def heteroskedastic(model: Fitted, power: int) -> tuple[Array, Array]:
 
 
 @kernel
+def heteroskedastic_by_gram(model: Fitted) -> Array:
+    """White's without leverages, from the Gram matrix of [x 1] with squared residuals as weights."""
+    backend, xp, data = model.backend, model.backend.xp, model.data
+
+    def sums(block: Block) -> tuple[Array, Array, Array]:
+        squares = block.weighted(block.residuals(model.params)) ** 2
+        grams = [block.X.gram(backend, squares[:, at : at + 1]) for at in range(squares.shape[-1])]
+        return xp.stack(grams), block.X.rmatvec(backend, squares), backend.sum(squares)
+
+    grams, crossed, totals = data.reduce(sums, gram=True)
+    each = []
+    for at in range(data.dims.n_targets):
+        gram, edge = (
+            backend.products.mirror(grams[at, ...], data.dims.n_rows),
+            crossed[:, at : at + 1],
+        )
+        whole = xp.concat(
+            [xp.concat([gram, edge], axis=1), xp.concat([edge, totals[:, at : at + 1]]).mT]
+        )
+        each.append(model.whitened(model.whitened(whole).mT))
+    return xp.stack(each)
+
+
+@kernel
 def lone_rows(model: Fitted) -> Array:
     """The projection on the directions that rows of leverage one decide by themselves."""
 
@@ -99,30 +133,38 @@ def lone_rows(model: Fitted) -> Array:
 
 def clustered(model: Fitted, codes: HostArray) -> Array:
     """With the scores summed in each cluster. `codes` is sorted, like the model's rows."""
-    backend = model.backend
-    ends = np.append(codes[1:] != codes[:-1], True)
-    firsts = np.flatnonzero(np.append(True, ends[:-1]))[codes]
-    flags = backend.from_host(ends[:, None], backend.accum_dtype)
-    return _clustered(model, backend.from_host(firsts[:, None]), flags)
+    backend, dims = model.backend, model.data.dims
+    size = min(dims.n_rows, model.rows.block_rows(copies=_SCORE_COPIES * dims.n_targets))
+    most = int((codes[size - 1 :] - codes[: len(codes) - size + 1]).max()) + 1
+    # Clusters beyond the last are empty.
+    ends = np.cumsum(np.bincount(codes, minlength=codes[-1] + most))
+    return _clustered(model, backend.from_host(codes[:, None]), backend.from_host(ends), size, most)
 
 
 @kernel
-def _clustered(model: Fitted, firsts: Array, ends: Array) -> Array:
-    backend, xp, dims = model.backend, model.backend.xp, model.rows.dims
+def _clustered(model: Fitted, codes: Array, ends: Array, size: int, most: int) -> Array:
+    """A block has `size` rows, of at `most` so many clusters. Only their sums are whitened."""
+    backend, xp, rows = model.backend, model.backend.xp, model.rows
+    width = rows.dims.n_features + 1
 
     def step(state: tuple[Array, Array], start: Index, count: int) -> tuple[Array, Array]:
         total, unfinished = state
-        # With the open cluster's sum in front, each row's cluster sums to a difference of two.
-        scores = xp.concat([unfinished, model.scores(start, count)], axis=1)
-        running = xp.cumulative_sum(scores, axis=1, include_initial=True)
-        first = backend.slice_rows(firsts, start, count)[:, 0] - start
-        end = backend.slice_rows(ends, start, count)
-        sums = running[:, 2:, :] - xp.take(running, xp.where(first < 0, 0, first + 1), axis=1)
-        return total + _outer(backend, sums * end), sums[:, -1:, :] * (1 - end[-1:, :])
+        block = rows.block(RowRange(start, count))
+        residuals = block.weighted(block.residuals(model.params)).mT[:, :, None]
+        scores = xp.concat([residuals * block.x, residuals], axis=-1)
+        stops = (
+            xp.take(ends, backend.slice_rows(codes, start, 1)[0, :] + backend.arange(most)) - start
+        )
+        running = backend.take_rows(
+            xp.cumulative_sum(scores, axis=1), xp.clip(stops, max=count) - 1
+        )
+        sums = running - xp.concat([-unfinished, running[:, :-1, :]], axis=1)
+        is_finished = backend.upcast(stops <= count)[:, None]
+        u = xp.reshape(model.whitened(xp.reshape(sums * is_finished, (-1, width))), sums.shape)
+        return total + _outer(backend, u), backend.sum(sums * (1 - is_finished))
 
-    size = model.rows.block_rows(gram=True, copies=_SCORE_COPIES * dims.n_targets)
-    first = model.zeros(dims.n_features + 1), model.zeros(1)
-    return backend.flow.fold_blocks(step, first, dims.n_rows, size)[0]
+    first = model.zeros(width), model.zeros(1)
+    return backend.flow.fold_blocks(step, first, rows.dims.n_rows, size)[0]
 
 
 @kernel

@@ -19,6 +19,8 @@ NULL_ROUNDINGS = 4.0**2
 #: Standard errors are promised a little less than coef. Cholesky serves them within this many
 #: tolerances, and under a condition at which leverages keep their digits.
 _LENIENCY, _MOST_CONDITION = 4, 1e4
+#: What that condition makes of the rounding of float64.
+_MOST_ROUNDING = _MOST_CONDITION * 2.0**-52
 
 
 class Whitening(NamedTuple):
@@ -57,6 +59,13 @@ def whiten(problem: Problem, factorization: Factorization) -> Whitening:
         return Whitening(root, problem.stats.mean_x)
     whitening, is_singular = _by_qr(problem)
     return whitening if backend.any(is_singular) else whitening._replace(null=None, fixed=None)
+
+
+def is_well_conditioned(problem: Problem, whitening: Whitening) -> bool:
+    """By the sum of the variance inflation factors."""
+    backend, stats = problem.backend, problem.stats
+    inflation = backend.sum(whitening.root**2, -1) * (stats.var_x + stats.mean_x.mT**2)
+    return backend.all(backend.sum(inflation) * backend.accum_eps < _MOST_ROUNDING)
 
 
 @kernel
