@@ -364,3 +364,11 @@ def test_keys_by_name_for_a_single_row():
     labels, fits = xpfit.grouped("invest ~ 1", rows, ["firm", "war"])
     expected = rows.groupby(["firm", "war"]).invest.transform("mean")
     assert_close(fits.predict_each(rows[:1], ["firm", "war"], labels), expected[:1])
+
+
+def test_a_lag_in_a_panel():
+    with pytest.raises(ValueError, match="another firm's"):
+        xpfit.fit("invest ~ lag(value) | firm", GRUNFELD, missing="drop")
+    fit = xpfit.fit("invest ~ I(value.groupby(firm).shift(1)) | firm", GRUNFELD, missing="drop")
+    lagged = GRUNFELD.assign(last=GRUNFELD.groupby("firm").value.shift())
+    assert_close(fit.coef, smf.ols("invest ~ last + firm", lagged).fit().params["last"])

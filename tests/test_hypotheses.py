@@ -231,3 +231,19 @@ def test_the_summary_says_why_there_is_no_f():
     X, y = oracles.table(30, 4)
     assert "There is no F" in str(xpfit.infer(X, y, cov_type="cluster", groups=np.arange(30) % 3))
     assert "There is no F" not in str(xpfit.infer(X, y))
+
+
+def test_a_factor_by_its_name():
+    table = xpfit.infer(GRUNFELD[["value", "firm"]], GRUNFELD["invest"])
+    short, long = [
+        sm.OLS.from_formula(f"invest ~ value{more}", GRUNFELD).fit() for more in ("", " + firm")
+    ]
+    f, p, _ = long.compare_f_test(short)
+    assert repr(table.test("firm")) == f"WaldTest: F(10, 208) = {f:.4g}, p = {p:.4g}"
+    few = xpfit.infer(
+        GRUNFELD[["value", "firm"]],
+        GRUNFELD["invest"],
+        cov_type="cluster",
+        groups=GRUNFELD["year"] % 3,
+    )
+    assert "more equations than clusters" in repr(few.test("firm"))

@@ -139,3 +139,13 @@ def test_residuals_of_a_sparse_table_with_an_absorbed_factor():
     np.testing.assert_allclose(
         ax.collections[0].get_offsets(), np.c_[fitted, y - fitted], atol=1e-9
     )
+
+
+def test_a_diverged_descent_does_not_flatten_the_others():
+    errors = {
+        "fast": xpfit.DivergenceError("", 10.0 ** np.arange(40)),
+        "at once": xpfit.DivergenceError("", np.zeros(0)),
+    }
+    ax = xpfit.plot.costs({"good": np.array([4.0, 2.0, 1.0]), **errors})
+    assert ax.get_ylim() == (0.5, 400)
+    assert len(ax.lines) == 3

@@ -241,3 +241,16 @@ def test_the_automatic_grid_reaches_a_target_of_small_units():
         X, np.column_stack([y, y / 1e4]), l1_grid="auto", per_target=True
     ).best
     np.testing.assert_allclose(1e4 * best.coef[:, 1], best.coef[:, 0], atol=0.1)
+
+
+def test_splits_and_groups_are_checked():
+    X, y = oracles.table(40, 3)
+    sides = tuple(range(30)), tuple(range(30, 40))
+    with pytest.warns(UserWarning, match="edge"):
+        found = xpfit.cross_validate(X, y, l2_grid=[1.0, 2.0], folds=[sides])
+    errors = reference.fit(X[:30], y[:30], l2=1).predict(X[30:]) - y[30:]
+    np.testing.assert_allclose(found.errors[0], np.mean(errors**2))
+    with pytest.raises(ValueError, match="folds has a split"):
+        xpfit.cross_validate(X, y, l2_grid=[1], folds=[([0, 1], [40])])
+    with pytest.raises(ValueError, match="groups is for a splitter"):
+        xpfit.cross_validate(X, y, l2_grid=[1], folds="loo", groups=np.arange(40) % 4)

@@ -263,3 +263,11 @@ def test_assigned_parameters_predict_without_a_fit(name):
     model.intercept_ = [1, 2, 3]
     with pytest.raises(ValueError, match=r"shape \(3,\), for 2 targets"):
         model.predict(X)
+
+
+def test_singular_values_are_those_of_the_fit():
+    X, y = oracles.table()
+    model = xpfit.sklearn.LinearRegression()
+    assert not hasattr(model, "singular_")
+    model.fit(X, y).set_params(fit_intercept=False)
+    np.testing.assert_allclose(model.singular_, np.linalg.svdvals(X - X.mean(axis=0)))

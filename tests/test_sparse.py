@@ -310,3 +310,9 @@ def test_refusals():
         xpfit.fit(*vast(), features=xpfit.Sqrt(0))
     with pytest.raises(ValueError, match="of memory"):
         xpfit.infer(*vast())
+
+
+def test_leave_one_out_that_cannot_be_held_is_refused():
+    X = sp.eye_array(3_000_000, 2_000_000, format="csr")
+    with pytest.raises(ValueError, match=r"Leave-one-out.*count of folds"):
+        xpfit.cross_validate(X, np.arange(3e6), l2_grid=[1, 2], folds="loo")

@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from xpfit._backend.base import Backend
 from xpfit._backend.shards import Shards, refuse_layout
-from xpfit._backend.trees import leaves, map_arrays
+from xpfit._backend.transfers import packed, unpacked
 
 
 def shards_of(backend: Backend, X: DTensor) -> Shards:
@@ -84,12 +84,10 @@ class _Ranks(Shards):
 
     def _all_reduce[T](self, tree: T) -> T:
         """As one message."""
-        arrays = [leaf for leaf in leaves(tree) if leaf is not None]
-        message = torch.cat([array.to(self.backend.accum_dtype).reshape(-1) for array in arrays])
+        message = packed(self.backend, tree)
         for at in self.dims:
             distributed.all_reduce(message, group=self.mesh.get_group(at))
-        totals = iter(message.split([array.numel() for array in arrays]))
-        return map_arrays(lambda like: next(totals).reshape(like.shape).to(like.dtype), tree)
+        return unpacked(self.backend, message, tree)
 
     def _placements(self, axis: int) -> list[Any]:
         return [Shard(axis) if at in self.dims else Replicate() for at in range(self.mesh.ndim)]

@@ -31,8 +31,7 @@ def joined_if_needed(X: Any, y: Any, weights: Any, features: Any) -> tuple[Any, 
     """
     if weights is not None or not is_stream(X, y):
         return X, y, weights
-    source, seen = (X, X) if isinstance(X, (list, tuple)) else _peek(X)
-    chunks = [chunk for _, chunk in numbered(seen)]
+    source, chunks = _peek(X)
     is_needed = any(is_live(value) for value in leaves(tuple(chunks))) or _are_vast(chunks)
     if is_needed or _has_live_terms(chunks, features):
         return _joined(source, chunks)[0]
@@ -41,8 +40,7 @@ def joined_if_needed(X: Any, y: Any, weights: Any, features: Any) -> tuple[Any, 
 
 def joined_if_vast(chunks: Iterable[Any]) -> tuple[tuple[Any, Any, Any], HostArray]:
     """The same for sparse chunks alone, and then the number of each row's chunk, or else None."""
-    source, seen = (chunks, chunks) if isinstance(chunks, (list, tuple)) else _peek(chunks)
-    seen = [chunk for _, chunk in numbered(seen)]
+    source, seen = _peek(chunks)
     return _joined(source, seen) if _are_vast(seen) else ((source, None, None), None)
 
 
@@ -51,7 +49,9 @@ def _are_vast(chunks: list[Any]) -> bool:
 
 
 def _peek(source: Iterable[Any]) -> tuple[Iterable[Any], list[Any]]:
-    """A source that still gives all its chunks, and those up to the first that has rows."""
+    """A source that still gives all its chunks; and all of a list, or else up to the first with rows."""
+    if isinstance(source, (list, tuple)):
+        return source, [chunk for _, chunk in numbered(source)]
     rest, seen = iter(source), []
     for _, chunk in numbered(rest):
         seen.append(chunk)
@@ -115,7 +115,7 @@ def _joined(source: Iterable[Any], seen: list[Any]) -> tuple[tuple[Any, Any, Any
     each = [part.x for part in parts]
     X = stacked(backend, each) if is_vast else backend.xp.concat(each)
     y = backend.xp.concat([part.y for part in parts])
-    rows = X, y[:, 0] if parts[-1].flat else y, _weights(backend, parts)
+    rows = X, y[:, 0] if parts[0].flat else y, _weights(backend, parts)
     return rows, np.repeat(numbers, [part.y.shape[0] for part in parts])
 
 

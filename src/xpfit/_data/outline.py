@@ -39,3 +39,6 @@ class Outline(Source):
 
     def apply(self, change: Callable[[Dataset], Dataset]) -> Self:
         raise AssertionError(_NO_ROWS)
+
+    def subsample(self, n_rows: int) -> Dataset:
+        raise AssertionError(_NO_ROWS)

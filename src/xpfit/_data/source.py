@@ -174,9 +174,9 @@ class Source(Node, ABC):
             state = part.carry(fold.step, state, copies)
         return state
 
+    @abstractmethod
     def subsample(self, n_rows: int) -> Dataset:
         """At most so many rows, from all over the first part. They may guess, but never decide."""
-        return next(self.parts()).subsample(n_rows)
 
     def in_coordinates(self, coordinates: Coordinates) -> Self:
         return self.apply(lambda part: part.in_coordinates(coordinates))

@@ -11,7 +11,7 @@ from typing import Any, cast
 from xpfit._errors import outside_caller
 from xpfit._formula.design import Design
 from xpfit._formula.evaluation import Scope, Table
-from xpfit._formula.syntax import Expression, parse
+from xpfit._formula.syntax import Expression, names_in, parse
 from xpfit._inputs.options import check_flag
 
 #: Beside a formula, these may be given as the names of columns.
@@ -50,6 +50,13 @@ def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     if named["absorb"]:
         syntax = syntax._replace(
             absorbed=tuple((Expression(name, (name,)),) for name in named["absorb"])
+        )
+
+    is_panel = syntax.absorbed or named["groups"]
+    if is_panel and any("lag" in names_in(one) for one in syntax.expressions):
+        raise ValueError(
+            "lag takes the row above, which in a panel may be another firm's. Write "
+            "I(x.groupby(firm).shift(1)), or I(x.shift(1)) if the rows are one series."
         )
 
     frame, _ = outside_caller()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import backend_of
+from xpfit._inputs.columns import Schema
 from xpfit._types import HostArray
 
 #: In an error.
@@ -59,6 +60,14 @@ def _balanced(matrix: HostArray) -> HostArray:
         largest = np.abs(matrix).max(axis, keepdims=True)
         matrix = matrix / np.where(largest > 0, largest, 1.0)
     return matrix
+
+
+def with_factors_spelled_out(hypothesis: Any, schema: Schema) -> Any:
+    """A text that is just a factor's name says that none of its levels has an effect."""
+    levels = {field.name: field.labels for field in schema if field.levels}
+    if not any(text in levels for text in _texts(hypothesis)):
+        return hypothesis
+    return [label for text in _texts(hypothesis) for label in levels.get(text, [text])]
 
 
 def read_restrictions(

@@ -15,7 +15,7 @@ from xpfit._data.read import read_inputs
 from xpfit._data.source import Block
 from xpfit._extras import needs
 from xpfit._inference.covariance import Covariance
-from xpfit._inference.restrictions import Restrictions, read_restrictions
+from xpfit._inference.restrictions import Restrictions, read_restrictions, with_factors_spelled_out
 from xpfit._inference.summary import COLUMNS, cells_of, reports
 from xpfit._inference.wald import Functions, WaldTest, f_value, functions_of
 from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening
@@ -132,7 +132,8 @@ class Inference[A: Native]:
         ----------
         hypothesis
             Equations in the `names`, such as "a = b, 2*c + d = 1", or a list of such texts. One
-            without a right side equals zero. Or a matrix R with a column for each name. The
+            without a right side equals zero, and a factor's name alone stands for all its levels.
+            Or a matrix R with a column for each name. The
             columns of a frame, and the keys of a dict or a series, are matched by name.
         q
             With a matrix, the right side of R·params = q. By default it is zero.
@@ -152,6 +153,7 @@ class Inference[A: Native]:
         from scipy.special import fdtrc  # noqa: PLC0415 (slow to import)
 
         references = reference_labels(self.fit._spec.schema or ())
+        hypothesis = with_factors_spelled_out(hypothesis, self.fit._spec.schema or ())
         asked = read_restrictions(hypothesis, q, self.names, references)
         if self.fit._spec.is_constant:
             asked = asked._replace(matrix=np.pad(asked.matrix, [(0, 0), (0, 1)]))

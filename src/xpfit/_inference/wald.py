@@ -14,15 +14,22 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from xpfit._backend import Backend
+import numpy as np
+
+from xpfit._backend import Backend, backend_of
 from xpfit._data.coordinates import Coordinates
 from xpfit._inference.covariance import Covariance
 from xpfit._inference.whitening import NULL_ROUNDINGS, Whitening
 from xpfit._linalg.tolerances import surely_rounding
 from xpfit._types import Array, Native
 
+_WHY_NAN = (
+    "\nnan means that the data does not identify what is tested, or that its covariance is not "
+    "positive definite, as with more equations than clusters."
+)
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(frozen=True, eq=False, repr=False)
 class WaldTest[A: Native]:
     """The result of `Inference.test`. Its arrays have a last axis for several targets.
 
@@ -49,6 +56,15 @@ class WaldTest[A: Native]:
     df: tuple[int, Any]
     estimate: A
     stderr: A
+
+    def __repr__(self) -> str:
+        f, p = [backend_of(one).to_host(one) for one in (self.statistic, self.pvalue)]
+        f_text, p_text = [
+            np.array2string(one, formatter={"all": "{:.4g}".format})
+            for one in map(np.asarray, (f, p))
+        ]
+        text = f"WaldTest: F({self.df[0]}, {self.df[1]}) = {f_text}, p = {p_text}"
+        return text + _WHY_NAN * bool(np.isnan(f).any())
 
 
 class Functions(NamedTuple):

@@ -111,6 +111,17 @@ class Problem(NamedTuple):
         varies, l2 = self.stats.varies, self.penalty.l2
         return varies if varies is None or l2 is None else varies | (l2 > self.stats.noise)
 
+    def jacobi(self, moves: Array | None = None) -> Array:
+        """One over the Hessian's diagonal, or zero unless it `moves`. By default, determined ones do."""
+        backend, moves = self.backend, self.determined if moves is None else moves
+        curvature = self.diagonal if moves is None else backend.xp.where(moves, self.diagonal, 0.0)
+        return backend.safe_divide(1.0, curvature)
+
+    def hessian_product(self, vectors: Array) -> Array:
+        """From the rows, whether or not there is a Gram matrix."""
+        params = Params(vectors, -self.stats.mean_x @ vectors)
+        return self.gradient(vectors, self.operator.residual_stats(params, with_targets=False))
+
     # The same problem, prepared for a method
 
     def with_gram(self) -> Problem:
@@ -130,6 +141,9 @@ class Problem(NamedTuple):
     def with_data(self, change: Callable[[Dataset], Dataset]) -> Problem:
         return self if self.data is None else self._replace(data=self.data.apply(change))
 
+    def materialised(self) -> Problem:
+        return self.with_data(Dataset.materialised)
+
     def without_rows(self) -> Problem:
         """For work on its Gram matrix, which can then move to the host or share a compiled program."""
         backend = self.backend
@@ -148,7 +162,7 @@ class Problem(NamedTuple):
         return self.backend.flow.sequentially(function, self.without_rows(), *arguments)
 
     def take_columns(self, index: Array) -> Problem:
-        """Of the features at `index`, (..., m, 1), alone. It must have no Gram matrix and no start."""
+        """Of the features at `index`, (..., m, 1), without a start. It must have no Gram matrix."""
         backend, stats, row = self.backend, self.stats, index.mT
 
         def take[T](columns: T) -> T:

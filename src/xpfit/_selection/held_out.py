@@ -22,6 +22,7 @@ from xpfit._solvers.exact.ridge_forms import DualForm, NormalForm
 from xpfit._solvers.lost_terms import check_terms
 from xpfit._solvers.path import solve_path
 from xpfit._solvers.pipeline import scale_problem
+from xpfit._solvers.select import iterates
 from xpfit._stats.row_operator import centred_rows
 from xpfit._stats.sample import Sample
 from xpfit._types import Array, given
@@ -53,8 +54,7 @@ def _without_coefficients(train: Sample, test: Sample, grid: Grid) -> Array | No
     """None unless one factorisation serves many points, and is accurate without refinement."""
     backend, is_dual = train.backend, train.dims.is_wide
     has_minimum_norm = is_dual and not grid.l2.all()
-    iterates = train.dims.is_sparse and not train.dims.suits_gram
-    if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm or iterates:
+    if len(grid.l2) < ridge_path.FEWEST_PROBLEMS or has_minimum_norm or iterates(train.dims):
         return None
     train = train.upcast()
     if train.data and is_dual:

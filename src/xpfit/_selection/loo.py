@@ -61,6 +61,8 @@ class _Part(NamedTuple):
 
 def for_leverages(sample: Sample) -> Sample:
     """Leverages near one need all the digits that the device has."""
+    side = min(sample.dims.n_rows, sample.dims.n_features)
+    check_size(sample.backend, side**2, "Leave-one-out", "Use a count of folds")
     wider = Sample.of(sample.dataset.upcast(), sample.spec, sample.intercept)
     return wider._replace(stats=wider.statistics(gram=not leverages_need_dual(wider)))
 

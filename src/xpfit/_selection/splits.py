@@ -18,8 +18,6 @@ def split_rows(
 ) -> tuple[list[Any], list[Any] | None]:
     """The present rows of each test set, and of each training set unless it is all the others."""
     rows, trains = np.flatnonzero(present), None
-    if groups is not None and not hasattr(folds, "split"):
-        raise ValueError("groups is for a splitter. To make each group a fold, pass it as folds.")
     if isinstance(folds, (str, bool, float)) or folds is None:
         raise ValueError(
             f'folds must be a count, "loo", a label per row or a splitter, but is {folds!r}.'
@@ -38,10 +36,7 @@ def split_rows(
                     np.empty((data.dims.n_rows, 0)), y[:, 0] if y.shape[1] == 1 else y, *labels
                 )
             )
-        every = np.arange(data.dims.n_rows)
-        trains, tests = [
-            [every[pair[side]][present[pair[side]]] for pair in pairs] for side in (0, 1)
-        ]
+        trains, tests = [[_present_among(pair[side], present) for pair in pairs] for side in (0, 1)]
         tiled = pairs and np.array_equal(np.sort(np.concatenate(tests)), rows)
         if tiled and all(
             np.array_equal(np.sort(np.append(*pair)), rows)
@@ -59,6 +54,15 @@ def split_rows(
     ):
         raise ValueError("folds leaves no rows to train on, or none to test on.")
     return [tests[at] for at in kept], trains and [trains[at] for at in kept]
+
+
+def _present_among(side: Any, present: Any) -> Any:
+    """Of one side of a caller's split: positions, a mask or a slice."""
+    try:
+        rows = np.arange(len(present))[list(side) if isinstance(side, tuple) else side]
+    except IndexError as error:
+        raise ValueError(f"folds has a split that does not fit the rows: {error}") from None
+    return rows[present[rows]]
 
 
 def is_list_of_splits(folds: Any) -> bool:

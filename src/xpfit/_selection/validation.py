@@ -255,6 +255,8 @@ def try_grid(
     per_target: bool = False,
     progress: bool | None = False,
 ) -> Trials:
+    if groups is not None and (isinstance(folds, str) or not hasattr(folds, "split")):
+        raise ValueError("groups is for a splitter. To make each group a fold, pass it as folds.")
     if isinstance(folds, str) and folds == "loo":
         return _leave_one_out(for_leverages(sample), make_grid, per_target)
     backend, xp = sample.backend, sample.backend.xp

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable
 
 from xpfit._data.coordinates import Params
-from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import start_vector
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.exact import dual, dual_system, normal, working_set
@@ -109,7 +108,7 @@ def _wide_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
     """By Woodbury's identity. That needs some penalty everywhere; further steps undo it."""
     backend, xp = problem.backend, problem.backend.xp
     damping = math.sqrt(problem.backend.accum_eps)
-    problem = problem.with_data(Dataset.materialised).upcast()
+    problem = problem.materialised().upcast()
     system = dual_system.by_cholesky_of(problem, active, damping)
     operator = problem.operator
 
@@ -132,7 +131,7 @@ def _wide_solve(problem: Problem, active: Array | None) -> tuple[Solve, Array]:
 def _follow_dual(fixed: Problem, live: Problem) -> tuple[Params, Array]:
     """Refine the dual system of the live rows from zero, with the factorisation of the fixed ones."""
     backend, xp, l2 = fixed.backend, fixed.backend.xp, fixed.penalty.l2
-    system = dual_system.by_cholesky_of(fixed.with_data(Dataset.materialised).upcast(), None)
+    system = dual_system.by_cholesky_of(fixed.materialised().upcast(), None)
     unique, scale = system.factorization.is_trusted, system.scale
     if l2 is not None:
         unique = unique & backend.all_per_problem(l2 > 0)

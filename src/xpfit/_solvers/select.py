@@ -1,4 +1,4 @@
-"""The choice of a route. Every choice among methods by shape and size is made here.
+"""The choice of a route. The method that a problem starts with, by its shape and size.
 
 Size decides only the speed: each route keeps the promised accuracy. Within a route, values decide how
 much care is taken, and a dataset that `is_small` gets more than is promised, since it costs so little.
@@ -60,13 +60,18 @@ class Route(NamedTuple):
     may_hold_gram: bool
 
 
+def iterates(dims: Dims) -> bool:
+    """Whether the default solver works from products alone."""
+    return dims.is_sparse and not dims.suits_gram
+
+
 def select(
     sample: Sample, penalty: Penalty, solver: Solver = SOLVERS["normal"], is_path: bool = False
 ) -> Route:
     """`is_path` says that many penalties will be solved in turn."""
     dims = sample.dims
     if solver is SOLVERS["normal"]:
-        if dims.is_sparse and not dims.suits_gram:
+        if iterates(dims):
             return Route(_CONJUGATE if penalty.is_smooth else _PROJECTED_NEWTON, False, False)
         if not penalty.is_smooth and dims.is_wide:
             # Screening chooses columns by their values, which a trace cannot.

@@ -123,6 +123,7 @@ def within(data: Dataset, stats: Statistics, codes: list[HostArray]) -> Within:
         is_done = is_explained | (error + rounding <= (_LENIENCY * tolerance) ** 2 * squares)
         if is_done.all() or not converged:
             break
+    converged = converged and bool(is_done.all())
 
     x_scale, y_scale, *_ = stats.coordinates
     units = 1.0 if x_scale is None else xp.concat([x_scale, given(y_scale)], axis=-1)

@@ -22,6 +22,8 @@ from xpfit.plot._axes import axes_or_new, finish, on_host
 _MOST_MARKERS = 40
 #: Over a wider ratio, a linear axis flattens the end of a descent.
 _LINEAR_RANGE = 20
+#: Above the curves that fall, one that rises is shown up to this factor.
+_HEADROOM = 100
 #: Around the paths, as a share of their extent.
 _MARGIN = 0.2
 #: Enough for smooth curves, and as many contours as stay apart.
@@ -60,7 +62,7 @@ def costs(
     ax = axes_or_new(ax)
     for label, one in _by_label(fits).items():
         history = on_host(getattr(one, "cost_history", one), "cost_history").astype(float)
-        if history.ndim != 1 or not history.size:
+        if history.ndim != 1 or not (history.size or isinstance(one, xpfit.DivergenceError)):
             raise ValueError(
                 f"{label} has a cost_history of shape {history.shape}. Plot single fits by descent; "
                 "the cost of an exact fit can be the `minimum`."
@@ -72,11 +74,22 @@ def costs(
             )
         marker = "o" if len(history) <= _MOST_MARKERS else None
         ax.plot(np.arange(1, len(history) + 1), history, marker=marker, markersize=3, label=label)
-    drawn = np.concatenate([np.asarray(curve.get_ydata()) for curve in ax.lines])
-    if drawn.min() > 0 and drawn.max() > _LINEAR_RANGE * drawn.min():
-        ax.set_yscale("log")
+    _scale_to_curves(ax)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     return finish(ax, "epoch", "cost J" if minimum is None else "J / minimum − 1")
+
+
+def _scale_to_curves(ax: Axes) -> None:
+    """One that has diverged leaves through the top, so that it does not flatten the others."""
+    curves = [values for line in ax.lines if len(values := np.asarray(line.get_ydata()))]
+    if not curves:
+        return
+    least, largest = min(map(np.min, curves)), max(map(np.max, curves))
+    if least > 0 and largest > _LINEAR_RANGE * least:
+        ax.set_yscale("log")
+    falling = [values.max() for values in curves if values[-1] <= values[0]]
+    if least > 0 and falling and largest > (top := _HEADROOM * max(falling)):
+        ax.set_ylim(least / 2, top)
 
 
 def _by_label(fits: Any) -> Mapping[str, Any]:

@@ -182,11 +182,13 @@ class LinearRegression(_Exact):
     @property
     def singular_(self) -> Any:
         """The singular values of the centred and weighted X."""
+        check_is_fitted(self)
         if (total := self._moments) is None:
             if self._singular is None:
                 raise AttributeError("singular_ is not found for so many sparse columns.")
             return self._singular
-        values = singular_values(total._sample(self.fit_intercept), total.weight)
+        has_intercept = self.fit_._extras.origin is not None
+        values = singular_values(total._sample(has_intercept), total.weight)
         return values[: min(total.count, values.shape[0])]
 
     def _finish(self, fit: xpfit.Fit[Any], data: Any) -> Self:

@@ -6,7 +6,6 @@ from xpfit._backend import kernel
 from xpfit._linalg import preconditioner
 from xpfit._linalg.preconditioner import Preconditioner
 from xpfit._objective.problem import Problem
-from xpfit._solvers.descent.objective import jacobi
 from xpfit._solvers.descent.sampling import RowSample, sample_rows
 from xpfit._types import Array, given
 
@@ -33,14 +32,14 @@ def sample_of(problem: Problem) -> RowSample:
         return RowSample(problem.operator.root(), problem.backend.full((1, 1), 1))
     count = min(max(_FEWEST_ROWS, _ROWS_PER_FEATURE * n_features), _MOST_ROWS)
     count = min(count, max(_ROWS_PER_DIRECTION, _MOST_VALUES // n_features))
-    return sample_rows(problem.rows.without_targets(), jacobi(problem), count)
+    return sample_rows(problem.rows.without_targets(), problem.jacobi(), count)
 
 
 @kernel
 def from_gram(problem: Problem, gram: Array) -> Preconditioner:
     backend, l2 = problem.backend, problem.penalty.l2
     hessian = gram if l2 is None else backend.add_diagonal(gram, l2)
-    return preconditioner.by_cholesky(backend, hessian, _floor(problem), jacobi(problem) > 0)
+    return preconditioner.by_cholesky(backend, hessian, _floor(problem), problem.jacobi() > 0)
 
 
 @kernel
@@ -57,7 +56,7 @@ def from_sample(problem: Problem, sample: RowSample) -> Preconditioner:
 
 def _of_low_rank(problem: Problem, rows: Array, share: Array) -> Preconditioner:
     backend, xp, n_rows = problem.backend, problem.backend.xp, rows.shape[-2]
-    scaling, l2 = jacobi(problem), problem.penalty.l2
+    scaling, l2 = problem.jacobi(), problem.penalty.l2
     l2 = 0 * scaling if l2 is None else l2
     rest = _floor(problem) + l2
     if n_rows == problem.dims.n_rows <= _FULL_RANK:

@@ -176,7 +176,9 @@ class Descent(Solver):
             raise DivergenceError(
                 "The descent diverged: its cost grew instead of falling. "
                 f"learning_rate={stable // digit * digit:.2g} would be stable; "
-                "or leave learning_rate out, and one is chosen.",
+                "or leave learning_rate out, and one is chosen."
+                + " With precondition=True, columns in any units take ordinary rates."
+                * (not self.precondition),
                 _while_finite(objective.problem.precision, history),
             )
         if self.stops_itself and not backend.all(converged):

@@ -114,21 +114,14 @@ def objective_of(problem: Problem, scaling: Array) -> Objective:
         xp.broadcast_to(backend.concat([-stats.xy, 0 * stats.mean_y], -2), shape),
     )
     least = (4 * problem.precision.eps) * with_intercept(backend, problem.diagonal, 1.0)
-    plain = Objective(problem, None, anchor, False, scaling, Preconditioner(jacobi(problem)), least)
+    plain = Objective(
+        problem, None, anchor, False, scaling, Preconditioner(problem.jacobi()), least
+    )
     if not problem.has_gram:
         return plain
     columns = backend.concat([problem.hessian + stats.mean_x.mT * stats.mean_x, stats.mean_x], -2)
     last = with_intercept(backend, stats.mean_x.mT, float(stats.intercept))
     return plain._replace(hessian=backend.concat([columns, last], -1), infers=True)
-
-
-def jacobi(problem: Problem) -> Array:
-    """One over the Hessian's diagonal, and zero for a coefficient that nothing determines."""
-    backend, moves = problem.backend, problem.determined
-    curvature = (
-        problem.diagonal if moves is None else backend.xp.where(moves, problem.diagonal, 0.0)
-    )
-    return backend.safe_divide(1.0, curvature)
 
 
 def as_params(theta: Array) -> Params:

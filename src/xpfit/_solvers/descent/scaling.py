@@ -13,13 +13,7 @@ from xpfit._backend import kernel
 from xpfit._data.coordinates import Coordinates, Params
 from xpfit._objective.iterates import flattened, stacked
 from xpfit._objective.problem import Problem
-from xpfit._solvers.descent.objective import (
-    Objective,
-    as_params,
-    jacobi,
-    objective_of,
-    with_intercept,
-)
+from xpfit._solvers.descent.objective import Objective, as_params, objective_of, with_intercept
 from xpfit._types import Array
 
 
@@ -46,7 +40,7 @@ def scaled(problem: Problem, precondition: bool | Scaling, textbook: bool) -> Ob
     elif textbook:
         diagonal = problem.stats.std(backend) ** -2
     else:  # left to itself, a descent scales by the penalty's curvature too
-        diagonal = jacobi(problem)
+        diagonal = problem.jacobi()
     return objective_of(problem, with_intercept(backend, diagonal, float(problem.stats.intercept)))
 
 

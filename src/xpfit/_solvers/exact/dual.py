@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from xpfit._backend import batch_shape, kernel
 from xpfit._backend.batches import update_where
-from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import MAX_CONTRACTION, MAX_REFINEMENTS
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code, with_refinement
@@ -35,7 +34,7 @@ class _Iterate(NamedTuple):
 
 
 def solve(problem: Problem) -> Solution:
-    problem = problem.with_data(Dataset.materialised).for_many_passes(_SPARED_DIGITS)
+    problem = problem.materialised().for_many_passes(_SPARED_DIGITS)
     system = by_cholesky_of(problem, problem.determined)
     found = solve_with(problem, system)
     untrusted = problem.backend.xp.broadcast_to(

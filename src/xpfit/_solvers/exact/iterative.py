@@ -14,12 +14,10 @@ columns that depend on others are preconditioned by the user's units, and not by
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from xpfit._data.coordinates import Params
 from xpfit._linalg import conjugate
 from xpfit._linalg.conjugate import Progress
 from xpfit._linalg.tolerances import MAX_REFINEMENTS, start_vector
@@ -62,16 +60,6 @@ def solve(problem: Problem, limit: int) -> Solution:
     return found._replace(rank=rank, method=method_code(backend, "conjugate gradients"))
 
 
-def hessian_product(problem: Problem, vectors: Array) -> Array:
-    params = Params(vectors, -problem.stats.mean_x @ vectors)
-    return problem.gradient(vectors, problem.operator.residual_stats(params, with_targets=False))
-
-
-def jacobi(problem: Problem, moves: Array) -> Array:
-    backend = problem.backend
-    return backend.safe_divide(1.0, backend.xp.where(moves, problem.diagonal, 0.0))
-
-
 def _flattest(problem: Problem) -> float:
     """The curvature, beside the diagonal, that the rounding of a product hides."""
     return _PRODUCT_ROUNDINGS * problem.backend.accum_eps
@@ -87,7 +75,7 @@ def _descend(
 ) -> Progress:
     return conjugate.solve(
         problem.backend,
-        functools.partial(hessian_product, problem.for_many_passes(_SPARED_DIGITS)),
+        problem.for_many_passes(_SPARED_DIGITS).hessian_product,
         right,
         scaling,
         lambda state: going(state) & _is_resolved(problem, state),
@@ -100,7 +88,7 @@ def _metric(problem: Problem, moves: Array, limit: int) -> Metric:
     backend, xp, diagonal = problem.backend, problem.backend.xp, problem.diagonal
     l2 = 0 * diagonal if problem.penalty.l2 is None else problem.penalty.l2
     is_faint = moves & (l2 < math.sqrt(backend.accum_eps) * diagonal)
-    scaling = jacobi(problem, moves)
+    scaling = problem.jacobi(moves)
     # If the data outweighs the penalty in more columns than there are rows, most of their
     # directions have only the penalty's curvature.
     is_wide = backend.sum(problem.stats.var_x * scaling) >= problem.n_samples

@@ -18,7 +18,6 @@ from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
 from xpfit._backend.batches import count_per_block, update_where
-from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
 from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._objective.problem import Problem, Solution
@@ -78,7 +77,7 @@ def prepared(problem: Problem) -> Problem:
     """For many passes over the rows, if there is no Gram matrix. They may cost it one digit."""
     if problem.has_gram:
         return problem
-    problem = problem.with_data(Dataset.materialised) if problem.dims.is_wide else problem
+    problem = problem.materialised() if problem.dims.is_wide else problem
     return problem.for_many_passes(digits=1)
 
 

@@ -201,9 +201,7 @@ def _measured_error(problem: Problem, factorization: Inverse) -> Array:
     backend, lengths = problem.backend, problem.backend.xp.sqrt(problem.diagonal)
     errors = factorization.solve(backend, lengths * probe_vectors(backend, lengths.shape[-2]))
     errors = errors / backend.xp.sqrt(problem.size(errors))
-    params = Params(errors, -problem.stats.mean_x @ errors)
-    found = problem.operator.residual_stats(params, with_targets=False)
-    left = errors - factorization.solve(backend, problem.gradient(errors, found))
+    left = errors - factorization.solve(backend, problem.hessian_product(errors))
     return _MEASURED_MARGIN * backend.xp.sqrt(backend.max(problem.size(left), -1))
 
 

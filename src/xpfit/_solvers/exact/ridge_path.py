@@ -20,7 +20,6 @@ import numpy as np
 
 from xpfit._backend import Backend, kernel
 from xpfit._backend.batches import in_order, take_problems
-from xpfit._data.dataset import Dataset
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING, MAX_CONTRACTION
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import completed
@@ -59,7 +58,7 @@ def as_family(problem: Problem, is_dual: bool) -> Family | None:
     strengths, pattern, proportional = _as_multiples(backend, l2)
     if not backend.all(proportional) or (is_dual and backend.any(pattern == 0)):
         return None
-    problem = problem.with_data(Dataset.materialised) if is_dual else problem
+    problem = problem.materialised() if is_dual else problem
     return Family(problem, backend.to_host(strengths).ravel().astype(float), pattern, is_dual)
 
 

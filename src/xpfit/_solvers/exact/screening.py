@@ -10,7 +10,6 @@ from __future__ import annotations
 import math
 
 from xpfit._backend import kernel, map_arrays
-from xpfit._data.dataset import Dataset
 from xpfit._objective.penalty import Grid
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.exact import lasso, lasso_path, working_set
@@ -92,7 +91,7 @@ def _in_widest(problem: Problem) -> Problem:
 
 
 def _restricted(problem: Problem, chosen: WorkingSet) -> Problem:
-    return _in_widest(_columns(problem._replace(start=None), given(chosen.positions)))
+    return _in_widest(_columns(problem, given(chosen.positions)))
 
 
 @kernel
@@ -103,7 +102,7 @@ def _with_own_gradient(part: Problem, trail: Trail) -> Trail:
 
 @kernel
 def _columns(problem: Problem, index: Array) -> Problem:
-    return problem.take_columns(index).with_data(Dataset.materialised)
+    return problem.take_columns(index).materialised()
 
 
 @kernel

@@ -7,7 +7,6 @@ import sys
 
 from xpfit._backend import map_arrays
 from xpfit._backend.batches import broadcast_batch
-from xpfit._data.dataset import Dataset
 from xpfit._errors import warn_unconverged
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import Solver, completed
@@ -39,7 +38,7 @@ class ConjugateGradients(Solver):
     needs = "products"
 
     def solve(self, problem: Problem, progress: bool | None) -> Solution:
-        problem = _prepared(problem)
+        problem = problem.materialised()
         solution = iterative.solve(problem, _limit(problem))
         if problem.backend.all(given(solution.converged)) or not _can_factor(problem):
             return _reported(problem, solution)
@@ -48,7 +47,7 @@ class ConjugateGradients(Solver):
 
     def solve_batch(self, problem: Problem, progress: bool | None) -> Solution:
         """One decomposition serves all penalties, if that costs less than the steps of each."""
-        problem, count = _prepared(problem), math.prod(problem.batch)
+        problem, count = problem.materialised(), math.prod(problem.batch)
         if _can_factor(problem) and _cost_of_factoring(problem) <= _STEPS_PER_PENALTY * count:
             solver, problem = _by_factoring(problem)
             return solver.solve_batch(problem, progress)
@@ -67,7 +66,7 @@ def _by_factoring(problem: Problem) -> tuple[Solver, Problem]:
 def _by_projected_newton(problem: Problem) -> tuple[Solution, Point]:
     """Of one problem, which may have leading axes of size 1."""
     backend, batch = problem.backend, problem.batch
-    problem = _prepared(problem)
+    problem = problem.materialised()
     problem = map_arrays(
         lambda array: backend.xp.reshape(array, array.shape[-2:]) if array.ndim > 2 else array,
         problem,
@@ -89,10 +88,6 @@ class ProjectedNewton(ActiveSet):
 
     def matrix_size(self, problem: Problem) -> int:
         return sys.maxsize  # each problem has columns of its own, so they are solved one by one
-
-
-def _prepared(problem: Problem) -> Problem:
-    return problem.with_data(Dataset.materialised)
 
 
 def _can_factor(problem: Problem) -> bool:

@@ -12,7 +12,6 @@ import itertools
 import math
 from typing import NamedTuple
 
-from xpfit._data.dataset import Dataset
 from xpfit._linalg import conjugate
 from xpfit._objective.problem import Problem, Solution
 from xpfit._solvers.base import method_code
@@ -63,7 +62,7 @@ def _violation(problem: Problem, point: Point) -> float:
 
 
 def _restricted(problem: Problem, index: Array) -> Problem:
-    return problem._replace(start=None).take_columns(index).with_data(Dataset.materialised)
+    return problem.take_columns(index).materialised()
 
 
 def _round(problem: Problem, search: _Search, goal: float, limit: int) -> _Search:
@@ -93,12 +92,12 @@ def _newton_step(
     backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
     (coef, gradient, noise), n_products = search
     slope = penalty.kkt_violation(backend, coef, gradient)
-    scaling = iterative.jacobi(problem, (penalty.is_free(coef) | (slope != 0)) & (noise < math.inf))
+    scaling = problem.jacobi((penalty.is_free(coef) | (slope != 0)) & (noise < math.inf))
     damping = _DAMPING * violation * problem.diagonal
     allowed = min(_LOOSEST**2, violation) * backend.sum(scaling * slope * slope)
     solved = conjugate.solve(
         backend,
-        lambda vector: iterative.hessian_product(problem, vector) + damping * vector,
+        lambda vector: problem.hessian_product(vector) + damping * vector,
         -slope,
         scaling,
         lambda state: backend.sum(scaling * state.residual**2) > allowed,
@@ -109,7 +108,7 @@ def _newton_step(
     for _ in range(_MOST_BACKTRACKS):
         n_products += 1
         trial = penalty.project_to_face(backend, coef + step, sign)
-        product = iterative.hessian_product(problem, trial - coef)
+        product = problem.hessian_product(trial - coef)
         if has_moved := backend.all(backend.sum((trial - coef) * (slope + product / 2)) < 0):
             coef, gradient = trial, gradient + product
             break
@@ -126,7 +125,7 @@ def _finished(problem: Problem, search: _Search, limit: int) -> tuple[Solution, 
     if backend.any(penalty.is_free(coef)):
         chosen = WorkingSet(backend.positions(coef != 0))
         part, start = _restricted(problem, given(chosen.positions)), chosen.take(backend, coef)
-        metric = iterative.Metric(iterative.jacobi(part, part.penalty.is_free(start)), None)
+        metric = iterative.Metric(part.jacobi(part.penalty.is_free(start)), None)
         solution = iterative.refined(part, start, None, metric, max(0, limit - n_products))
         n_products += backend.largest(given(solution.n_iter))
         values = part.penalty.project_to_face(backend, solution.params.coef, backend.sign(start))
