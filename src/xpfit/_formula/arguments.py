@@ -11,7 +11,7 @@ from typing import Any, cast
 from xpfit._errors import outside_caller
 from xpfit._formula.design import Design
 from xpfit._formula.evaluation import Scope, Table
-from xpfit._formula.syntax import Expression, names_in, parse
+from xpfit._formula.syntax import Expression, Syntax, names_in, parse
 from xpfit._inputs.options import check_flag
 
 #: Beside a formula, these may be given as the names of columns.
@@ -37,26 +37,10 @@ def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     syntax = parse(given["X"], tuple(table.columns), sum(named.values(), ()))
     has_intercept = check_flag("fit_intercept", given["fit_intercept"]) and syntax.has_intercept
     syntax = syntax._replace(has_intercept=has_intercept)
-    if not syntax.terms and not (has_intercept or syntax.absorbed):
-        raise ValueError(f"The formula {syntax.text!r} has neither a term nor an intercept.")
-    if not syntax.terms and (given["features"] or "l1_grid" in given):
-        raise ValueError(f"The formula {syntax.text!r} has no term to build on or to penalise.")
-    if syntax.absorbed and "absorb" not in given:
-        raise ValueError(
-            f"{caller} absorbs no factors. In place of the part after |, add them as in + C(firm)."
-        )
-    if syntax.absorbed and given["absorb"] is not None:
-        raise ValueError("Give the factors to absorb after | or as absorb=, but not both.")
+    _check(caller, syntax, given)
     if named["absorb"]:
         syntax = syntax._replace(
             absorbed=tuple((Expression(name, (name,)),) for name in named["absorb"])
-        )
-
-    is_panel = syntax.absorbed or named["groups"]
-    if is_panel and any("lag" in names_in(one) for one in syntax.expressions):
-        raise ValueError(
-            "lag takes the row above, which in a panel may be another firm's. Write "
-            "I(x.groupby(firm).shift(1)), or I(x.shift(1)) if the rows are one series."
         )
 
     frame, _ = outside_caller()
@@ -69,6 +53,25 @@ def _read(caller: str, given: dict[str, Any]) -> dict[str, Any]:
     return given | read
 
 
+def _check(caller: str, syntax: Syntax, given: dict[str, Any]) -> None:
+    if not syntax.terms and not (syntax.has_intercept or syntax.absorbed):
+        raise ValueError(f"The formula {syntax.text!r} has neither a term nor an intercept.")
+    if not syntax.terms and (given["features"] or "l1_grid" in given):
+        raise ValueError(f"The formula {syntax.text!r} has no term to build on or to penalise.")
+    if syntax.absorbed and "absorb" not in given:
+        raise ValueError(
+            f"{caller} absorbs no factors. In place of the part after |, add them as in + C(firm)."
+        )
+    if syntax.absorbed and given["absorb"] is not None:
+        raise ValueError("Give the factors to absorb after | or as absorb=, but not both.")
+    is_panel = syntax.absorbed or any(given.get(name) is not None for name in ("groups", "absorb"))
+    if is_panel and any("lag" in names_in(one) for one in syntax.expressions):
+        raise ValueError(
+            "lag takes the row above, which in a panel may be another firm's. Write "
+            "I(x.groupby(firm).shift(1)), or I(x.shift(1)) if the rows are one series."
+        )
+
+
 def by_name(value: Any, table: Table) -> Any:
     """A column for its name, and several for a list of names. All else stays as it is."""
     if isinstance(value, str):
@@ -77,7 +80,7 @@ def by_name(value: Any, table: Table) -> Any:
 
 
 def _names(value: Any, table: Table) -> tuple[str, ...]:
-    """None, if it is anything but a name or a list of names. Labels would be as many as the rows."""
+    """Empty if it is anything but a name or a list of names. Labels would be as many as the rows."""
     if isinstance(value, str):
         return (value,)
     if not isinstance(value, (list, tuple)) or not all(isinstance(one, str) for one in value):

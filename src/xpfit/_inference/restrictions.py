@@ -96,7 +96,7 @@ def read_restrictions(
 
 
 def _texts(hypothesis: Any) -> list[str]:
-    """None, if it is not one text or several."""
+    """Empty unless it is one text or several."""
     if isinstance(hypothesis, str):
         return [hypothesis]
     is_listed = isinstance(hypothesis, (list, tuple)) or getattr(hypothesis, "ndim", 0) == 1

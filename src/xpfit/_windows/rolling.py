@@ -25,7 +25,7 @@ from xpfit._solvers.base import NO_METHOD
 from xpfit._solvers.pipeline import in_users_units
 from xpfit._types import Array, HostArray, Native, given
 from xpfit._windows.decay import Decay
-from xpfit._windows.solve import WindowSolver
+from xpfit._windows.solve import WindowFits, WindowSolver
 
 
 class _Keywords(RowKeywords, total=False):
@@ -117,16 +117,12 @@ def rolling(
         rows = data.in_coordinates(Coordinates(y_shift=base))
         window = window and min(window, n_rows)
         solver = WindowSolver(sample, rows, penalty, window, decay, nobs * is_full)
-        params, origin, rank, method = map_arrays(
+        fits = map_arrays(
             lambda *parts: xp.concat(parts)[:n_rows, ...], *solver.spans.map(solver.solve)
         )
         if decay is not None and window is None and data.has_absent_rows:
-            # An absent row changes no ratio of weights, so the last fit stands, however long the gap.
-            last = np.maximum.accumulate(np.arange(n_rows) * data.present_rows())
-            is_full, index = is_full[last], backend.from_host(last)
-            params, origin, rank, method = map_arrays(
-                lambda array: xp.take(array, index, axis=0), (params, origin, rank, method)
-            )
+            fits, is_full = _carried_over_gaps(data, fits, is_full)
+        params, origin, rank, method = fits
         full = backend.from_host(is_full[:, None, None])
         params = Params(*[xp.where(full, part, math.nan) for part in params])
         coordinates = (
@@ -139,6 +135,15 @@ def rolling(
         problem = Problem(data.precision, stats._replace(coordinates=coordinates), penalty)
         outcome = in_users_units(problem, solution, penalty)
         return assemble(observed, outcome, backend.from_host(nobs[:, None, None]), has_gaps=True)
+
+
+def _carried_over_gaps(
+    data: Dataset, fits: WindowFits, is_full: HostArray
+) -> tuple[WindowFits, HostArray]:
+    """An absent row changes no ratio of weights, so the last fit stands, however long the gap."""
+    last = np.maximum.accumulate(np.arange(data.dims.n_rows) * data.present_rows())
+    index, take = data.backend.from_host(last), data.backend.xp.take
+    return map_arrays(lambda array: take(array, index, axis=0), fits), is_full[last]
 
 
 def _nearest_target(data: Dataset) -> Array | None:

@@ -52,22 +52,16 @@ class Spans:
         budget = min(n_rows, count_per_block(data.backend, size))
         if decay is not None:
             budget = min(budget, decay.reach)
-            # A short memory is best served as a moving window, and a long one takes less room as a
-            # growing one.
-            is_short = decay.memory < min(n_rows, _RENEWALS * budget)
-            window = (
-                decay.memory
-                if is_short and window is None
-                else window and min(window, decay.memory)
-            )
+            # A short memory is quickest as a moving window. A long one takes less room as a growing one.
+            if window is not None or decay.memory < min(n_rows, _RENEWALS * budget):
+                window = min(window or decay.memory, decay.memory)
         self._data, self._window, self._decay = data, window, decay
         #: The rows of a block, and so the terms of the longest running sum.
         self.length = window or budget
         self._count = -(-budget // self.length) * self.length
         request = f"A window of {self.length:,} rows and {n_features:,} features"
-        check_size(
-            data.backend, 3 * self._count * size, request, "Shorten it"
-        )  # two parts and their sum
+        n_values = 3 * self._count * size  # two parts and their sum
+        check_size(data.backend, n_values, request, "Shorten it")
         # The precise sums of a growing window are brought up to date only when they are needed.
         self._first = self._summed = 0
         self._sums: Split | None = None
