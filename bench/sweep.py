@@ -87,10 +87,17 @@ def measure(job, X, y, backends):
     (ours, theirs), numpy = contenders(job, X, y), Place("numpy", dtype=X.dtype.name)
     own, fit = warm_seconds(numpy, lambda: ours(X, y))
     limit = max(PATIENCE * own, LEAST_WAIT)
-    peer = warm_seconds(numpy, lambda: theirs.fit(X, y), limit)
+    try:
+        peer = warm_seconds(numpy, lambda: theirs.fit(X, y), limit)
+    except ValueError:  # in float32, LassoCV may reject its own Gram matrix
+        peer, limit = None, np.nan
     if peer and "CV" not in job:  # each minimises the same cost, and xpfit exactly
         assert cost(job, fit.coef, X, y) <= cost(job, theirs.coef_, X, y) + 1e-6
-    found = {"numpy": own, "scikit-learn": peer[0] if peer else limit, "stopped": not peer}
+    found = {
+        "numpy": own,
+        "scikit-learn": peer[0] if peer else limit,
+        "stopped": not peer and limit > 0,
+    }
     for backend in backends if own >= LONG_JOB and X.dtype == float else ():
         place = Place(backend, dtype=X.dtype.name)
         with place.scope():
