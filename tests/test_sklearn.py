@@ -39,6 +39,8 @@ def test_estimator_checks(estimator, check):
 @pytest.mark.parametrize("name", [name for name in ours.__all__ if name != "GDRegressor"])
 def test_same_parameters(name):
     theirs = getattr(linear_model, name)().get_params()
+    if theirs.get("n_alphas") == "deprecated":
+        pytest.skip("this scikit-learn is between two forms of alphas")
     added = {"bounds": None} if "positive" in theirs else {}
     assert getattr(ours, name)().get_params() == theirs | added
 

@@ -112,9 +112,11 @@ def as_pandas(series: Any) -> Any:
 
 def is_boolean(series: Any) -> bool:
     """With gaps, pandas may hold such a column as objects."""
+    import narwhals  # noqa: PLC0415
+
     if series.dtype is np.dtype(object):
         return {*map(type, series.dropna().tolist())} in ({bool}, {np.bool_})
-    return bool(_wrapped(series).dtype.is_boolean())
+    return bool(_wrapped(series).dtype == narwhals.Boolean)
 
 
 def _is_beyond_numpy(kind: Any) -> bool:
