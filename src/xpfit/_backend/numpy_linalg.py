@@ -21,8 +21,8 @@ _SERIAL_SIZE = 96
 _SERIAL_SOLVE = 1024
 #: From this size that fight costs less than the two transposed copies that NumPy's Cholesky makes.
 _LONG_CHOLESKY = 3000
-#: Up to this size, NumPy's general solver on a stack beats a Python loop of triangular ones.
-_STACKED_SOLVE_SIZE = 24
+#: Up to this size, NumPy's general solver on a stack beats a Python loop over more than a few.
+_STACKED_SOLVE_SIZE, _FEW_PROBLEMS = 24, 8
 #: Substitution across a stack beats that loop on matrices this small, once there are this many.
 _TINY_SIZE, _MANY_PROBLEMS = 16, 64
 #: For a tall QR: the fewest rows, and the fastest panel width up to each number of columns.
@@ -40,7 +40,7 @@ class NumpyLinalg(Linalg):
         return lower * math.nan if failed else lower
 
     def solve_lower(self, lower: Any, right: Any, transposed: bool = False) -> Any:
-        if lower.ndim > 2 and lower.shape[-1] <= _STACKED_SOLVE_SIZE:
+        if _is_quicker_stacked(lower):
             return super().solve_lower(lower, right, transposed)
         return self.one_by_one(lambda a, b: self._substitute(a, b, transposed), lower, right)
 
@@ -68,8 +68,7 @@ class NumpyLinalg(Linalg):
 
     def cholesky_solve(self, lower: Any, right: Any) -> Any:
         size, count = right.shape[-2:]
-        is_stacked = lower.ndim > 2 and size <= _STACKED_SOLVE_SIZE
-        if is_stacked or size > _SERIAL_SIZE or size * count >= _SERIAL_SOLVE:
+        if _is_quicker_stacked(lower) or size > _SERIAL_SIZE or size * count >= _SERIAL_SOLVE:
             return super().cholesky_solve(lower, right)
         solve = _routine("potrs", lower.dtype)
         if lower.ndim == 2 == right.ndim:
@@ -122,6 +121,11 @@ class NumpyLinalg(Linalg):
         if all(stack.ndim == 3 and len(stack) == len(stacks[0]) for stack in stacks):
             return np.array(list(map(function, *stacks)))
         return super().one_by_one(function, *stacks)
+
+
+def _is_quicker_stacked(matrices: Any) -> bool:
+    size: int = matrices.shape[-1]
+    return size <= _STACKED_SOLVE_SIZE and matrices.size > _FEW_PROBLEMS * size * size
 
 
 def _are_many_and_tiny(matrices: Any) -> bool:
