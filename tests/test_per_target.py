@@ -58,6 +58,79 @@ def test_other_solvers(options, tmp_path):
     np.testing.assert_allclose([fit.cost(X, y, **OWN), *fit.cost_history[-1:]], costs)
 
 
+def listed_in_turn(rows, targets=12):
+    """Each target starts on a row of its own, but for the last six, which are complete."""
+    X, y = oracles.table(rows, 3, targets=targets + 6, noise=2)
+    for target in range(targets):
+        y[: (target + 1) * rows // (targets + 2), target] = np.nan
+    X[-5, 1] = np.nan
+    return X, y
+
+
+@pytest.mark.parametrize("rows", [60, 5000])
+@pytest.mark.parametrize("case", ["plain", "weighted", "no intercept", "trend"])
+def test_many_targets_with_gaps_of_their_own(lib, rows, case):
+    X, y = listed_in_turn(rows)
+    X[:, 0] = np.arange(rows) / rows + 3 if case == "trend" else X[:, 0]
+    (X, y), l2 = lib.stored(X, y), np.arange(18.0)[None, :] / 100
+    weights = np.arange(rows) % 3 if case == "weighted" else np.ones(rows)
+    options = {"fit_intercept": case != "no intercept"}
+    given = weights if case == "weighted" else None
+    fit = xpfit.fit(lib(X), lib(y), l2=l2, sample_weight=given, **options, **OWN)
+    own = [alone(X, y, target) for target in range(18)]
+    each = [
+        reference.fit(a, b, l2=strength, sample_weight=weights[kept], **options)
+        for (a, b, kept), strength in zip(own, l2[0], strict=True)
+    ]
+    lib.assert_close(fit.coef, np.transpose([one.coef for one in each]))
+    lib.assert_close(fit.predict(lib(X[:4])), np.transpose([one.predict(X[:4]) for one in each]))
+    assert host(fit.nobs).tolist() == [np.count_nonzero(weights[kept]) for *_, kept in own]
+
+
+@pytest.mark.parametrize("rows", [60, 5000])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"l1": 0.2, "standardize": True},
+        {"l1": np.arange(18.0)[None, :] / 50, "l2": [0, 1, 2]},
+        {"bounds": (-0.5, [1, 0.1, 1])},
+        {"features": xpfit.Polynomial(2)},
+    ],
+)
+def test_many_targets_take_each_option(rows, options, tmp_path):
+    X, y = listed_in_turn(rows)
+    xpfit.fit(X, y, **options, **OWN).save(tmp_path / "fit.npz")
+    fit, cost = xpfit.load(tmp_path / "fit.npz"), 0
+    for at in range(18):
+        own = options | {"l1": options["l1"][0, at]} if "l2" in options else options
+        one = xpfit.fit(*alone(X, y, at)[:2], **own)
+        np.testing.assert_allclose(fit.coef[:, at], one.coef, rtol=1e-8, atol=1e-10)
+        cost += one.cost(*alone(X, y, at)[:2])
+    np.testing.assert_allclose(fit.cost(X, y, **OWN), cost)
+
+
+@pytest.mark.parametrize("outlier", [1e9, 1e200])
+def test_an_outlier_touches_only_the_targets_that_have_its_row(outlier):
+    X, y = listed_in_turn(5000)
+    X[400, 0] = outlier  # which only the first and the complete targets have
+    fit = xpfit.fit(X, y, **OWN)
+    for at in range(1, 12):
+        np.testing.assert_allclose(fit.coef[:, at], reference.fit(*alone(X, y, at)[:2]).coef, 1e-11)
+
+
+def test_many_targets_of_a_frame_that_each_lack_levels():
+    X, y = listed_in_turn(5000)
+    frame = pd.DataFrame({"x": X[:, 0], "era": np.array(list("zyxwv"))[np.arange(5000) // 1000]})
+    y[2:, 0] = np.nan
+    y[:2, 0] = 1, 2
+    fit = xpfit.fit(frame, y, **OWN)
+    design = pd.get_dummies(frame, drop_first=True).to_numpy(float)
+    for at in range(18):
+        a, b, _ = alone(design, y, at)
+        shortest = np.linalg.lstsq(a - a.mean(axis=0), b - b.mean(), rcond=1e-10)[0]
+        np.testing.assert_allclose(fit.coef[:, at], shortest, atol=1e-10)
+
+
 @pytest.mark.parametrize("kind", ["nonrobust", "HC3", "cluster", "HAC"])
 def test_infer(kind):
     (X, y), labels = with_gaps(), np.arange(60) // 5
@@ -135,9 +208,9 @@ def test_grouped(keys):
     assert (len(labels), fits.nobs[-1, 0]) == (3 * keys, 0)
 
 
-def test_derivatives_pass():
-    torch = pytest.importorskip("torch")
-    X, y = with_gaps()
+@pytest.mark.parametrize("table", [with_gaps(), listed_in_turn(5000)])
+def test_derivatives_pass(table):
+    torch, (X, y) = pytest.importorskip("torch"), table
     l2 = torch.tensor(0.3, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(
         lambda l2: xpfit.fit(torch.tensor(X), torch.tensor(y), l2=l2, **OWN).coef, l2

@@ -218,6 +218,8 @@ class _Products(Products):
         return super().matmul(left, right)
 
     def column_sums(self, matrix: Any, weights: Any = None) -> Any:
+        if weights is not None and weights.ndim > 2:  # the problems may share the matrix
+            return super().column_sums(matrix, weights)
         ones = _ones(matrix.shape[-2], matrix.dtype) if weights is None else weights
         return self.crossprod(ones, matrix)
 

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
 from xpfit._types import Array, Operand
 
@@ -55,6 +57,8 @@ class Products:
         Strips of columns skip most of the lower triangle, where a library has no `syrk`.
         """
         xp, columns, width = self.backend.xp, matrix.shape[-1], self._strip_width(matrix)
+        if weights is not None and _many_share(matrix, weights):
+            return self._grams_of_shared(matrix, weights)
         weighted = matrix if weights is None else weights * matrix
         if width >= columns or matrix.shape[-2] * columns <= _FEW_VALUES:
             return self.crossprod(matrix, weighted)
@@ -67,6 +71,19 @@ class Products:
                 xp.concat([self.backend.full((*strip.shape[:-1], low), 0), strip], axis=-1)
             )
         return xp.concat(strips, axis=-2)
+
+    def _grams_of_shared(self, matrix: Array, weights: Array) -> Array:
+        """Each pair of columns is multiplied once, and one product adds that up under all weights."""
+        backend, xp, columns = self.backend, self.backend.xp, matrix.shape[-1]
+        first, second = np.triu_indices(columns)
+        left, right = [
+            backend.take_rows(matrix.mT, backend.from_host(at)) for at in (first, second)
+        ]
+        sums = self.crossprod((left * right).mT, weights)
+        pair = np.empty((columns, columns), int)
+        pair[first, second] = pair[second, first] = np.arange(len(first))
+        entries = backend.take_rows(sums, backend.from_host(pair.ravel()))
+        return xp.reshape(entries, (*sums.shape[:-2], columns, columns))
 
     def mirror(self, upper: Array, n_rows: int) -> Array:
         """The symmetric matrix of an `upper_gram`, or of a sum of them over this many rows."""
@@ -135,3 +152,9 @@ class Products:
     def _strip_width(self, matrix: Array) -> int:
         """Eight strips do 9/16 of the work of a full product."""
         return max(NARROW, -(-matrix.shape[-1] // 8))
+
+
+def _many_share(matrix: Array, weights: Array) -> bool:
+    """Whether its pairs of columns take less room than a weighted copy for each problem."""
+    n_problems = math.prod(weights.shape[:-2])
+    return math.prod(matrix.shape[:-2]) == 1 < n_problems and matrix.shape[-1] < 2 * n_problems

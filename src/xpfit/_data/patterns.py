@@ -10,6 +10,7 @@ import numpy as np
 from xpfit._backend import HOST, Backend, backend_of
 from xpfit._data.faults import NoRows, refuse_stack
 from xpfit._data.read import read_data
+from xpfit._data.source import Dims
 from xpfit._data.spec import ModelSpec
 from xpfit._formula.design import Design
 from xpfit._inputs.columns import Columns
@@ -28,10 +29,11 @@ class Patterns(NamedTuple):
     y: Array
     #: The positions of each set's targets.
     sets: list[HostArray]
+    dims: Dims
 
     def select(self, array: Array, targets: HostArray) -> Array:
         """Along its last axis."""
-        return self.backend.xp.take(array, self.backend.from_host(targets), axis=array.ndim - 1)
+        return take_last(self.backend, array, targets)
 
     def joined(self, arrays: list[Array]) -> Array:
         return joined(arrays, self.order)
@@ -45,8 +47,11 @@ class Patterns(NamedTuple):
 def joined(arrays: list[Array], order: HostArray) -> Array:
     """The last axes of one array for each set, in the order of the targets."""
     backend = backend_of(arrays[0], tuple(arrays))
-    together = backend.xp.concat(arrays, axis=-1)
-    return backend.xp.take(together, backend.from_host(order), axis=together.ndim - 1)
+    return take_last(backend, backend.xp.concat(arrays, axis=-1), order)
+
+
+def take_last(backend: Backend, array: Array, index: HostArray) -> Array:
+    return backend.xp.take(array, backend.from_host(index), axis=array.ndim - 1)
 
 
 def read_patterns(
@@ -68,18 +73,18 @@ def read_patterns(
     if isinstance(y, (list, tuple)):  # which takes the type of X
         values = backend.cast(values, data.precision.result)
     is_gap = xp.isnan(backend.upcast(values))
-    if len(empty := np.flatnonzero(backend.to_host(xp.all(is_gap, axis=0)))):
-        name = repr(named.targets[empty[0]]) if named.targets else empty[0]
-        raise NoRows(f"Target {name} has no value in any row. Leave it out.")
-
     any_target = xp.where(xp.all(is_gap, axis=1), np.nan, backend.full((1,), 0))
     rows, spec, _ = read_data(backend, X, any_target, weights, features, intercept, "drop", labels)
     if isinstance(X, Columns) and not isinstance(features, ModelSpec):
         X = X.observed(rows.present_rows())
         values = X.y if isinstance(X, Design) else values
         X = X.recoded(given(spec.schema))
+    has_value = ~backend.to_host(is_gap)[rows.present_rows()]
+    if len(empty := np.flatnonzero(~has_value.any(axis=0))):
+        name = repr(named.targets[empty[0]]) if named.targets else empty[0]
+        raise NoRows(f"Target {name} has no value in any row that counts. Leave it out.")
     sets: dict[bytes, list[int]] = {}
-    for target, gaps in enumerate(np.packbits(backend.to_host(is_gap)[rows.present_rows()], 0).T):
-        sets.setdefault(gaps.tobytes(), []).append(target)
+    for target, pattern in enumerate(np.packbits(np.ascontiguousarray(has_value.T), axis=1)):
+        sets.setdefault(pattern.tobytes(), []).append(target)
     spec = replace(spec, targets=named.targets)
-    return Patterns(backend, X, spec, values, [np.array(own) for own in sets.values()])
+    return Patterns(backend, X, spec, values, [np.array(own) for own in sets.values()], rows.dims)

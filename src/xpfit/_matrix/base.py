@@ -154,9 +154,15 @@ class DesignMatrix(Node, ABC):
         """Fit for sums with these weights. A row of weight zero is absent, and may hold anything."""
         if weights is None or not has_zeros:
             return self
-        x = self.to_dense(backend)
-        is_moderate = backend.xp.abs(x) < 1 / backend.eps(x.dtype)  # they stay, for a derivative
-        return Dense(backend.xp.where((weights != 0) | is_moderate, x, 0.0))
+        xp, x, counts = backend.xp, self.to_dense(backend), weights != 0
+        is_moderate = xp.abs(x) < 1 / backend.eps(x.dtype)  # they stay, for a derivative
+        if not backend.traced and math.prod(x.shape[:-2]) < math.prod(weights.shape[:-2]):
+            # Problems go on sharing X, unless one of them needs a value that another must not see.
+            if backend.all(is_moderate):
+                return self
+            if not backend.any(counts & ~xp.all(is_moderate, axis=-1, keepdims=True)):
+                return Dense(xp.where(is_moderate, x, 0.0))
+        return Dense(xp.where(counts | is_moderate, x, 0.0))
 
     def split(self, backend: Backend, grid: Array) -> tuple[DesignMatrix, DesignMatrix]:
         """X / grid, as the nearest whole numbers and the rest."""

@@ -41,7 +41,7 @@ def fit[A: Native](X: A, y: Any = None, **options: Unpack[_Keywords]) -> Fit[A]:
 @overload
 def fit(X: object, y: Any = None, **options: Unpack[_Keywords]) -> Fit[NumpyResult]: ...
 @takes_formula
-@drops_per_target(joined_fits)
+@drops_per_target(joined_fits, may_stack=True)
 def fit(
     X: Any,
     y: Any = None,

@@ -12,18 +12,21 @@ from typing import Any, cast
 import numpy as np
 
 from xpfit._backend import Backend
-from xpfit._data.patterns import OPTION, PER_TARGET, Patterns, read_patterns
+from xpfit._data.patterns import OPTION, PER_TARGET, Patterns, read_patterns, take_last
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.factors import Factor, split_factors, with_gaps
 from xpfit._inputs.keys import split_keys
 from xpfit._model.observations import is_in_memory
 from xpfit._model.result import Extras, Fit
+from xpfit._model.target_stacks import fit_stack, plan_stacks
 from xpfit._types import Array, HostArray, given
 
 type Join = Callable[[Patterns, list[Any]], Any]
 
 
-def drops_per_target[F: Callable[..., Any]](join: Join) -> Callable[[F], F]:
+def drops_per_target[F: Callable[..., Any]](
+    join: Join, may_stack: bool = False
+) -> Callable[[F], F]:
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def per_target(*arguments: Any, **options: Any) -> Any:
@@ -33,8 +36,13 @@ def drops_per_target[F: Callable[..., Any]](join: Join) -> Callable[[F], F]:
             call.apply_defaults()
             if (patterns := _patterns(call.arguments)) is None:
                 return function(**call.arguments)
-            calls = [_of_targets(call.arguments, patterns, own) for own in patterns.sets]
-            return join(patterns, [function(**one) for one in calls])
+            sets, stacks = (
+                plan_stacks(patterns, call.arguments) if may_stack else (patterns.sets, [])
+            )
+            of_targets = functools.partial(_of_targets, call.arguments, patterns)
+            parts = [function(**of_targets(own)) for own in sets]
+            parts += [fit_stack(patterns, of_targets(own)) for own in stacks]
+            return join(patterns._replace(sets=sets + stacks), parts)
 
         return cast(F, per_target)
 
@@ -97,7 +105,7 @@ def joined_fits(patterns: Patterns, fits: list[Fit[Any]]) -> Fit[Any]:
         cost_history=_summed_history(backend, [fit.cost_history for fit in fits]),
         n_iter=worst(xp.maximum, [fit.n_iter for fit in fits]),
         converged=worst(xp.logical_and, [fit.converged for fit in fits]),
-        nobs=like([given(fit.nobs)[..., None] for fit in fits], [fit.intercept for fit in fits]),
+        nobs=like([_nobs(fit) for fit in fits], [fit.intercept for fit in fits]),
         _spec=replace(patterns.spec, absorbed=factors),
         _extras=Extras(
             origin,
@@ -112,17 +120,21 @@ def joined_fits(patterns: Patterns, fits: list[Fit[Any]]) -> Fit[Any]:
     )
 
 
+def _nobs(fit: Fit[Any]) -> Array:
+    """With an axis for the targets, which that of a stack has already."""
+    nobs = given(fit.nobs)
+    return nobs if nobs.ndim == fit.intercept.ndim else nobs[..., None]
+
+
 def _about_one_origin(backend: Backend, fits: list[Fit[Any]]) -> tuple[Array | None, list[Array]]:
     """That of the set with the most rows, and the predictions of each set there."""
-    xp, origin, most = backend.xp, fits[0]._extras.origin, given(fits[0].nobs)[..., None, None]
+    xp, origin, most = backend.xp, fits[0]._extras.origin, _nobs(fits[0])[..., :1, None]
     if origin is None:
         return None, [fit._extras.centred_intercept for fit in fits]
     for fit in fits[1:]:
-        nobs = given(fit.nobs)[..., None, None]
-        origin, most = (
-            xp.where(nobs > most, given(fit._extras.origin), origin),
-            xp.maximum(nobs, most),
-        )
+        nobs = _nobs(fit)[..., :1, None]
+        origin = xp.where(nobs > most, given(fit._extras.origin), origin)
+        most = xp.maximum(nobs, most)
     return origin, [
         own.centred_intercept + (origin - given(own.origin)) @ backend.upcast(own.coef)
         for own in (fit._extras for fit in fits)
@@ -133,9 +145,7 @@ def _summed_history(backend: Backend, histories: list[Array]) -> Array:
     """A descent that has stopped keeps its last cost."""
     epochs = np.arange(max(one.shape[-1] for one in histories))
     padded = [
-        backend.xp.take(
-            one, backend.from_host(epochs.clip(max=one.shape[-1] - 1)), axis=one.ndim - 1
-        )
+        take_last(backend, one, epochs.clip(max=one.shape[-1] - 1))
         for one in histories
         if one.shape[-1]
     ]

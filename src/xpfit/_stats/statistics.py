@@ -126,6 +126,7 @@ def centre_and_measure(
     """
     backend = data.backend
     coordinates = Coordinates(scales.x_scale, scales.y_scale)
+    shares_shift = guess and scales.x_scale is None and _share_weighted_rows(data)
     # The weights could all lie outside the pilot rows. A sparse matrix gives its means as quickly.
     guess = guess and data.meta.weights is None and not (data.dims.is_small or data.meta.X.is_whole)
     stats = None
@@ -135,14 +136,16 @@ def centre_and_measure(
         count = min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())) if guess else 0
         pilot = backend.detach(data.subsample(count) if guess else data)
         coordinates = _about_means(pilot, coordinates)
-        if guess and data.dims.is_sparse:
+        if shares_shift:
+            coordinates = _with_one_shift(data, coordinates)
+        elif guess and data.dims.is_sparse:
             coordinates = _unshifted_near_zero(pilot, coordinates)
         elif guess:
             stats = _measure_in_place(data, pilot, coordinates, gram)
     stats = stats or measure(data, coordinates, gram)
     # What is left of each variance, beyond rounding and beyond a miss of the pilot rows.
     clear_x, clear_y = stats.var_x - CLEAR_OF_ROUNDING**2 * stats.noise, stats.var_y
-    if guess:
+    if guess or shares_shift:
         clear_x, clear_y = clear_x - stats.mean_x.mT**2, clear_y - stats.mean_y**2
     xp, (low, high) = backend.xp, data.meta.precision.safe_variances
     is_usual = (xp.minimum(clear_x, clear_y) > low) & (xp.maximum(stats.var_x, stats.var_y) < high)
@@ -161,6 +164,19 @@ def _about_means(data: Source, scales: Coordinates) -> Coordinates:
     if data.meta.has_integer_targets:  # a whole shift, so that subtracting it is exact
         y = backend.xp.round(y * scales.y_unit) / scales.y_unit
     return Coordinates(scales.x_scale, scales.y_scale, precision.rounded(x), precision.rounded(y))
+
+
+def _share_weighted_rows(data: Source) -> bool:
+    """Whether problems with weights of their own share X, which a shift for each would copy."""
+    is_shared = math.prod(data.meta.X.shape[:-2]) == 1 < math.prod(data.dims.x_batch)
+    return is_shared and not data.dims.is_small and not data.backend.traced
+
+
+def _with_one_shift(data: Source, coordinates: Coordinates) -> Coordinates:
+    """The mean of their means is a guess at each."""
+    means = given(coordinates.x_shift)
+    mean = data.backend.xp.mean(means, axis=tuple(range(means.ndim - 2)), keepdims=True)
+    return coordinates._replace(x_shift=data.meta.precision.rounded(mean))
 
 
 def _unshifted_near_zero(pilot: Source, coordinates: Coordinates) -> Coordinates:
