@@ -72,13 +72,11 @@ class Indicators(ScipySparse):
         gram.ravel()[::size] += self.column_sums(weights)[:, 0]
         return gram
 
-    def column_sums(self, weights: Any) -> Any:
-        return self._counts.copy() if weights is None else self.rmatmul(weights)
-
-    column_weights = column_sums
+    def column_weights(self, weights: Any) -> Any:
+        return self.column_sums(weights)
 
     @functools.cached_property
-    def _counts(self) -> Any:
+    def _plain_sums(self) -> Any:
         counts = self._summed(lambda picks: np.bincount(picks, minlength=self.shape[1] + 1))
         return counts[:, None].astype(float)
 

@@ -103,9 +103,13 @@ class SparseArray:
         return self.backend.all(self.values * self.values == self.values)
 
     def column_sums(self, weights: Array | None) -> Array:
-        return self.rmatmul(
-            self.backend.full((self.shape[0], 1), 1) if weights is None else weights
-        )
+        """A new array, which the caller may write to."""
+        return 1.0 * self._plain_sums if weights is None else self.rmatmul(weights)
+
+    @functools.cached_property
+    def _plain_sums(self) -> Array:
+        """The means, the variances and the Gram matrix all ask for them."""
+        return self.rmatmul(self.backend.full((self.shape[0], 1), 1))
 
     def column_weights(self, weights: Array | None) -> Array:
         """For each column, the sum of the weights of the rows that are not zero in it."""

@@ -56,8 +56,8 @@ def next_direction(
     sound = (larger > 0) & (larger < math.inf)
     larger = xp.where(sound, larger, 1.0)
     scale = larger**-0.5
-    parts = scale * step, scale * product, scale, curvature / larger, hidden / larger
-    return Direction(*[xp.where(sound, part, 0.0) for part in parts])
+    found = Direction(scale * step, scale * product, scale, curvature / larger, hidden / larger)
+    return backend.flow.cheap_cond(~sound, lambda: no_direction(backend, found.step), found)
 
 
 class Progress(NamedTuple):

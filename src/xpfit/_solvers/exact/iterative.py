@@ -195,16 +195,18 @@ def _round(
     def flatness(state: Progress) -> Array | float:
         return 1.0 if metric.floor is not None else given(_informed(problem, metric, state).trace)
 
-    def is_near(state: Progress) -> Array:
-        left = backend.sum(inverse_floor * state.residual**2)
+    def left_in(state: Progress) -> Array:
+        return inverse_floor.mT @ state.residual**2
+
+    def is_near(state: Progress, left: Array) -> Array:
         is_within = left * exposure * flatness(state) ** 2 <= allowed(state)
         if metric.floor is not None:
             return is_within
         return is_within & (left <= _LAST_REDUCTION**2 * first)
 
     def going(state: Progress) -> Array:
-        left = backend.sum(inverse_floor * state.residual**2)
-        return ~(is_near(state) | (left <= _flattest(problem) ** 2 * first))
+        left = left_in(state)
+        return ~(is_near(state, left) | (left <= _flattest(problem) ** 2 * first))
 
     state = _descend(problem, -gradient, scaling, going, limit)
     # The products have rounded in proportion to the step.
@@ -212,4 +214,4 @@ def _round(
         inverse_floor * (problem.diagonal * state.x) ** 2
     )
     is_small = rounding * exposure * flatness(state) ** 2 <= allowed(state)
-    return state, backend.all_per_problem(is_near(state) & is_small)
+    return state, backend.all_per_problem(is_near(state, left_in(state)) & is_small)

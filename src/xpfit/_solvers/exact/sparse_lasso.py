@@ -20,7 +20,8 @@ from xpfit._solvers.exact.working_set import Point, WorkingSet
 from xpfit._types import Array, given
 
 #: A round takes in at least so many new columns, if so many would enter, or as many as are in use.
-_LEAST_ROOM = 512
+#: With less room, further rounds cost more than the narrower products save.
+_LEAST_ROOM = 4096
 #: A set has room for this share more than those, which are likely to follow them.
 _SPARE_SHARE = 0.2
 #: While columns are left out that would enter, a round cuts the violation by no more than this.
@@ -33,9 +34,18 @@ _DAMPING = 0.1
 _BACKTRACK, _MOST_BACKTRACKS = 0.4, 40
 
 
+class _Part(NamedTuple):
+    """The problem on some columns. To cut them out costs as much as several products with all."""
+
+    chosen: WorkingSet
+    problem: Problem
+
+
 class _Search(NamedTuple):
     point: Point
     n_products: int
+    #: That of the last round, which holds every column in use.
+    part: _Part | None = None
 
 
 def solve(problem: Problem, limit: int) -> tuple[Solution, Point]:
@@ -61,8 +71,8 @@ def _violation(problem: Problem, point: Point) -> float:
     return float(backend.max(working_set.urge(problem, beyond))[0, 0])
 
 
-def _restricted(problem: Problem, index: Array) -> Problem:
-    return problem.take_columns(index).materialised()
+def _restricted(problem: Problem, index: Array) -> _Part:
+    return _Part(WorkingSet(index), problem.take_columns(index).materialised())
 
 
 def _round(problem: Problem, search: _Search, goal: float, limit: int) -> _Search:
@@ -72,8 +82,8 @@ def _round(problem: Problem, search: _Search, goal: float, limit: int) -> _Searc
     n_used, n_entering = [backend.largest(backend.count(mask)) for mask in (is_used, is_entering)]
     n_taken = min(n_entering, max(_LEAST_ROOM, n_used))
     size = min(problem.dims.n_features, math.ceil((1 + _SPARE_SHARE) * (n_used + n_taken)))
-    chosen = WorkingSet(backend.top_k(working_set.scores(problem, point, is_used), size))
-    part = _restricted(problem, given(chosen.positions))
+    index = backend.top_k(working_set.scores(problem, point, is_used), size)
+    chosen, part = _restricted(problem, index)
     own = search._replace(point=chosen.take(backend, point))
     if n_entering > _SPARE_SHARE * n_used:
         goal = max(goal, _ROUND_REDUCTION * _violation(problem, point))
@@ -82,7 +92,7 @@ def _round(problem: Problem, search: _Search, goal: float, limit: int) -> _Searc
         if not has_moved:
             break
     coef = chosen.put(backend, point.coef, own.point.coef)
-    return _Search(working_set.point_at(problem, coef), own.n_products + 1)
+    return _Search(working_set.point_at(problem, coef), own.n_products + 1, _Part(chosen, part))
 
 
 def _newton_step(
@@ -90,7 +100,7 @@ def _newton_step(
 ) -> tuple[_Search, bool]:
     """The damping keeps it finite on a singular face, and fades with the violation."""
     backend, xp, penalty = problem.backend, problem.backend.xp, problem.penalty
-    (coef, gradient, noise), n_products = search
+    (coef, gradient, noise), n_products, _ = search
     slope = penalty.kkt_violation(backend, coef, gradient)
     scaling = problem.jacobi((penalty.is_free(coef) | (slope != 0)) & (noise < math.inf))
     damping = _DAMPING * violation * problem.diagonal
@@ -123,8 +133,8 @@ def _finished(problem: Problem, search: _Search, limit: int) -> tuple[Solution, 
     solution = problem.solution(coef)._replace(converged=backend.full((1, 1), 1) > 0)
     n_products = search.n_products
     if backend.any(penalty.is_free(coef)):
-        chosen = WorkingSet(backend.positions(coef != 0))
-        part, start = _restricted(problem, given(chosen.positions)), chosen.take(backend, coef)
+        chosen, part = search.part or _restricted(problem, backend.positions(coef != 0))
+        start = chosen.take(backend, coef)
         metric = iterative.Metric(part.jacobi(part.penalty.is_free(start)), None)
         solution = iterative.refined(part, start, None, metric, max(0, limit - n_products))
         n_products += backend.largest(given(solution.n_iter))
