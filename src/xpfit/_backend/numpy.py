@@ -238,6 +238,11 @@ class _Products(Products):
             return super().upper_gram(np.sqrt(weights) * matrix)
         return super().upper_gram(matrix, weights)
 
+    def lone_gram(self, matrix: Any) -> Any:
+        if matrix.shape[-1] < 2 * _PANEL:  # `syrk` is slow on narrow matrices
+            return self.upper_gram(matrix)
+        return self.backend.upcast(matrix.mT @ matrix)
+
     def covariances(self, sums: Any, count: Any, mean: Any) -> Any:
         """In place and by strips, where each temporary would have to be paged in."""
         if sums.ndim > 2 or len(sums) <= NARROW or mean is None:
@@ -259,16 +264,13 @@ class _Products(Products):
     def _matmul(self, left: Any, right: Any) -> Any:
         if left.shape[-1] == 1:
             return left * right  # BLAS is slow at outer products
-        pieces = -(-left.size * right.shape[-1] // _SERIAL_MATMUL)
-        if (
-            not 1 < pieces <= _MOST_SERIAL_PIECES
-            or left.ndim + right.ndim > 4
-            or len(right) > NARROW
-        ):
+        (rows, inner), columns = left.shape[-2:], right.shape[-1]
+        pieces = -(-rows * inner * columns // _SERIAL_MATMUL)
+        if not 1 < pieces <= _MOST_SERIAL_PIECES or inner > NARROW:
             return left @ right
-        if len(left) >= right.shape[1]:
-            return np.concatenate([rows @ right for rows in np.array_split(left, pieces)])
-        return np.hstack([left @ columns for columns in np.array_split(right, pieces, 1)])
+        if rows >= columns:
+            return np.concatenate([part @ right for part in np.array_split(left, pieces, -2)], -2)
+        return np.concatenate([left @ part for part in np.array_split(right, pieces, -1)], -1)
 
     def _partial_sum_rows(self, rows: int, left: int, right: int) -> int:
         """Narrow products stay on the calling thread, since blocks have threads of their own."""

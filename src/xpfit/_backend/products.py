@@ -72,6 +72,10 @@ class Products:
             )
         return xp.concat(strips, axis=-2)
 
+    def lone_gram(self, matrix: Array) -> Array:
+        """`upper_gram`, where no other block is at work, so that it may take all cores."""
+        return self.upper_gram(matrix)
+
     def _grams_of_shared(self, matrix: Array, weights: Array) -> Array:
         """Each pair of columns is multiplied once, and one product adds that up under all weights."""
         backend, xp, columns = self.backend, self.backend.xp, matrix.shape[-1]

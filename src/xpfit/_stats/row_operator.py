@@ -187,7 +187,7 @@ class RowOperator(NamedTuple):
             )
             rows = replace(data, X=Centred(Dense(part), x_scale, x_shift), y=None)
             columns = rows.block().x.mT
-            return backend.products.upper_gram(columns * backend.slice_rows(scale, start, count))
+            return backend.products.lone_gram(columns * backend.slice_rows(scale, start, count))
 
         size = max(_FEWEST_COLUMNS, min(n_rows, n_features // _MOST_COLUMN_BLOCKS))
         size = n_features if data.in_one_block else max(size, count_per_block(backend, n_rows))

@@ -91,9 +91,11 @@ def solve(shared: Shared, rows: Array, weights: Array) -> Updated:
     inverse = _inverse_of_windows(backend, runs, core.root)
     is_inside = _band(backend, window)
 
-    theta = inverse.times(backend, runs.x.mT @ xp.where(is_inside, runs.weights * runs.y, 0.0))
-    residuals = xp.where(is_inside, runs.x @ theta - runs.y, 0.0)
-    step = inverse.times(backend, runs.x.mT @ (runs.weights * residuals) + ridge * theta)
+    crossprod, matmul = backend.products.crossprod, backend.products.matmul
+    targets = xp.where(is_inside, runs.weights * runs.y, 0.0)
+    theta = inverse.times(backend, crossprod(runs.x, targets))
+    residuals = xp.where(is_inside, matmul(runs.x, theta) - runs.y, 0.0)
+    step = inverse.times(backend, crossprod(runs.x, runs.weights * residuals) + ridge * theta)
     theta = theta - step
 
     n_features, inside = shared.n_features, backend.upcast(is_inside)
@@ -162,8 +164,9 @@ def _ridge(shared: Shared, window: int) -> Array:
 def _factorize_core(shared: Shared, runs: _Runs, ridge: Array) -> tuple[Factorization, Array]:
     """And the diagonal of its Hessian."""
     backend, n_features = shared.backend, shared.n_features
-    rows = backend.xp.sqrt(_core(runs.weights)) * _core(runs.x)
-    gram = rows.mT @ rows
+    rows = _core(runs.x)
+    upper = backend.products.upper_gram(rows, _core(runs.weights))
+    gram = backend.products.mirror(upper, rows.shape[-2])
     squares = backend.diagonal(gram)
     noise = (squares[..., :n_features, :] + runs.origin_x.mT**2) * shared.stored_eps.mT**2
     noise = backend.concat([noise, 0 * squares[..., n_features:, :]], -2)
@@ -201,7 +204,7 @@ def _inverse_of_windows(backend: Backend, runs: _Runs, root: Array) -> _Inverse:
         xp.concat([one[..., :_ADDED, :], one[..., -_ADDED:, :]], axis=-2)
         for one in (runs.x, runs.weights)
     ]
-    ends = (xp.sqrt(weights) * x) @ root
+    ends = backend.products.matmul(xp.sqrt(weights) * x, root)
     own = backend.arange(_ADDED + 1)[:, None] + backend.arange(_ADDED)
     entries = xp.reshape(own[:, :, None] * (2 * _ADDED) + own[:, None, :], (-1,))
     products = xp.reshape(backend.add_diagonal(ends @ ends.mT, 1.0), (root.shape[0], -1))
