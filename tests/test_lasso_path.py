@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 from sklearn.linear_model import ElasticNetCV
 
 import xpfit
 from tests.libraries import host
+from xpfit._solvers.exact import active_set
 
 
 def table(kind, rows, columns):
@@ -64,6 +66,28 @@ def test_on_each_library(lib):
     grid = grid_for(X, y, 0.05, 20)
     coef = host(xpfit.path(lib(X), lib(y), l1_grid=grid).coef)
     assert_minimal(X, y, coef, grid, rtol=lib.pick(1e-12, 1e-5))
+
+
+@pytest.mark.parametrize("kind", ["common factor", "random walk", "duplicated", "far from zero"])
+@pytest.mark.parametrize("options", [{}, {"l2": 0.01, "positive": True}], ids=str)
+@pytest.mark.parametrize("rows", [20, 200])
+def test_the_lines_between_the_knots_of_few_features(kind, options, rows):
+    X, y = table(kind, rows, 30)
+    grid, targets = grid_for(X, y, count=200), np.column_stack([y, y[::-1]])
+    path = xpfit.path(X, targets, l1_grid=grid, **options)
+    l2, low = (0.01, 0) if options else (0.0, -np.inf)
+    for at in (0, 1):
+        assert_minimal(X, targets[:, at], path.coef[..., at], grid, l2, low=low)
+
+
+def test_a_face_takes_one_solve_and_knots_may_fall_on_the_grid(lib, monkeypatch):
+    """On orthogonal columns the lasso is soft thresholding."""
+    X, slopes = scipy.linalg.hadamard(8)[:, 1:], np.array([2, -2, 2, 1, -1, 0.5, 0])
+    grid, solves, minimise = np.arange(160, 16, -1) / 64, [], active_set.minimise
+    monkeypatch.setattr(active_set, "minimise", lambda *given: solves.append(1) or minimise(*given))
+    coef = xpfit.path(lib(X), lib(X @ slopes), l1_grid=grid).coef
+    lib.assert_close(coef, np.sign(slopes) * (np.abs(slopes) - grid[:, None]).clip(0))
+    assert len(solves) < 20
 
 
 @pytest.mark.parametrize("shape", [(200, 1200), (500, 250)], ids=str)

@@ -228,7 +228,9 @@ class Sparse(DesignMatrix):
     def largest(self, backend: Backend, weights: Array | None) -> Array:
         """Each column of a weighed block has zeros among the rows that count."""
         xp, entries, shift = backend.xp, self.entries, self.shift
-        sizes = xp.abs(entries.values if shift is None else entries.values - entries.by_column(shift))
+        sizes = xp.abs(
+            entries.values if shift is None else entries.values - entries.by_column(shift)
+        )
         largest = entries.max_at(sizes, entries.columns, self.shape[1])[:, None]
         largest = largest if shift is None else xp.maximum(largest, xp.abs(shift.mT))
         largest = xp.where(xp.isnan(largest), math.inf, largest)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from xpfit._backend.batches import broadcast_batch
 from xpfit._linalg.tolerances import MAX_CONTRACTION
 from xpfit._objective.penalty import Grid
 from xpfit._objective.problem import Problem, Solution
-from xpfit._solvers.exact import lasso, window, working_set
+from xpfit._solvers.exact import knots, lasso, window, working_set
 from xpfit._solvers.exact.trail import Trail, plan
 from xpfit._solvers.exact.working_set import Point, Step, WorkingSet
 from xpfit._types import Array, HostArray
@@ -110,8 +110,13 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
     count = len(grid.l1)
     grid = grid.take(padded(backend, count))
     problems = problem._replace(penalty=grid.stacked(backend, n_axes))
-    ratios = backend.from_host(trail.ratios(grid.l1), backend.accum_dtype)
-    search, passed = problems.on_gram(_follow, system, trail, ratios)
+    if knots.are_few(problem, system, grid):
+        strengths = backend.from_host(grid.l1.reshape(-1, *[1] * (n_axes + 2)), backend.accum_dtype)
+        follow, guides = knots.follow, (grid.pattern, strengths)
+    else:
+        ratios = backend.from_host(trail.ratios(grid.l1), backend.accum_dtype)
+        follow, guides = window.follow, (trail.coef_before, ratios)
+    search, passed = problems.on_gram(_follow, system, trail, follow, guides)
     kept = min(count, count_leading(backend, passed))
     if not kept:
         return None
@@ -134,7 +139,11 @@ DIRECT = Methods(lasso.solve_prepared, by_window)
 
 @kernel
 def _follow(
-    problems: Problem, system: window.System, trail: Trail, ratios: Array
+    problems: Problem,
+    system: window.System,
+    trail: Trail,
+    follow: Callable[..., Step],
+    guides: tuple[Any, Array],
 ) -> tuple[lasso.Search, Array]:
     """The window's points, and whether each meets the optimality conditions."""
     backend, xp, penalty = problems.backend, problems.backend.xp, problems.penalty
@@ -142,7 +151,7 @@ def _follow(
     gradient = xp.broadcast_to(penalty.plus_l2_gradient(trail.gradient, trail.coef), shape)
     noise = working_set.gradient_noise(problems, trail.coef, problems.precision.working_eps)
     start = Point(trail.coef, gradient, noise if penalty.l2 is None else noise[0, ...])
-    step = window.follow(problems, system, start, trail.coef_before, ratios)
+    step = follow(problems, system, start, *guides)
     point = working_set.point_at(problems, step.coef)
     is_held = working_set.kkt_margin(problems, point) <= point.noise
     passed = backend.all_per_problem(penalty.is_free(point.coef) | is_held)

@@ -11,16 +11,18 @@ Arrays of the window's points have those along their first axis.
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend, kernel, map_arrays
+from xpfit._backend.batches import count_per_block
 from xpfit._linalg.factorization import probe_vectors, probed_condition
 from xpfit._objective.penalty import Penalty
 from xpfit._objective.problem import Problem
 from xpfit._solvers.exact import active_set, working_set
 from xpfit._solvers.exact.active_set import Hessian, Quadratic
 from xpfit._solvers.exact.working_set import Point, Step, WorkingSet
-from xpfit._types import Array
+from xpfit._types import Array, given
 
 
 class System(NamedTuple):
@@ -119,7 +121,7 @@ def follow(problems: Problem, system: System, start: Point, before: Array, ratio
     solved = backend.concat([system.firm_part(backend, probes_along, solved), solved], -2)
     active = backend.concat([system.firm(penalty.is_free(point.coef)), active], -2)
     condition = probed_condition(backend, vectors, solved, xp.where(active, lengths, 0.0))
-    return _step(problems, system, start.coef, along, others, condition)
+    return step_to(problems, system, start.coef, along, others, condition)
 
 
 @kernel
@@ -131,18 +133,24 @@ def correct(problems: Problem, system: System, points: Point, condition: Array) 
     coef, noise, own = system.others((point.coef, point.noise, penalty))
 
     def advance(
-        _: None, gradient: Array, coef: Array, noise: Array, l1: Array, l2: Array
+        _: None, gradient: Array, coef: Array, noise: Array, l1: Array | None, l2: Array | None
     ) -> tuple[None, Array]:
         quadratic = Quadratic(_hessian(backend, system, l2), gradient, coef, noise / 2)
         here = own._replace(l1=l1)
         return None, active_set.minimise(backend, quadratic, here, system.most_rank)[0]
 
-    _, others = backend.flow.scan(advance, None, gradient, coef, noise, own.l1, own.l2)
-    return _step(problems, system, points.coef, along, others, condition)
+    # The points do not depend on each other, so they are one batch if all their factors fit a block.
+    stacks, n_entries = (gradient, coef, noise, own.l1, own.l2), system.schur.shape[-1] ** 2
+    if not backend.traced and math.prod(problems.batch) <= count_per_block(backend, n_entries):
+        _, others = advance(None, *stacks)
+    else:
+        _, others = backend.flow.scan(advance, None, *stacks)
+    return step_to(problems, system, points.coef, along, others, condition)
 
 
-def _hessian(backend: Backend, system: System, l2: Array) -> Hessian:
-    return Hessian(backend.add_diagonal(system.schur, l2) if system.lacks_l2 else system.schur)
+def _hessian(backend: Backend, system: System, l2: Array | None) -> Hessian:
+    schur = system.schur
+    return Hessian(backend.add_diagonal(schur, given(l2)) if system.lacks_l2 else schur)
 
 
 def _slope(backend: Backend, system: System, point: Point, penalty: Penalty) -> Array:
@@ -153,7 +161,7 @@ def _slope(backend: Backend, system: System, point: Point, penalty: Penalty) -> 
     return point.gradient + penalty.l1 * backend.xp.where(is_firm, backend.sign(point.coef), 0.0)
 
 
-def _step(
+def step_to(
     problems: Problem,
     system: System,
     start: Array,

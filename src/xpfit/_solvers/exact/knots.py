@@ -1,0 +1,116 @@
+"""The lasso at many penalties on few features, with one solve for each face of its path.
+
+With l1 = strength · pattern, the solution on a face is a straight line in the strength:
+
+    coef(strength − fall) = coef(strength) + fall · slope,    H·slope = pattern · sign(coef).
+
+The face ends at a *knot*, where a coefficient reaches an edge or another is pulled in. All points of
+the grid up to there lie on that line, so the next solve is at the first point beyond it. Each problem
+of a batch passes its own knots. Their number depends on the values, so this cannot be traced.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from xpfit._backend import Backend, map_arrays
+from xpfit._linalg.factorization import probe_vectors, probed_condition
+from xpfit._objective.penalty import Grid, Penalty
+from xpfit._objective.problem import Problem
+from xpfit._solvers.exact import active_set, window
+from xpfit._solvers.exact.active_set import Hessian, Quadratic
+from xpfit._solvers.exact.working_set import Point, Step
+from xpfit._types import Array, given
+
+#: A path has about a knot for each feature. With fewer points for each, nearly all need a solve anyway.
+_POINTS_PER_FEATURE = 0.75
+
+
+class _Line(NamedTuple):
+    """The solution at one strength, and its face."""
+
+    strength: Array
+    coef: Array
+    slope: Array
+    active: Array
+    #: The face's solution for the probes of its condition.
+    probed: Array
+
+    def at(self, backend: Backend, pattern: Penalty, strength: Array) -> Array:
+        ahead = self.coef + (self.strength - strength) * self.slope
+        return pattern.project_to_face(backend, ahead, backend.sign(self.coef))
+
+
+def are_few(problem: Problem, system: window.System, grid: Grid) -> bool:
+    """Whether the path is one of straight lines, which should be fewer than its points."""
+    is_straight = grid.l1.min() > 0 and grid.l2.min() == grid.l2.max()
+    is_long = len(grid.l1) >= _POINTS_PER_FEATURE * problem.dims.n_features
+    is_whole = system.chosen.positions is None
+    return bool(is_straight and is_long and is_whole and not problem.backend.sizes.compiles)
+
+
+def follow(
+    problems: Problem, system: window.System, start: Point, pattern: Penalty, strengths: Array
+) -> Step:
+    """`window.follow`, for a system of all features. The `strengths` fall along a first axis."""
+    backend, xp, hessian = problems.backend, problems.backend.xp, Hessian(system.schur)
+    first = Quadratic(hessian, start.gradient[0, ...], start.coef, start.noise / 2)
+    lengths, vectors = xp.sqrt(hessian.diagonal(backend)), probe_vectors(backend, system.size)
+    probes = lengths * vectors
+
+    def line_at(strength: Array, guess: Array) -> _Line:
+        about_guess = first._replace(gradient=_gradient(first, guess), coef=guess)
+        here = _times(pattern, strength)
+        coef, factor = active_set.minimise(backend, about_guess, here, system.most_rank)
+        right = backend.concat([given(pattern.l1) * backend.sign(coef), probes], -1)
+        solved = factor.solve(backend, right)
+        return _Line(strength, coef, solved[..., :1], factor.active, solved[..., 1:])
+
+    zero = 0 * first.gradient[..., :1, :]  # with an entry for each problem
+    lines = [line_at(strengths[0, ...] + zero, start.coef + zero)]
+    while True:
+        last = lines[-1]
+        is_beyond = strengths < _knot(backend, first, pattern, last, strengths[-1, ...] + zero)
+        if not backend.any(is_beyond):
+            break
+        # A problem that has come to its end stays at the last point.
+        strength = xp.max(xp.where(is_beyond, strengths, strengths[-1, ...]), axis=0)
+        lines.append(line_at(strength, last.at(backend, pattern, strength)))
+
+    found = map_arrays(lambda *arrays: xp.stack(arrays), *lines)
+    condition = probed_condition(
+        backend, vectors, found.probed, xp.where(found.active, lengths, 0.0)
+    )
+    own = xp.count_nonzero(found.strength[1:, None, ...] >= strengths, axis=0)
+    line, condition = map_arrays(
+        lambda stack: backend.gather(stack, own, 0), (found._replace(probed=None), condition)
+    )
+    coef = line.at(backend, pattern, strengths)
+    return window.step_to(problems, system, start.coef, None, coef, condition)
+
+
+def _times(pattern: Penalty, strength: Array) -> Penalty:
+    return pattern._replace(l1=strength * given(pattern.l1))
+
+
+def _gradient(quadratic: Quadratic, coef: Array) -> Array:
+    return quadratic.gradient + quadratic.hessian.times(coef - quadratic.coef)
+
+
+def _knot(backend: Backend, first: Quadratic, pattern: Penalty, line: _Line, least: Array) -> Array:
+    """A strength down to which the line's face surely holds.
+
+    How far each coefficient is from staying on it is convex along the line. So that is below zero for
+    at least as long as its chord is, from the line's strength to the `least`.
+    """
+    xp, ends = backend.xp, backend.concat([line.strength, least], -1)
+    coef, penalty = line.coef + (line.strength - ends) * line.slope, _times(pattern, ends)
+    past_edge = -penalty.room(backend, coef, backend.sign(line.coef))
+    pull = penalty.kkt_margin(backend, coef, _gradient(first, coef)) - first.noise
+    excess = xp.where(line.active, past_edge, pull)
+    inside, outside = backend.at_least(-excess[..., :1], 0.0), excess[..., 1:]
+    # The share of the way that each has left when it leaves. One that is active, yet has stopped on an
+    # edge, has no side to follow.
+    left = xp.where(outside > 0, outside / (inside + outside), 0.0)
+    left = backend.max(xp.where(line.active == pattern.is_free(line.coef), left, 1.0))
+    return xp.minimum(least + left * (line.strength - least), line.strength)
