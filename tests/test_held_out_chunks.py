@@ -169,3 +169,10 @@ def test_weights_whose_sum_overflows():
     for call in (xpfit.fit, xpfit.fit(rows, y).score):
         with pytest.raises(ValueError, match="weights of the chunks add up"):
             call(chunks)
+
+
+def test_predict_says_what_to_do_with_chunks():
+    fit = xpfit.fit([0.0, 1.0], [1.0, 3.0])
+    with pytest.raises(TypeError, match=r"one by one\. Join them, or make a call for each"):
+        fit.predict(np.ones(3) for _ in range(2))
+    np.testing.assert_allclose(fit.predict(range(3)), [1, 3, 5])

@@ -69,7 +69,7 @@ class Indicators(ScipySparse):
             np.add.at(half, first * size + second, each)
         pairs = half.reshape(size, size)[:-1, :-1]
         gram = pairs + pairs.T
-        gram.ravel()[::size] += self.column_sums(weights)[:, 0]
+        gram.ravel()[::size] += np.asarray(self.column_sums(weights))[:, 0]
         return gram
 
     def column_weights(self, weights: Any) -> Any:

@@ -11,7 +11,7 @@ from xpfit._backend import map_arrays
 from xpfit._backend.shards import Shards
 from xpfit._data.coordinates import Coordinates
 from xpfit._data.dataset import Dataset
-from xpfit._data.source import Block, Fold
+from xpfit._data.source import Block, Fold, Source
 from xpfit._matrix import Dense, DesignMatrix, Rows
 from xpfit._types import Array, Merge, given
 
@@ -90,14 +90,7 @@ class ShardedDataset(Dataset):
     def combine[T](self, measure: Callable[[Dataset], T], merge: Merge = operator.add) -> T:
         return self.shards.reduce(self._on_shard(measure), *_stored(self), merge=merge)
 
-    def reduce[T](
-        self,
-        measure: Callable[[Block], T],
-        merge: Merge = operator.add,
-        gram: bool = False,
-        copies: int = 1,
-    ) -> T:
-        return self.combine(lambda part: part.reduce(measure, merge, gram, copies), merge)
+    reduce = Source.reduce  # by `combine`, and not by blocks as in memory
 
     def fold[T](self, fold: Fold[T], copies: int = 1) -> T:
         of_shard = self._on_shard(lambda part: part.fold(fold, copies))

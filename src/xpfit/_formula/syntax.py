@@ -54,6 +54,8 @@ class Syntax(NamedTuple):
 def parse(text: str, columns: tuple[str, ...], reserved: tuple[str, ...]) -> Syntax:
     """A dot stands for the frame's `columns` that are neither `reserved`, nor targets, nor absorbed."""
     first = _parse(text, columns, columns)
+    if "." not in text:
+        return first
     taken = [*first.targets, *(one for term in first.absorbed for one in term)]
     others = set(reserved).union(*[one.reads for one in taken])
     return _parse(text, columns, [name for name in columns if name not in others])

@@ -68,7 +68,7 @@ def robust(model: Fitted, classical: Covariance, cov_type: str) -> Covariance:
     """White's. This and the others have the small-sample corrections of statsmodels."""
     backend, (*_, n_samples, freedom) = model.backend, classical
     power, unknown = {"HC2": 1, "HC3": 2}.get(cov_type, 0), None
-    if model.is_well_conditioned and not power:
+    if model.by_gram:
         sums = meat.heteroskedastic_by_gram(model)
     else:
         sums, n_alone = meat.heteroskedastic(model, power)

@@ -167,13 +167,9 @@ def _inference(
     notes: list[str] = []
     if request.needs_rows:
         rows = observed.sample.dataset.upcast().in_coordinates(problem.coordinates)
-        model = meat.Fitted(
-            rows,
-            found.iterate.params,
-            whitening,
-            intercept,
-            is_well_conditioned(problem, whitening),
-        )
+        # Only these kinds could make use of it, and a GPU would wait for the answer.
+        by_gram = request.cov_type in ("HC0", "HC1") and is_well_conditioned(problem, whitening)
+        model = meat.Fitted(rows, found.iterate.params, whitening, intercept, by_gram)
         covariance, notes = _of_kind(model, covariance, request, absorbed)
         each_row = meat.influence(model, variance, float(rank)) if request.influence else None
 

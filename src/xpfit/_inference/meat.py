@@ -30,8 +30,8 @@ class Fitted(NamedTuple):
     params: Params
     whitening: Whitening
     intercept: bool
-    #: Whether products of the rows may be summed first and whitened after, which squares the condition.
-    is_well_conditioned: bool
+    #: Whether products of the rows are summed first and whitened after, which squares the condition.
+    by_gram: bool
 
     @property
     def rows(self) -> Dataset:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any, cast
 
 import numpy as np
@@ -49,6 +50,8 @@ def read_host(value: Any, name: str) -> HostArray:
         raise _sparse(name)
     try:
         array = np.asarray(value)
+        if array.dtype == object and not array.ndim and isinstance(value, Iterable):
+            raise TypeError("its items come one by one. Join them, or make a call for each.")
         if array.dtype == object:
             array = _as_floats(array)
     except (TypeError, ValueError, OverflowError, RuntimeError) as error:  # the last is PyTorch's

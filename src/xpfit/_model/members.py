@@ -13,11 +13,10 @@ from xpfit._data.faults import raise_on_bad_value, refuse_stack
 from xpfit._data.read import read_inputs
 from xpfit._formula.arguments import by_name
 from xpfit._formula.evaluation import Table
-from xpfit._inputs.arrays import result_dtype
 from xpfit._inputs.factors import with_gaps
 from xpfit._inputs.keys import members_of, split_keys
 from xpfit._matrix import RowRange
-from xpfit._model.prediction import Model, about_anchor
+from xpfit._model.prediction import Model, about_anchor, predicted_dtype
 from xpfit._types import Array, HostArray, Index
 
 
@@ -32,8 +31,7 @@ def predict_each(model: Model, X: Any, groups: Any, labels: Any, missing: str) -
         data = read_inputs(backend, X, model.spec).on_one_device("predict_each")
         refuse_stack(data, "predict_each")
         model, n_rows = adopt(backend, model, data.X.any_array), data.dims.n_rows
-        is_widest = result_dtype(backend, model.coef) == backend.accum_dtype
-        dtype = backend.accum_dtype if is_widest else data.precision.result
+        dtype = predicted_dtype(data, model)
         if not n_rows:
             return backend.full((0, model.coef.shape[-1]), 0, dtype)
         member, has_one = _members(model.coef.shape[0], n_rows, X, groups, labels, missing)

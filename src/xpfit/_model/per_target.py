@@ -122,7 +122,7 @@ def joined_fits(patterns: Patterns, fits: list[Fit[Any]]) -> Fit[Any]:
 
 def _nobs(fit: Fit[Any]) -> Array:
     """With an axis for the targets, which that of a stack has already."""
-    nobs = given(fit.nobs)
+    nobs: Array = given(fit.nobs)
     return nobs if nobs.ndim == fit.intercept.ndim else nobs[..., None]
 
 

@@ -22,7 +22,7 @@ from xpfit._inputs.limits import check_size
 from xpfit._linalg.tolerances import Precision
 from xpfit._objective.penalty import Penalty
 from xpfit._solvers.base import Outcome
-from xpfit._types import Array, Operand, given
+from xpfit._types import Array, DType, Operand, given
 
 #: An anchor's value may differ from what its own arrays give by this many of their roundings.
 _ANCHOR_ROUNDINGS = 64
@@ -94,6 +94,12 @@ def row_effects(data: Dataset, model: Model, labels: dict[Name, Any]) -> Array:
     return sum(terms[1:], terms[0])
 
 
+def predicted_dtype(data: Dataset, model: Model) -> DType:
+    """The wider of the rows' type and the fit's."""
+    accum = data.backend.accum_dtype
+    return accum if result_dtype(data.backend, model.coef) == accum else data.precision.result
+
+
 def predict(
     model: Model, X: Any, flat: bool = False, absorb: Any = None, missing: str = "raise"
 ) -> Array:
@@ -158,7 +164,7 @@ def prepare(data: Dataset, given_model: Model) -> tuple[Dataset, Model]:
         check_batches(data.X.shape, given_model.coef.shape, "X", "the fit")
     data.shards.refuse_derivatives((data, given_model))
     model = adopt(backend, given_model, data.X.any_array)
-    if data.precision.result != accum and result_dtype(backend, model.coef) == accum:
+    if predicted_dtype(data, model) != data.precision.result:
         data = replace(data, precision=Precision(backend, accum, accum))
     if backend.may_differentiate(data):
         data = replace(data, in_one_block=True)

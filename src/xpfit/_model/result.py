@@ -17,16 +17,12 @@ from xpfit._backend.pytrees import Pytree, register_pytree, register_with_import
 from xpfit._data.dask import is_dask, map_rows
 from xpfit._data.spec import ModelSpec
 from xpfit._inputs.options import check_choice, check_flag
-from xpfit._model import derived, members, prediction, scoring
+from xpfit._model import derived, members, prediction, printing, scoring
 from xpfit._model.prediction import Anchor, Model
-from xpfit._model.report import Report, absorbed_note, shown
 from xpfit._objective.penalty import Penalty
 from xpfit._pickles import renamed
 from xpfit._solvers.base import METHODS
 from xpfit._types import Array, Native
-
-#: A fit prints within one screen.
-_TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
 
 
 class Extras(NamedTuple):
@@ -334,34 +330,7 @@ class Fit[A: Native]:
         _storage.write(path, "fit", self._spec, facts, arrays)
 
     def __repr__(self) -> str:
-        backend = backend_of(self.coef, self._model())
-        coef = self._model().coef
-        kind = f"{backend.name} {str(coef.dtype).rpartition('.')[2]}"
-        if backend.traced or coef.ndim > 2:
-            return f"Fit(coef of shape {tuple(self.coef.shape)}, {kind})"
-        values = np.vstack([backend.to_host(self.intercept).reshape(1, -1), backend.to_host(coef)])
-        names = ["intercept", *self.feature_names]
-        targets = shown(values.shape[1], _TARGETS_SHOWN)
-        rows = [
-            [
-                "…" if at is None else names[at],
-                *["…" if at is None or k is None else f"{values[at, k]:.6g}" for k in targets],
-            ]
-            for at in shown(len(names), _ROWS_SHOWN)
-        ]
-        unit = "epochs" if self._extras.method is None else "steps"
-        how = f"{int(self.n_iter)} {unit}" if self.rank is None else f"rank {int(self.rank)}"  # type: ignore[call-overload]
-        how += "" if self.converged else ", not converged"
-        title = f"Fit: {len(names) - 1} features, {how}, {kind}"
-        header = [
-            "",
-            *(
-                ["coef"]
-                if self._flat
-                else ["…" if k is None else self.target_names[k] for k in targets]
-            ),
-        ]
-        return Report(title, header, rows, absorbed_note(self._spec.absorbed)).text()
+        return printing.as_text(self)
 
     def _predict_lazily(self, X: Any, missing: str) -> Any:
         if self.converged.shape:

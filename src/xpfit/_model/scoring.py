@@ -15,7 +15,6 @@ from xpfit._data.faults import NoRows, raise_on_bad_value, refuse_stack
 from xpfit._data.patterns import OPTION, PER_TARGET, Patterns, read_patterns
 from xpfit._data.read import read_data
 from xpfit._data.weights import check_total
-from xpfit._inputs.arrays import result_dtype
 from xpfit._inputs.factors import Name, with_gaps
 from xpfit._linalg.tolerances import CLEAR_OF_ROUNDING
 from xpfit._matrix import Dense
@@ -25,11 +24,12 @@ from xpfit._model.prediction import (
     Model,
     given_factors,
     given_targets,
+    predicted_dtype,
     prepare,
     row_effects,
 )
 from xpfit._model.tally import Tally
-from xpfit._types import Array, DType, HostArray, Operand, given
+from xpfit._types import Array, HostArray, Operand, given
 
 #: In roundings of y: a deviation that storing a constant leaves, and an error that still matches it.
 _CONSTANT_ROUNDINGS, _MATCHING_ROUNDINGS = 1 / 4, 16
@@ -165,12 +165,7 @@ def _of_dataset(
         squares = tally.of_errors(replace(data.upcast(), y=Dense(y)), model).squares
         found = found._replace(squares=squares / (found.targets.unit**2 if found.targets else 1.0))
     value = metric.finish(backend, found, model)
-    return backend.cast(value, _result_dtype(data, model)), backend.xp.isfinite(value)
-
-
-def _result_dtype(data: Dataset, model: Model) -> DType:
-    accum = data.backend.accum_dtype
-    return accum if result_dtype(data.backend, model.coef) == accum else data.precision.result
+    return backend.cast(value, predicted_dtype(data, model)), backend.xp.isfinite(value)
 
 
 class _Part(NamedTuple):
@@ -210,7 +205,7 @@ def _of_chunk(metric: _Metric, model: Model, missing: Any, *rows: Any) -> _Part 
         found = metric.measure(data, model)
         if not backend.traced and not backend.all(backend.xp.isfinite(found.squares)):
             raise_on_bad_value(data, model.spec)
-    return _Part(found, _result_dtype(data, model) == backend.accum_dtype)
+    return _Part(found, predicted_dtype(data, model) == backend.accum_dtype)
 
 
 def _joined(parts: list[_Part | None]) -> _Part | None:

@@ -80,7 +80,8 @@ def fit_stack(patterns: Patterns, call: dict[str, Any]) -> Fit[Any]:
         outcome = Outcome(
             targets.together(backend, solution), origin, targets.columns_together(penalty)
         )
-        nobs = backend.cast(given(stack.weights).n_positive[:, 0, 0], backend.index_dtype)
+        counts: Any = stack.n_samples
+        nobs = backend.cast(counts[:, 0, 0], backend.index_dtype)
         return replace(assemble(observed, outcome), nobs=nobs)
 
 

@@ -27,14 +27,12 @@ _POINTS_PER_FEATURE = 0.75
 
 
 class _Line(NamedTuple):
-    """The solution at one strength, and its face."""
+    """The solution at one strength, and how it moves as that falls."""
 
     strength: Array
     coef: Array
     slope: Array
     active: Array
-    #: The face's solution for the probes of its condition.
-    probed: Array
 
     def at(self, backend: Backend, pattern: Penalty, strength: Array) -> Array:
         ahead = self.coef + (self.strength - strength) * self.slope
@@ -58,33 +56,31 @@ def follow(
     lengths, vectors = xp.sqrt(hessian.diagonal(backend)), probe_vectors(backend, system.size)
     probes = lengths * vectors
 
-    def line_at(strength: Array, guess: Array) -> _Line:
+    lines: list[_Line] = []
+    probed: list[Array] = []
+
+    def solve_at(strength: Array, guess: Array) -> None:
         about_guess = first._replace(gradient=_gradient(first, guess), coef=guess)
         here = _times(pattern, strength)
         coef, factor = active_set.minimise(backend, about_guess, here, system.most_rank)
         right = backend.concat([given(pattern.l1) * backend.sign(coef), probes], -1)
         solved = factor.solve(backend, right)
-        return _Line(strength, coef, solved[..., :1], factor.active, solved[..., 1:])
+        lines.append(_Line(strength, coef, solved[..., :1], factor.active))
+        probed.append(solved[..., 1:])
 
     zero = 0 * first.gradient[..., :1, :]  # with an entry for each problem
-    lines = [line_at(strengths[0, ...] + zero, start.coef + zero)]
-    while True:
-        last = lines[-1]
-        is_beyond = strengths < _knot(backend, first, pattern, last, strengths[-1, ...] + zero)
-        if not backend.any(is_beyond):
-            break
+    least = strengths[-1, ...] + zero
+    solve_at(strengths[0, ...] + zero, start.coef + zero)
+    while backend.any(is_beyond := strengths < _knot(backend, first, pattern, lines[-1], least)):
         # A problem that has come to its end stays at the last point.
-        strength = xp.max(xp.where(is_beyond, strengths, strengths[-1, ...]), axis=0)
-        lines.append(line_at(strength, last.at(backend, pattern, strength)))
+        strength = xp.max(xp.where(is_beyond, strengths, least), axis=0)
+        solve_at(strength, lines[-1].at(backend, pattern, strength))
 
-    found = map_arrays(lambda *arrays: xp.stack(arrays), *lines)
-    condition = probed_condition(
-        backend, vectors, found.probed, xp.where(found.active, lengths, 0.0)
-    )
+    found, solved = map_arrays(lambda *arrays: xp.stack(arrays), *zip(lines, probed, strict=True))
+    conditions = probed_condition(backend, vectors, solved, xp.where(found.active, lengths, 0.0))
+    # Each point lies on the last line that begins at or above it.
     own = xp.count_nonzero(found.strength[1:, None, ...] >= strengths, axis=0)
-    line, condition = map_arrays(
-        lambda stack: backend.gather(stack, own, 0), (found._replace(probed=None), condition)
-    )
+    line, condition = map_arrays(lambda stack: backend.gather(stack, own, 0), (found, conditions))
     coef = line.at(backend, pattern, strengths)
     return window.step_to(problems, system, start.coef, None, coef, condition)
 

@@ -110,13 +110,7 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
     count = len(grid.l1)
     grid = grid.take(padded(backend, count))
     problems = problem._replace(penalty=grid.stacked(backend, n_axes))
-    if knots.are_few(problem, system, grid):
-        strengths = backend.from_host(grid.l1.reshape(-1, *[1] * (n_axes + 2)), backend.accum_dtype)
-        follow, guides = knots.follow, (grid.pattern, strengths)
-    else:
-        ratios = backend.from_host(trail.ratios(grid.l1), backend.accum_dtype)
-        follow, guides = window.follow, (trail.coef_before, ratios)
-    search, passed = problems.on_gram(_follow, system, trail, follow, guides)
+    search, passed = problems.on_gram(_follow, system, trail, _way(problem, system, grid, trail))
     kept = min(count, count_leading(backend, passed))
     if not kept:
         return None
@@ -137,13 +131,24 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
 DIRECT = Methods(lasso.solve_prepared, by_window)
 
 
+class _Way(NamedTuple):
+    """A function from a window's start to its points, and the last two of its arguments."""
+
+    follow: Callable[..., Step]
+    guides: tuple[Any, Array]
+
+
+def _way(problem: Problem, system: window.System, grid: Grid, trail: Trail) -> _Way:
+    backend, dtype = problem.backend, problem.backend.accum_dtype
+    if knots.are_few(problem, system, grid):
+        strengths = grid.l1.reshape(-1, *[1] * len(problem.batch), 1, 1)
+        return _Way(knots.follow, (grid.pattern, backend.from_host(strengths, dtype)))
+    return _Way(window.follow, (trail.coef_before, backend.from_host(trail.ratios(grid.l1), dtype)))
+
+
 @kernel
 def _follow(
-    problems: Problem,
-    system: window.System,
-    trail: Trail,
-    follow: Callable[..., Step],
-    guides: tuple[Any, Array],
+    problems: Problem, system: window.System, trail: Trail, way: _Way
 ) -> tuple[lasso.Search, Array]:
     """The window's points, and whether each meets the optimality conditions."""
     backend, xp, penalty = problems.backend, problems.backend.xp, problems.penalty
@@ -151,7 +156,7 @@ def _follow(
     gradient = xp.broadcast_to(penalty.plus_l2_gradient(trail.gradient, trail.coef), shape)
     noise = working_set.gradient_noise(problems, trail.coef, problems.precision.working_eps)
     start = Point(trail.coef, gradient, noise if penalty.l2 is None else noise[0, ...])
-    step = follow(problems, system, start, *guides)
+    step = way.follow(problems, system, start, *way.guides)
     point = working_set.point_at(problems, step.coef)
     is_held = working_set.kkt_margin(problems, point) <= point.noise
     passed = backend.all_per_problem(penalty.is_free(point.coef) | is_held)
