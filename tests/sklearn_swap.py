@@ -5,7 +5,7 @@ import sklearn.linear_model
 
 import xpfit.sklearn
 
-#: The tests of scikit-learn 1.9 that may fail, by what they ask for.
+#: The tests of scikit-learn 1.10 that may fail, by what they ask for.
 EXPECTED = {
     "its wording of an error": """
         cv_estimators_reject_params_with_no_routing_enabled enet_l1_ratio enet_nonfinite_params
@@ -16,7 +16,8 @@ EXPECTED = {
         check_input_false enet_coordinate_descent_raises_convergence lasso_alpha_warning
         lbfgs_solver_error raises_value_error_if_positive_and_sparse regularization_limits_ridge_gcv
         ridge_fit_intercept_sparse_error ridge_fit_intercept_sparse_sag ridge_positive_error_test
-        ridgecv_alphas_zero sparse_enet_coordinate_descent sparse_input_convergence_warning""",
+        ridgecv_alphas_zero enet_coordinate_descent_sparse sparse_input_convergence_warning
+        ridge_array_api_support_tag""",
     "the steps of its solvers, or where they stop": """
         1d_multioutput_enet_and_multitask_enet_cv 1d_multioutput_lasso_and_multitask_lasso_cv
         elasticnet_precompute_incorrect_gram lassoCV_does_not_set_precompute lasso_dual_gap n_iter
