@@ -88,6 +88,12 @@ class Penalty(NamedTuple):
             coef = backend.xp.where((coef * sign < 0) & (self.l1 > 0), 0.0, coef)
         return self.project(backend, coef)
 
+    def extrapolated(self, backend: Backend, coef: Array, ahead: Array) -> Array:
+        """The free coefficients go `ahead`, as far as their face does. The held ones stay."""
+        return backend.xp.where(
+            self.is_free(coef), self.project_to_face(backend, ahead, coef), coef
+        )
+
     def room(self, backend: Backend, coef: Array, sign: Array) -> Array:
         """The distance to the nearest edge of the face with these signs. Beyond it, it is negative."""
         xp = backend.xp

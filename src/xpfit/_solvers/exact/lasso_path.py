@@ -91,7 +91,9 @@ def _by_search(
     problem: Problem, grid: Grid, trail: Trail, methods: Methods
 ) -> tuple[Solution, Trail]:
     """Of a grid of one point."""
-    alone = problem._replace(penalty=grid.at(0)).starting_at(trail.coef)
+    penalty, ahead = grid.at(0), trail.coef_ahead(trail.reach(grid.l1))
+    guess = penalty.extrapolated(problem.backend, trail.coef, ahead)
+    alone = problem._replace(penalty=penalty).starting_at(guess)
     solution, point = methods.point(alone)
     solution = broadcast_batch(problem.backend, solution, problem.batch)
     solution, point = map_arrays(lambda array: array[None, ...], (solution, point))

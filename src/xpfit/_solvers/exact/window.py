@@ -107,8 +107,7 @@ def follow(problems: Problem, system: System, start: Point, before: Array, ratio
         trail: tuple[Array, Array], gradient: Array, l1: Array, l2: Array, ratio: Array
     ) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
         (before, last), here = trail, own._replace(l1=l1)
-        ahead = here.project_to_face(backend, last + ratio * (last - before), last)
-        guess = xp.where(here.is_free(last), ahead, last)
+        guess = here.extrapolated(backend, last, last + ratio * (last - before))
         hessian = _hessian(backend, system, l2)
         quadratic = Quadratic(hessian, gradient + hessian.times(guess - origin), guess, noise / 2)
         coef, factor = active_set.minimise(backend, quadratic, here, system.most_rank)
