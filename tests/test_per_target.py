@@ -118,6 +118,25 @@ def test_an_outlier_touches_only_the_targets_that_have_its_row(outlier):
         np.testing.assert_allclose(fit.coef[:, at], reference.fit(*alone(X, y, at)[:2]).coef, 1e-11)
 
 
+@pytest.mark.parametrize("targets", [2, 12])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_an_outlier_costs_the_other_targets_predictions_no_digits(targets, dtype):
+    X, y = (side.astype(dtype) for side in listed_in_turn(60, targets))
+    y = y[:, :targets]
+    X[np.flatnonzero(~np.isnan(y[:, 0]))[0], 0] = 1e9  # the first target, with the most rows, alone
+    fit, rows = xpfit.fit(X, y, **OWN), X[-4:].astype(float)
+    expected = (rows @ fit.coef + fit.intercept)[:, 1:]
+    slack = 100 * np.finfo(dtype).eps * np.abs(expected).max()
+    np.testing.assert_allclose(fit.predict(X[-4:])[:, 1:], expected, rtol=0, atol=slack)
+
+
+def test_an_infinity_is_named_by_its_own_column():
+    X, y = listed_in_turn(5000)
+    y[-1, 15] = np.inf
+    with pytest.raises(ValueError, match="row 4999, column 15"):
+        xpfit.fit(X, y, **OWN)
+
+
 def test_many_targets_of_a_frame_that_each_lack_levels():
     X, y = listed_in_turn(5000)
     frame = pd.DataFrame({"x": X[:, 0], "era": np.array(list("zyxwv"))[np.arange(5000) // 1000]})

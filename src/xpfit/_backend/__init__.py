@@ -14,7 +14,7 @@ from xpfit._backend import sizes
 from xpfit._backend.base import Backend
 from xpfit._backend.numpy import NumpyBackend
 from xpfit._backend.sizes import NARROW
-from xpfit._backend.trees import Node, batch_shape, is_array, leaves, map_arrays
+from xpfit._backend.trees import Node, batch_shape, is_array, is_shared, leaves, map_arrays
 from xpfit._types import Array
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "batch_shape",
     "installed_libraries",
     "is_array",
+    "is_shared",
     "is_sparse",
     "kernel",
     "leaves",

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from xpfit._backend.sizes import NARROW, PARTIAL_SUM_ROWS
+from xpfit._backend.trees import is_shared
 from xpfit._types import Array, Operand
 
 if TYPE_CHECKING:
@@ -159,6 +160,5 @@ class Products:
 
 
 def _many_share(matrix: Array, weights: Array) -> bool:
-    """Whether its pairs of columns take less room than a weighted copy for each problem."""
-    n_problems = math.prod(weights.shape[:-2])
-    return math.prod(matrix.shape[:-2]) == 1 < n_problems and matrix.shape[-1] < 2 * n_problems
+    """Whether they are so many that its pairs of columns take less room than a copy for each."""
+    return is_shared(matrix, weights) and matrix.shape[-1] < 2 * math.prod(weights.shape[:-2])

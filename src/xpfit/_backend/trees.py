@@ -6,6 +6,7 @@ The branches are tuples, named tuples and `Node`s. Anything else is a leaf.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -82,3 +83,8 @@ def batch_shape(*matrices: Any) -> tuple[int, ...]:
     rank = max([len(shape) for shape in shapes])
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple([max(sizes) for sizes in zip(*padded, strict=True)])
+
+
+def is_shared(matrix: Any, other: Any) -> bool:
+    """Whether one matrix serves all the problems of which `other` has several."""
+    return math.prod(matrix.shape[:-2]) == 1 < math.prod(other.shape[:-2])

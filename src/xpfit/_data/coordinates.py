@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 from xpfit._backend import Backend
@@ -66,3 +67,15 @@ class Coordinates(NamedTuple):
             for row in (self.x_scale, self.x_shift)
         ]
         return self._replace(x_scale=scale, x_shift=shift)
+
+
+def common_origin(backend: Backend, origins: Array) -> Array:
+    """Among these, stacked along a first axis, or between them. NaN counts for nothing.
+
+    It is the point nearest to zero, so that it is no further from any of them than zero is. Then an
+    outlier among one's rows costs the others no digits.
+    """
+    xp = backend.xp
+    least = xp.min(xp.where(xp.isnan(origins), math.inf, origins), axis=0)
+    most = xp.max(xp.where(xp.isnan(origins), -math.inf, origins), axis=0)
+    return xp.where(least > most, 0.0, xp.minimum(backend.at_least(least, 0.0), most))

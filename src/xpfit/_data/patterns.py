@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xpfit._backend import HOST, Backend, backend_of
-from xpfit._data.faults import NoRows, refuse_stack
+from xpfit._data.faults import NoRows, raise_on_bad_value, refuse_stack
 from xpfit._data.read import read_data
 from xpfit._data.source import Dims
 from xpfit._data.spec import ModelSpec
@@ -73,8 +73,13 @@ def read_patterns(
     if isinstance(y, (list, tuple)):  # which takes the type of X
         values = backend.cast(values, data.precision.result)
     is_gap = xp.isnan(backend.upcast(values))
+    if backend.any(xp.isinf(backend.upcast(values))):  # now, while each target has its own number
+        raise_on_bad_value(data, named, allow_missing=True)
     any_target = xp.where(xp.all(is_gap, axis=1), np.nan, backend.full((1,), 0))
-    rows, spec, _ = read_data(backend, X, any_target, weights, features, intercept, "drop", labels)
+    with backend.full_precision():
+        rows, spec, _ = read_data(
+            backend, X, any_target, weights, features, intercept, "drop", labels
+        )
     if isinstance(X, Columns) and not isinstance(features, ModelSpec):
         X = X.observed(rows.present_rows())
         values = X.y if isinstance(X, Design) else values

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, is_dataclass
 from typing import Any, Literal, NamedTuple
 
-from xpfit._backend import Backend, Node, is_array, leaves
+from xpfit._backend import Backend, Node, is_array, is_shared, leaves
 from xpfit._inputs.arrays import result_dtype
 from xpfit._linalg.compensated import split_at_integers
 from xpfit._linalg.tolerances import Precision
@@ -156,7 +156,7 @@ class DesignMatrix(Node, ABC):
             return self
         xp, x, counts = backend.xp, self.to_dense(backend), weights != 0
         is_moderate = xp.abs(x) < 1 / backend.eps(x.dtype)  # they stay, for a derivative
-        if not backend.traced and math.prod(x.shape[:-2]) < math.prod(weights.shape[:-2]):
+        if not backend.traced and is_shared(x, weights):
             # Problems go on sharing X, unless one of them needs a value that another must not see.
             if backend.all(is_moderate):
                 return self

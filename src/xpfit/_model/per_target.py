@@ -12,6 +12,7 @@ from typing import Any, cast
 import numpy as np
 
 from xpfit._backend import Backend
+from xpfit._data.coordinates import common_origin
 from xpfit._data.patterns import OPTION, PER_TARGET, Patterns, read_patterns, take_last
 from xpfit._inputs.arrays import read_array
 from xpfit._inputs.factors import Factor, split_factors, with_gaps
@@ -41,7 +42,7 @@ def drops_per_target[F: Callable[..., Any]](
             )
             of_targets = functools.partial(_of_targets, call.arguments, patterns)
             parts = [function(**of_targets(own)) for own in sets]
-            parts += [fit_stack(patterns, of_targets(own)) for own in stacks]
+            parts += [fit_stack(of_targets(own)) for own in stacks]
             return join(patterns._replace(sets=sets + stacks), parts)
 
         return cast(F, per_target)
@@ -127,14 +128,15 @@ def _nobs(fit: Fit[Any]) -> Array:
 
 
 def _about_one_origin(backend: Backend, fits: list[Fit[Any]]) -> tuple[Array | None, list[Array]]:
-    """That of the set with the most rows, and the predictions of each set there."""
-    xp, origin, most = backend.xp, fits[0]._extras.origin, _nobs(fits[0])[..., :1, None]
-    if origin is None:
+    """One that suits all sets, and the predictions of each there."""
+    if fits[0]._extras.origin is None:
         return None, [fit._extras.centred_intercept for fit in fits]
-    for fit in fits[1:]:
-        nobs = _nobs(fit)[..., :1, None]
-        origin = xp.where(nobs > most, given(fit._extras.origin), origin)
-        most = xp.maximum(nobs, most)
+    xp = backend.xp
+    # A window without rows has no middle.
+    each = [
+        xp.where(_nobs(fit)[..., :1, None] > 0, given(fit._extras.origin), math.nan) for fit in fits
+    ]
+    origin = common_origin(backend, xp.stack(each))
     return origin, [
         own.centred_intercept + (origin - given(own.origin)) @ backend.upcast(own.coef)
         for own in (fit._extras for fit in fits)

@@ -11,9 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from xpfit._backend import backend_of
 from xpfit._backend.batches import count_per_block
+from xpfit._data.coordinates import common_origin
 from xpfit._data.dataset import Dataset
 from xpfit._data.patterns import Patterns
+from xpfit._data.spec import ModelSpec
 from xpfit._data.weights import checked_weights
 from xpfit._matrix import Dense
 from xpfit._model.assembly import assemble
@@ -26,27 +29,37 @@ from xpfit._solvers.pipeline import minimise
 from xpfit._solvers.select import SOLVERS, read_solver
 from xpfit._types import Array, HostArray, given
 
-#: A set repays a call of its own if it has more targets than this, and more values than this.
-_FEW_TARGETS, _FEW_VALUES = 4, 2**14
+#: A set with more targets than this repays a call of its own.
+_FEW_TARGETS = 4
+#: On a short table it takes more: a call costs as much as a stack does for this many values of y.
+_VALUES_PER_CALL = 2**14
 #: Fewer sets do not repay a stack.
 _FEWEST_SETS = 5
 #: With more features, the sums of one target outweigh its call.
 _MOST_FEATURES = 64
 #: So many rows of each of a stack's problems fill a block.
 _BLOCK_ROWS = 256
+#: A stack copies its targets, so it has no more than fill this many blocks, or than half of X.
+_COPIED_BLOCKS = 2
+#: The other keywords of `fit` have no say in a stack, which is only planned where they do nothing.
+_IDLE_KEYWORDS = ("solver", "init", "missing", "absorb")
 
 
 def plan_stacks(
     patterns: Patterns, call: dict[str, Any]
 ) -> tuple[list[HostArray], list[HostArray]]:
     """The sets that keep a call of their own, and the targets of each stack."""
-    n_rows, n_features, *_ = patterns.dims
-    few = max(_FEW_TARGETS, _FEW_VALUES // n_rows)
+    backend, dims, (n_rows, n_features, *_) = patterns.backend, patterns.dims, patterns.dims
+    few = max(_FEW_TARGETS, _VALUES_PER_CALL // n_rows)
     small = [own for own in patterns.sets if len(own) <= few]
-    if len(small) < _FEWEST_SETS or n_features > min(n_rows, _MOST_FEATURES) or not _is_plain(call):
+    is_narrow = n_features <= min(n_rows, _MOST_FEATURES) and not dims.is_sparse
+    if len(small) < _FEWEST_SETS or not is_narrow or not _is_plain(call):
         return patterns.sets, []
     stacked = np.concatenate(small)
-    at_once = count_per_block(patterns.backend, _BLOCK_ROWS * (n_features + 1))
+    at_once = min(
+        count_per_block(backend, _BLOCK_ROWS * (n_features + 1)),
+        max(_COPIED_BLOCKS * count_per_block(backend, n_rows), n_features // 2 + _FEW_TARGETS),
+    )
     stacks = np.array_split(stacked, math.ceil(len(stacked) / at_once))
     return [own for own in patterns.sets if len(own) > few], stacks
 
@@ -59,22 +72,38 @@ def _is_plain(call: dict[str, Any]) -> bool:
     )
 
 
-def fit_stack(patterns: Patterns, call: dict[str, Any]) -> Fit[Any]:
+def fit_stack(call: dict[str, Any]) -> Fit[Any]:
     """As one fit, whose `nobs` has an axis for the targets."""
-    xp, l1, l2, bounds = patterns.backend.xp, call["l1"], call["l2"], call["bounds"]
-    is_gap = xp.isnan(call["y"])
-    rows = call["X"], xp.where(is_gap, 0.0, call["y"]), call["sample_weight"]
-    options = RowOptions(call["features"], call["fit_intercept"], "drop", call["progress"])
-    with observe("xpfit.fit", *rows, options, live=(l1, l2, sides(bounds))) as observed:
+    return _fit(**{name: value for name, value in call.items() if name not in _IDLE_KEYWORDS})
+
+
+def _fit(
+    X: Any,
+    y: Array,
+    *,
+    l1: Any,
+    l2: Any,
+    positive: bool,
+    standardize: bool,
+    features: ModelSpec,
+    sample_weight: Any,
+    fit_intercept: bool,
+    progress: bool | None,
+    bounds: Any,
+) -> Fit[Any]:
+    xp = backend_of(y).xp
+    is_gap, options = xp.isnan(y), RowOptions(features, fit_intercept, "drop", progress)
+    y, live = xp.where(is_gap, 0.0, y), (l1, l2, sides(bounds))
+    with observe("xpfit.fit", X, y, sample_weight, options, live=live) as observed:
         sample, backend = observed.sample, observed.sample.backend
-        penalty = observed.read_penalty(l1, l2, call["positive"], call["standardize"], bounds)
-        stack = _apart(sample.dataset.densely(), is_gap)
+        penalty = observed.read_penalty(l1, l2, positive, standardize, bounds)
+        stack = _apart(sample.dataset, is_gap)
         solution, origins, penalty = minimise(
             sample._replace(data=stack), targets.columns_apart(penalty)
         )
         solution, origin = completed(backend, solution, stack.dims.batch), None
-        if origins is not None:  # the first serves for all
-            origin, (coef, centred) = origins[0, ...], solution.params
+        if origins is not None:
+            origin, (coef, centred) = common_origin(backend, origins), solution.params
             centred = centred + (origin - origins) @ coef
             solution = solution._replace(params=solution.params._replace(centred_intercept=centred))
         outcome = Outcome(

@@ -2,8 +2,9 @@
 
 The sums are taken about a guess at the means from a few pilot rows. If the result shows that the
 guess was far off, or that squares came near the ends of the type's range, the pass is made again.
-A small or a weighted dataset takes its true means first, in a light pass of its own. Columns that
-lie about zero anyway are summed as they are, which spares a copy of each block.
+A small or a weighted dataset takes its true means first, in a light pass of its own. Problems
+that share X then guess one shift from those. Columns that lie about zero anyway are summed as they
+are, which spares a copy of each block.
 """
 
 from __future__ import annotations
@@ -11,7 +12,7 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from xpfit._backend import Backend, kernel
+from xpfit._backend import Backend, is_shared, kernel
 from xpfit._data.coordinates import Coordinates
 from xpfit._data.dataset import Dataset, in_memory
 from xpfit._data.faults import raise_on_bad_value
@@ -122,34 +123,38 @@ def centre_and_measure(
 ) -> tuple[Statistics, Array]:
     """The statistics under these scales, and whether they are usual, and need no closer look.
 
-    With `guess`, the shifts may come from pilot rows.
+    With `guess`, the shifts may come from pilot rows, or be shared by all problems.
     """
     backend = data.backend
     coordinates = Coordinates(scales.x_scale, scales.y_scale)
     shares_shift = guess and scales.x_scale is None and _share_weighted_rows(data)
     # The weights could all lie outside the pilot rows. A sparse matrix gives its means as quickly.
-    guess = guess and data.meta.weights is None and not (data.dims.is_small or data.meta.X.is_whole)
+    is_exact = data.meta.weights is not None or data.dims.is_small or data.meta.X.is_whole
+    has_pilot = guess and not is_exact
     stats = None
     if intercept and gram and _can_join(data):
         stats = _measure_jointly(in_memory(data), coordinates)
     elif intercept:
-        count = min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())) if guess else 0
-        pilot = backend.detach(data.subsample(count) if guess else data)
+        pilot = backend.detach(_pilot_rows(data) if has_pilot else data)
         coordinates = _about_means(pilot, coordinates)
         if shares_shift:
             coordinates = _with_one_shift(data, coordinates)
-        elif guess and data.dims.is_sparse:
+        elif has_pilot and data.dims.is_sparse:
             coordinates = _unshifted_near_zero(pilot, coordinates)
-        elif guess:
+        elif has_pilot:
             stats = _measure_in_place(data, pilot, coordinates, gram)
     stats = stats or measure(data, coordinates, gram)
     # What is left of each variance, beyond rounding and beyond a miss of the pilot rows.
     clear_x, clear_y = stats.var_x - CLEAR_OF_ROUNDING**2 * stats.noise, stats.var_y
-    if guess or shares_shift:
+    if has_pilot or shares_shift:
         clear_x, clear_y = clear_x - stats.mean_x.mT**2, clear_y - stats.mean_y**2
     xp, (low, high) = backend.xp, data.meta.precision.safe_variances
     is_usual = (xp.minimum(clear_x, clear_y) > low) & (xp.maximum(stats.var_x, stats.var_y) < high)
     return stats, backend.all_per_problem(is_usual)
+
+
+def _pilot_rows(data: Source) -> Source:
+    return data.subsample(min(_PILOT_ROWS, max(_FEWEST_PILOT_ROWS, data.meta.block_rows())))
 
 
 def _about_means(data: Source, scales: Coordinates) -> Coordinates:
@@ -168,8 +173,10 @@ def _about_means(data: Source, scales: Coordinates) -> Coordinates:
 
 def _share_weighted_rows(data: Source) -> bool:
     """Whether problems with weights of their own share X, which a shift for each would copy."""
-    is_shared = math.prod(data.meta.X.shape[:-2]) == 1 < math.prod(data.dims.x_batch)
-    return is_shared and not data.dims.is_small and not data.backend.traced
+    X, weights = data.meta.X, data.meta.weights
+    if weights is None or data.dims.is_small or data.backend.traced:
+        return False
+    return is_shared(X, weights.values)
 
 
 def _with_one_shift(data: Source, coordinates: Coordinates) -> Coordinates:

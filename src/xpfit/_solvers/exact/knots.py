@@ -39,19 +39,28 @@ class _Line(NamedTuple):
         return pattern.project_to_face(backend, ahead, backend.sign(self.coef))
 
 
-def are_few(problem: Problem, system: window.System, grid: Grid) -> bool:
-    """Whether the path is one of straight lines, which should be fewer than its points."""
+class Strengths(NamedTuple):
+    """A window's penalties: the pattern, with its l1 times each value. They fall along a first axis."""
+
+    pattern: Penalty
+    values: Array
+
+
+def strengths_of(problem: Problem, system: window.System, grid: Grid) -> Strengths | None:
+    """None unless the path is one of straight lines, which should be fewer than its points."""
+    backend, is_whole = problem.backend, system.chosen.positions is None
     is_straight = grid.l1.min() > 0 and grid.l2.min() == grid.l2.max()
     is_long = len(grid.l1) >= _POINTS_PER_FEATURE * problem.dims.n_features
-    is_whole = system.chosen.positions is None
-    return bool(is_straight and is_long and is_whole and not problem.backend.sizes.compiles)
+    if not (is_whole and is_straight and is_long) or backend.sizes.compiles:
+        return None
+    values = grid.l1.reshape(-1, *[1] * len(problem.batch), 1, 1)
+    return Strengths(grid.pattern, backend.from_host(values, backend.accum_dtype))
 
 
-def follow(
-    problems: Problem, system: window.System, start: Point, pattern: Penalty, strengths: Array
-) -> Step:
-    """`window.follow`, for a system of all features. The `strengths` fall along a first axis."""
+def follow(problems: Problem, system: window.System, start: Point, grid: Strengths) -> Step:
+    """`window.follow`, for a system of all features."""
     backend, xp, hessian = problems.backend, problems.backend.xp, Hessian(system.schur)
+    pattern, strengths = grid
     first = Quadratic(hessian, start.gradient[0, ...], start.coef, start.noise / 2)
     lengths, vectors = xp.sqrt(hessian.diagonal(backend)), probe_vectors(backend, system.size)
     probes = lengths * vectors
@@ -105,8 +114,8 @@ def _knot(backend: Backend, first: Quadratic, pattern: Penalty, line: _Line, lea
     pull = penalty.kkt_margin(backend, coef, _gradient(first, coef)) - first.noise
     excess = xp.where(line.active, past_edge, pull)
     inside, outside = backend.at_least(-excess[..., :1], 0.0), excess[..., 1:]
-    # The share of the way that each has left when it leaves. One that is active, yet has stopped on an
-    # edge, has no side to follow.
-    left = xp.where(outside > 0, outside / (inside + outside), 0.0)
-    left = backend.max(xp.where(line.active == pattern.is_free(line.coef), left, 1.0))
-    return xp.minimum(least + left * (line.strength - least), line.strength)
+    # The share of the way that lies beyond each one's knot.
+    shares = xp.where(outside > 0, outside / (inside + outside), 0.0)
+    # One that is active, yet has stopped on an edge, has no side to follow.
+    beyond = backend.max(xp.where(line.active == pattern.is_free(line.coef), shares, 1.0))
+    return xp.minimum(least + beyond * (line.strength - least), line.strength)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -112,7 +112,9 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
     count = len(grid.l1)
     grid = grid.take(padded(backend, count))
     problems = problem._replace(penalty=grid.stacked(backend, n_axes))
-    search, passed = problems.on_gram(_follow, system, trail, _way(problem, system, grid, trail))
+    ratios = backend.from_host(trail.ratios(grid.l1), backend.accum_dtype)
+    strengths = knots.strengths_of(problem, system, grid)
+    search, passed = problems.on_gram(_follow, system, trail, ratios, strengths)
     kept = min(count, count_leading(backend, passed))
     if not kept:
         return None
@@ -133,24 +135,13 @@ def by_window(problem: Problem, grid: Grid, trail: Trail) -> tuple[Solution, Tra
 DIRECT = Methods(lasso.solve_prepared, by_window)
 
 
-class _Way(NamedTuple):
-    """A function from a window's start to its points, and the last two of its arguments."""
-
-    follow: Callable[..., Step]
-    guides: tuple[Any, Array]
-
-
-def _way(problem: Problem, system: window.System, grid: Grid, trail: Trail) -> _Way:
-    backend, dtype = problem.backend, problem.backend.accum_dtype
-    if knots.are_few(problem, system, grid):
-        strengths = grid.l1.reshape(-1, *[1] * len(problem.batch), 1, 1)
-        return _Way(knots.follow, (grid.pattern, backend.from_host(strengths, dtype)))
-    return _Way(window.follow, (trail.coef_before, backend.from_host(trail.ratios(grid.l1), dtype)))
-
-
 @kernel
 def _follow(
-    problems: Problem, system: window.System, trail: Trail, way: _Way
+    problems: Problem,
+    system: window.System,
+    trail: Trail,
+    ratios: Array,
+    strengths: knots.Strengths | None,
 ) -> tuple[lasso.Search, Array]:
     """The window's points, and whether each meets the optimality conditions."""
     backend, xp, penalty = problems.backend, problems.backend.xp, problems.penalty
@@ -158,7 +149,10 @@ def _follow(
     gradient = xp.broadcast_to(penalty.plus_l2_gradient(trail.gradient, trail.coef), shape)
     noise = working_set.gradient_noise(problems, trail.coef, problems.precision.working_eps)
     start = Point(trail.coef, gradient, noise if penalty.l2 is None else noise[0, ...])
-    step = way.follow(problems, system, start, *way.guides)
+    if strengths is None:
+        step = window.follow(problems, system, start, trail.coef_before, ratios)
+    else:
+        step = knots.follow(problems, system, start, strengths)
     point = working_set.point_at(problems, step.coef)
     is_held = working_set.kkt_margin(problems, point) <= point.noise
     passed = backend.all_per_problem(penalty.is_free(point.coef) | is_held)
