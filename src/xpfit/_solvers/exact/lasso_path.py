@@ -41,6 +41,9 @@ class Methods(NamedTuple):
     point: Callable[[Problem], tuple[Solution, Point]]
     #: Solves a window's leading points, if it can solve any, and extends the trail by them.
     window: Callable[[Problem, Grid, Trail], tuple[Solution, Trail] | None]
+    #: Whether a search starts on the line through the last two points. That saves an iteration steps.
+    #: Where a window has just failed, the line is known to mislead.
+    extrapolates: bool = False
 
 
 def solutions(
@@ -91,8 +94,9 @@ def _by_search(
     problem: Problem, grid: Grid, trail: Trail, methods: Methods
 ) -> tuple[Solution, Trail]:
     """Of a grid of one point."""
-    penalty, ahead = grid.at(0), trail.coef_ahead(trail.reach(grid.l1))
-    guess = penalty.extrapolated(problem.backend, trail.coef, ahead)
+    penalty, guess = grid.at(0), trail.coef
+    if methods.extrapolates:
+        guess = penalty.extrapolated(problem.backend, guess, trail.coef_ahead(trail.reach(grid.l1)))
     alone = problem._replace(penalty=penalty).starting_at(guess)
     solution, point = methods.point(alone)
     solution = broadcast_batch(problem.backend, solution, problem.batch)

@@ -84,7 +84,7 @@ def _by_projected_newton(problem: Problem) -> tuple[Solution, Point]:
 class ProjectedNewton(ActiveSet):
     """The lasso, the elastic net and least squares within bounds."""
 
-    methods = lasso_path.Methods(_by_projected_newton, lambda *_: None)
+    methods = lasso_path.Methods(_by_projected_newton, lambda *_: None, extrapolates=True)
 
     def matrix_size(self, problem: Problem) -> int:
         return sys.maxsize  # each problem has columns of its own, so they are solved one by one
