@@ -28,6 +28,8 @@ _SERIAL_PRODUCT = 500_000
 #: For a product with a vector, that is this many. A product of a few times as many is cut up to stay
 #: there, since OpenBLAS's threads spin long after it and would slow those of the blocks.
 _SERIAL_MATMUL, _MOST_SERIAL_PIECES = 450_000, 4
+#: Threads save nothing on a Gram matrix of this few values, and may wait for SciPy's to stop spinning.
+_UNTHREADED_GRAM = 2**16
 #: With this few values, the calls around a product take longer than it does, and `dot` has fewest.
 _TINY_PRODUCT = 2048
 #: OpenBLAS's kernels work on panels of this many columns, or of half as many.
@@ -239,7 +241,8 @@ class _Products(Products):
         return super().upper_gram(matrix, weights)
 
     def lone_gram(self, matrix: Any) -> Any:
-        if matrix.shape[-1] < 2 * _PANEL:  # `syrk` is slow on narrow matrices
+        # `syrk` is slow on narrow matrices.
+        if matrix.shape[-1] < 2 * _PANEL or matrix.size <= _UNTHREADED_GRAM:
             return self.upper_gram(matrix)
         return self.backend.upcast(matrix.mT @ matrix)
 
