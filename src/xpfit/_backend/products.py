@@ -73,6 +73,10 @@ class Products:
             )
         return xp.concat(strips, axis=-2)
 
+    def gram(self, matrix: Array, weights: Array | None = None) -> Array:
+        """Both triangles, of rows that are all at hand."""
+        return self.mirror(self.upper_gram(matrix, weights), matrix.shape[-2])
+
     def lone_gram(self, matrix: Array) -> Array:
         """`upper_gram`, where no other block is at work, so that it may take all cores."""
         return self.upper_gram(matrix)
@@ -113,8 +117,7 @@ class Products:
         self, product: Callable[[Array, Array], Array], left: Array, right: Array
     ) -> Array:
         """If all problems share `left`, their right sides become the columns of one product."""
-        is_alone = math.prod(right.shape[:-2]) == 1
-        if is_alone or math.prod(left.shape[:-2]) > 1 or left.ndim > right.ndim:
+        if not is_shared(left, right) or left.ndim > right.ndim:
             return product(left, right)
         shared = self.backend.xp.reshape(left, left.shape[-2:])
         return self.as_columns(lambda columns: product(shared, columns), right)

@@ -57,7 +57,7 @@ class SparseArray:
         def of_block(start: int, count: int) -> Array:
             own = None if weights is None else backend.slice_rows(weights, start, count)
             block = self.slice_rows(start, count).to_dense()
-            return backend.products.mirror(backend.products.upper_gram(block, own), count)
+            return backend.products.gram(block, own)
 
         size = max(backend.sizes.gram_rows, n_columns)
         return backend.flow.reduce_blocks(of_block, n_rows, size)

@@ -72,8 +72,9 @@ def read_patterns(
     xp, values = backend.xp, given(data.y).to_dense(backend)
     if isinstance(y, (list, tuple)):  # which takes the type of X
         values = backend.cast(values, data.precision.result)
-    is_gap = xp.isnan(backend.upcast(values))
-    if backend.any(xp.isinf(backend.upcast(values))):  # now, while each target has its own number
+    floats = backend.upcast(values)
+    is_gap = xp.isnan(floats)
+    if backend.any(xp.isinf(floats)):  # now, while each target has its own number
         raise_on_bad_value(data, named, allow_missing=True)
     any_target = xp.where(xp.all(is_gap, axis=1), np.nan, backend.full((1,), 0))
     with backend.full_precision():

@@ -67,7 +67,7 @@ class Fitted(NamedTuple):
 
 
 def _outer(backend: Backend, scores: Array) -> Array:
-    return backend.products.mirror(backend.products.upper_gram(scores), scores.shape[-2])
+    return backend.products.gram(scores)
 
 
 def _reduce[T](rows: Dataset, sums: Callable[[Block], T]) -> T:

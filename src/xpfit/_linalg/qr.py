@@ -48,10 +48,10 @@ class QRFactor(NamedTuple):
 
     def reduced_quickly(self, backend: Backend, tolerance: float) -> QRFactor:
         """`reduced`, by Cholesky where its relative error is within the tolerance."""
-        xp, products, eps = backend.xp, backend.products, backend.accum_eps
+        xp, eps = backend.xp, backend.accum_eps
         scale = backend.power_of_two(backend.max(xp.abs(self.r)))
         x = self.r / scale
-        gram = products.mirror(products.upper_gram(x), x.shape[-2])
+        gram = backend.products.gram(x)
         squares = backend.diagonal(gram)
         r, c, factorization = from_gram(
             backend, gram, x.mT @ self.c, Rounding(eps, squares.mT, 0 * squares)

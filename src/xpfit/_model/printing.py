@@ -18,7 +18,8 @@ _TARGETS_SHOWN, _ROWS_SHOWN = 6, 16
 
 def as_text(fit: Fit[Any]) -> str:
     """Only its shape, if it is a batch or its values are out of reach."""
-    backend, coef = backend_of(fit.coef, fit._model()), fit._model().coef
+    model = fit._model()
+    backend, coef = backend_of(fit.coef, model), model.coef
     kind = f"{backend.name} {str(coef.dtype).rpartition('.')[2]}"
     if backend.traced or coef.ndim > 2:
         return f"Fit(coef of shape {tuple(fit.coef.shape)}, {kind})"

@@ -164,9 +164,7 @@ def _ridge(shared: Shared, window: int) -> Array:
 def _factorize_core(shared: Shared, runs: _Runs, ridge: Array) -> tuple[Factorization, Array]:
     """And the diagonal of its Hessian."""
     backend, n_features = shared.backend, shared.n_features
-    rows = _core(runs.x)
-    upper = backend.products.upper_gram(rows, _core(runs.weights))
-    gram = backend.products.mirror(upper, rows.shape[-2])
+    gram = backend.products.gram(_core(runs.x), _core(runs.weights))
     squares = backend.diagonal(gram)
     noise = (squares[..., :n_features, :] + runs.origin_x.mT**2) * shared.stored_eps.mT**2
     noise = backend.concat([noise, 0 * squares[..., n_features:, :]], -2)

@@ -49,7 +49,7 @@ class Strengths(NamedTuple):
 def strengths_of(problem: Problem, system: window.System, grid: Grid) -> Strengths | None:
     """None unless the path is one of straight lines, which should be fewer than its points."""
     backend, is_whole = problem.backend, system.chosen.positions is None
-    is_straight = grid.l1.min() > 0 and grid.l2.min() == grid.l2.max()
+    is_straight = grid.l1.min() > 0 and not system.lacks_l2
     is_long = len(grid.l1) >= _POINTS_PER_FEATURE * problem.dims.n_features
     if not (is_whole and is_straight and is_long) or backend.sizes.compiles:
         return None

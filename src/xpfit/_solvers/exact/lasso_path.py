@@ -41,8 +41,8 @@ class Methods(NamedTuple):
     point: Callable[[Problem], tuple[Solution, Point]]
     #: Solves a window's leading points, if it can solve any, and extends the trail by them.
     window: Callable[[Problem, Grid, Trail], tuple[Solution, Trail] | None]
-    #: Whether a search starts on the line through the last two points. That saves an iteration steps.
-    #: Where a window has just failed, the line is known to mislead.
+    #: Whether a search starts on the line through the last two points. That spares an iterative
+    #: solver many steps. The others search only where a window has failed, and there the line misleads.
     extrapolates: bool = False
 
 
